@@ -1,0 +1,98 @@
+"""What the engine hands back, in vLLM's shapes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from raylora.requests import LoRARequest
+
+if TYPE_CHECKING:
+    import torch
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+# One position's candidates by token id, the actual token first.
+PositionLogprobs = dict[int, Logprob]
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[PositionLogprobs] | None
+    finish_reason: FinishReason
+    stop_reason: int | str | None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    # Nothing predicts the first token, so its entry is None.
+    prompt_logprobs: list[PositionLogprobs | None] | None
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    lora_request: LoRARequest | None
+    # Taken from the weights that the forward pass used. None for the base model.
+    lora_digest: str | None
+    finished: bool = True
+
+
+@dataclass
+class PoolingOutput:
+    # float32 on the CPU: an embedding, a probability per label, or one score with shape (1,).
+    data: torch.Tensor
+    # classify only: the name of the likeliest label.
+    label: str | None = None
+
+
+@dataclass
+class PoolingRequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: PoolingOutput
+    lora_request: LoRARequest | None
+    lora_digest: str | None
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+@dataclass
+class EngineStats:
+    """Totals since start-up, then the state at this moment."""
+
+    steps: int = 0
+    # Over `steps * max_num_batched_tokens`, this is how full the steps were.
+    step_tokens: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    prefill_chunks: int = 0
+    multi_step_decodes: int = 0
+    graph_replays: int = 0
+    preemptions: int = 0
+    out_of_memory_steps: int = 0
+    adapter_reads: int = 0
+    adapter_loads: int = 0
+    adapter_evictions: int = 0
+
+    max_num_batched_tokens: int = 0
+    waiting: int = 0
+    running: int = 0
+    kv_blocks: int = 0
+    kv_blocks_used: int = 0
+    leases: int = 0
+    host_adapter_bytes: int = 0
+    device_adapter_bytes: int = 0

@@ -1,0 +1,30 @@
+"""What callers hand to the engine: prompts, and the adapter that each one names."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raylora.errors import RequestError
+
+# Text, a pair to score, or a mapping with one of "prompt", "prompt_token_ids" (with optional
+# "token_type_ids") and "messages" (with optional "chat_template_kwargs").
+Prompt = str | tuple[str, str] | Mapping[str, Any]
+# The columns in which a row may give its prompt.
+PROMPT_COLUMNS = ("prompt", "messages", "tokenized_prompt", "text_1", "text_2")
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """Names an adapter. Its identity is the content at `lora_path`; name and id are labels."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.lora_path, str | os.PathLike) or not self.lora_path:
+            raise RequestError(
+                f"lora_path must be a folder, a URI or a Hub id, not {self.lora_path!r}"
+            )
+        object.__setattr__(self, "lora_path", os.fspath(self.lora_path))
