@@ -1,0 +1,1 @@
+"""The numerical kernels, behind the one interface in `interface.py`."""

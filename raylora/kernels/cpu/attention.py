@@ -1,0 +1,199 @@
+"""Attention that reads the KV cache where it lies, block by block.
+
+Keys are stored as [blocks, kv_heads, dim, block_size] and values as [blocks, kv_heads,
+block_size, dim], so both products of a block are plain row-major matmuls.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raylora.kernels.cpu.simd import (
+    LANES,
+    compiled,
+    exp,
+    floats,
+    integers,
+    larger,
+    largest,
+    load,
+    splat,
+    store,
+    take_next,
+    total,
+)
+from raylora.kernels.cpu.threads import FIRST, TASKS, WORKERS, kernel
+from raylora.kernels.cpu.tiles import PANEL, TILE_ROWS, multiply
+
+# How many (token, query head) pairs have their scores in hand at once.
+QUERY_ROWS = 2 * TILE_ROWS
+
+
+class _Context(NamedTuple):
+    """One KV head of one sequence. Strides are in floats."""
+
+    keys: int
+    values: int
+    block_table: int
+    block_size: int
+    block_stride: int
+    value_stride: int
+    length: int
+
+
+class _Rule(NamedTuple):
+    group: int
+    dim: int
+    causal: int
+    window: int
+    scale: Any
+    softcap: Any
+
+
+def scratch_floats(longest: int, group: int, dim: int, paged: bool) -> int:
+    """What one thread needs: queries, outputs, scores, and transposed keys if not paged."""
+    padded = longest + 2 * PANEL
+    return max(QUERY_ROWS, group) * (2 * dim + padded) + (0 if paged else dim * padded)
+
+
+@compiled
+def _copy(target: int, source: int, count: int, factor: float) -> None:
+    for i in range(0, count, LANES):
+        store(target, i, count - i, load(source, i, count - i, 0.0) * splat(factor))
+
+
+@compiled
+def _softmax(row: int, first: int, stop: int, length: int, softcap: float) -> None:
+    """In place over row[first:stop]; the rest of row[:length] becomes zero."""
+    peak = splat(-np.inf)
+    for i in range(first, stop, LANES):
+        if softcap:
+            # softcap * tanh(score / softcap)
+            grown = exp(load(row, i, stop - i, 0.0) * splat(2.0 / softcap))
+            store(row, i, stop - i, splat(softcap) * (grown - splat(1.0)) / (grown + splat(1.0)))
+        peak = larger(load(row, i, stop - i, -np.inf), peak)
+    peak, sums = splat(largest(peak)), splat(0.0)
+    for i in range(first, stop, LANES):
+        weights = exp(load(row, i, stop - i, -np.inf) - peak)
+        store(row, i, stop - i, weights)
+        sums = sums + weights
+    _copy(row + 4 * first, row + 4 * first, stop - first, np.float32(1.0) / total(sums))
+    for i in range(0, first, LANES):
+        store(row, i, first - i, splat(0.0))
+    for i in range(stop, length, LANES):
+        store(row, i, length - i, splat(0.0))
+
+
+@compiled
+def _visible(position: int, length: int, rule: _Rule) -> tuple[int, int]:
+    first = max(0, position - rule.window + 1) if rule.window else 0
+    if rule.causal:
+        return first, position + 1
+    return first, min(length, position + rule.window) if rule.window else length
+
+
+@compiled
+def _attend(
+    q: int, tokens: int, position: int, kv: _Context, rule: _Rule, scratch: int, zeros: int
+) -> None:
+    """`q` holds scaled queries, a group of rows per token; their outputs replace them."""
+    rows, dim, size = tokens * rule.group, rule.dim, kv.block_size
+    # Scores are kept from `base` on: the start of the first vector that any query sees.
+    base = _visible(position, kv.length, rule)[0] // LANES * LANES
+    stop = _visible(position + tokens - 1, kv.length, rule)[1]
+    stride = (stop - base + PANEL - 1) // PANEL * PANEL + LANES
+    table = integers(kv.block_table)
+    last_block = (stop - 1) // size
+    for block in range(base // size, last_block + 1):
+        low, high = max(base, block * size), min(stop, (block + 1) * size)
+        offset = 4 * table[block] * kv.block_stride
+        # Whole vectors are quicker than a part of one, and extra scores are never read.
+        columns = min((high - low + LANES - 1) // LANES * LANES, (block + 1) * size - low)
+        following = 4 * table[min(block + 1, last_block)] * kv.block_stride
+        floats_ahead = size * dim if kv.block_stride else 0
+        scores, keys = scratch + 4 * (low - base), kv.keys + offset + 4 * (low - block * size)
+        ahead, beside = (kv.keys + following, floats_ahead), (kv.values + offset, floats_ahead)
+        multiply(scores, stride, zeros, 0, q, dim, keys, size, rows, columns, dim, ahead, beside)
+    for row in range(rows):
+        first, last = _visible(position + row // rule.group, kv.length, rule)
+        _softmax(scratch + 4 * row * stride, first - base, last - base, stop - base, rule.softcap)
+    for block in range(base // size, last_block + 1):
+        low, high = max(base, block * size), min(stop, (block + 1) * size)
+        offset = table[block] * kv.block_stride + (low - block * size) * kv.value_stride
+        start, start_stride = (zeros, 0) if low == base else (q, dim)
+        weights = (scratch + 4 * (low - base), stride, kv.values + 4 * offset, kv.value_stride)
+        rest = (rows, dim, high - low, (q, 0), (q, 0))
+        multiply(q, dim, start, start_stride, *(weights + rest))
+
+
+@kernel
+def attention(arguments: int) -> None:
+    """Each piece is (first row, rows, first position, the sequence's length, its block table)."""
+    a = integers(arguments + 8 * FIRST)
+    out, q, q_stride, q_head, heads, kv_heads, dim = a[0], a[1], a[2], a[3], a[4], a[5], a[6]
+    k, k_stride, k_head, v, v_stride, v_head = a[7], a[8], a[9], a[10], a[11], a[12]
+    block_size, pieces, piece_count, zeros, scratch_bytes = a[13], a[14], a[15], a[16], a[18]
+    scratch = a[17] + scratch_bytes * take_next(arguments + WORKERS)
+    numbers = floats(arguments + 8 * (FIRST + 21))
+    rule = _Rule(heads // kv_heads, dim, a[19], a[20], numbers[0], numbers[2])
+    tile_tokens = max(1, QUERY_ROWS // rule.group)
+    task = take_next(arguments + TASKS)
+    while task < piece_count * kv_heads:
+        piece, head = integers(pieces + 40 * (task // kv_heads)), task % kv_heads
+        first_row, rows, position, length = piece[0], piece[1], piece[2], piece[3]
+        queries = scratch
+        if block_size:
+            size = block_size * dim
+            keys, values = k + 4 * head * size, v + 4 * head * size
+            kv = _Context(keys, values, piece[4], block_size, kv_heads * size, dim, length)
+        else:
+            # With no cache the sequence is one block, whose keys are transposed here.
+            row = first_row - position
+            padded = (length + PANEL - 1) // PANEL * PANEL + LANES
+            transposed, keys = floats(scratch), k + 4 * (row * k_stride + head * k_head)
+            for token in range(length):
+                key = floats(keys + 4 * token * k_stride)
+                for i in range(dim):
+                    transposed[i * padded + token] = key[i]
+            for i in range(dim):
+                store(scratch, i * padded + length, LANES, splat(0.0))
+            values = v + 4 * (row * v_stride + head * v_head)
+            kv = _Context(scratch, values, zeros, padded, 0, v_stride, length)
+            queries += 4 * dim * padded
+        scores = queries + 4 * tile_tokens * rule.group * dim
+        for done in range(0, rows, tile_tokens):
+            tokens = min(tile_tokens, rows - done)
+            for i in range(tokens * rule.group):
+                row, own = first_row + done + i // rule.group, head * rule.group + i % rule.group
+                _copy(
+                    queries + 4 * i * dim, q + 4 * (row * q_stride + own * q_head), dim, rule.scale
+                )
+            _attend(queries, tokens, position + done, kv, rule, scores, zeros)
+            width = rule.group * dim
+            for i in range(tokens):
+                target = out + 4 * ((first_row + done + i) * heads * dim + head * width)
+                _copy(target, queries + 4 * i * width, width, np.float32(1.0))
+        task = take_next(arguments + TASKS)
+
+
+@kernel
+def write_cache(arguments: int) -> None:
+    """Token i goes to place `places[i]`, which counts tokens from the cache's start."""
+    a = integers(arguments + 8 * FIRST)
+    keys, values, places, tokens, kv_heads, dim, size = a[0], a[1], a[2], a[3], a[4], a[5], a[6]
+    k, k_stride, k_head, v, v_stride, v_head = a[7], a[8], a[9], a[10], a[11], a[12]
+    first = 32 * take_next(arguments + TASKS)
+    while first < tokens:
+        for token in range(first, min(tokens, first + 32)):
+            block, within = divmod(integers(places)[token], size)
+            for head in range(kv_heads):
+                offset = 4 * (block * kv_heads + head) * size * dim
+                key, column = (
+                    floats(k + 4 * (token * k_stride + head * k_head)),
+                    floats(keys + offset),
+                )
+                for i in range(dim):
+                    column[i * size + within] = key[i]
+                value = v + 4 * (token * v_stride + head * v_head)
+                _copy(values + offset + 4 * within * dim, value, dim, np.float32(1.0))
+        first = 32 * take_next(arguments + TASKS)

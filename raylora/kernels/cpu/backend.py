@@ -1,0 +1,295 @@
+"""The CPU implementation of `Kernels`: plans, buffers and launches for the compiled kernels."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from raylora.kernels.cpu import attention, linear, pointwise
+from raylora.kernels.cpu.bank import InPlaceBank
+from raylora.kernels.cpu.huge_pages import HugePageSlabs
+from raylora.kernels.cpu.threads import Team, bits
+from raylora.kernels.cpu.tiles import DOT_COLUMNS, PANEL
+from raylora.kernels.interface import (
+    BASE_SLOT,
+    Activation,
+    AttentionOptions,
+    KVShape,
+    Segments,
+    Sequences,
+    Site,
+)
+
+# Below this many floats, waking other threads costs more than it saves.
+_THREADED_FLOATS = 1 << 14
+# Query tokens in one attention task. Without a cache each task transposes the keys anew.
+_PIECE_TOKENS = {True: 64, False: 512}
+_GELU = 2 * math.sqrt(2 / math.pi)
+_GATES = {"silu": (bits(1.0), bits(0.0)), "gelu_tanh": (bits(_GELU), bits(_GELU * 0.044715))}
+
+# The kernels write float32 through raw addresses, and any thread may change torch's default type.
+_empty = partial(torch.empty, dtype=torch.float32, device="cpu")
+_zeros = partial(torch.zeros, dtype=torch.float32, device="cpu")
+
+
+class PackedWeight(NamedTuple):
+    # [panels, in, PANEL]: what one tile reads is contiguous.
+    panels: torch.Tensor
+    width: int
+
+
+@dataclass(frozen=True)
+class LoRAPlan:
+    rows: int
+    tiles: torch.Tensor
+    count: int
+    scratch_floats: int
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    pieces: torch.Tensor
+    longest: int
+    # Each token's span and position, and the block tables that `pieces` points into.
+    spans: np.ndarray
+    positions: np.ndarray
+    block_tables: np.ndarray | None
+    places: dict[int, torch.Tensor]
+
+
+def _cut(lengths: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cuts runs into pieces of at most `most`: each piece's run, start within it, and length."""
+    counts = -(-lengths // most)
+    runs = np.repeat(np.arange(len(lengths)), counts)
+    starts = (np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]) * most
+    return runs, starts, np.minimum(most, lengths[runs] - starts)
+
+
+class CPUKernels:
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, openmp: bool = True) -> None:
+        self._team = Team(openmp)
+        self._slabs = HugePageSlabs()
+        self._scratch = _empty(0)
+        self._zeros = _zeros(0)
+
+    def new_bank(self, slots: int, slices: int, budget_bytes: int) -> InPlaceBank:
+        return InPlaceBank(budget_bytes)
+
+    def new_cache(self, shape: KVShape) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        # Left uninitialised, so that a block takes memory only once it is used.
+        keys = (shape.blocks, shape.kv_heads, shape.head_dim, shape.block_size)
+        values = (shape.blocks, shape.kv_heads, shape.block_size, shape.head_dim)
+        return [(_empty(keys), _empty(values)) for _ in range(shape.layers)]
+
+    def pack(self, weight: torch.Tensor) -> PackedWeight:
+        width, depth = weight.shape
+        whole = width // PANEL
+        panels = self._slabs.zeros(-(-width // PANEL) * depth * PANEL).view(-1, depth, PANEL)
+        panels[:whole] = weight[: whole * PANEL].reshape(whole, PANEL, depth).transpose(1, 2)
+        panels[whole:, :, : width % PANEL] = weight[whole * PANEL :].T
+        return PackedWeight(panels, width)
+
+    def rows(self, packed: PackedWeight, indices: torch.Tensor) -> torch.Tensor:
+        return packed.panels[indices // PANEL, :, indices % PANEL].contiguous()
+
+    def plan_lora(self, segments: Segments, bank: InPlaceBank) -> LoRAPlan:
+        lengths = segments.lengths.astype(np.int64)
+        adapted = segments.slots != BASE_SLOT
+        tables = np.array(
+            [bank.tables[slot].ctypes.data for slot in segments.slots[adapted]], np.int64
+        )
+        runs, starts, rows = _cut(lengths[adapted], linear.LORA_TILE_ROWS)
+        first_rows = (np.cumsum(lengths) - lengths)[adapted][runs] + starts
+        tiles = np.stack([first_rows, rows, tables[runs]], axis=1)
+        floats = linear.LORA_TILE_ROWS * (bank.max_rank + DOT_COLUMNS)
+        return LoRAPlan(int(lengths.sum()), torch.from_numpy(tiles), len(tiles), floats)
+
+    def plan_attention(self, sequences: Sequences, heads: int, kv_heads: int) -> AttentionPlan:
+        lengths, cached = sequences.query_lens.astype(np.int64), sequences.cached_lens
+        paged = sequences.block_tables is not None
+        tables, addresses = None, np.zeros(len(lengths), np.int64)
+        if sequences.block_tables is not None:
+            tables = np.ascontiguousarray(sequences.block_tables, np.int64)
+            addresses += tables.ctypes.data + np.arange(len(lengths)) * tables.shape[1] * 8
+        runs, starts, rows = _cut(lengths, _PIECE_TOKENS[paged])
+        first_rows, totals = np.cumsum(lengths) - lengths, lengths + cached
+        columns = [
+            first_rows[runs] + starts,
+            rows,
+            cached[runs] + starts,
+            totals[runs],
+            addresses[runs],
+        ]
+        pieces = np.stack(columns, axis=1)[np.argsort(-rows * totals[runs], kind="stable")]
+        spans = np.repeat(np.arange(len(lengths)), lengths)
+        positions = np.arange(len(spans)) + (cached - first_rows)[spans]
+        table = torch.from_numpy(np.ascontiguousarray(pieces))
+        return AttentionPlan(table, int(totals.max()), spans, positions, tables, {})
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        packed: PackedWeight,
+        bias: torch.Tensor | None,
+        site: Site,
+        plan: LoRAPlan,
+    ) -> torch.Tensor:
+        (rows, depth), width = x.shape, packed.width
+        planned = (plan.rows, packed.panels.shape[1])
+        if x.dtype != torch.float32 or (rows, depth) != planned or x.stride(1) != 1:
+            raise ValueError(f"linear cannot read {x.dtype} {x.shape} with strides {x.stride()}")
+        y = _empty(rows, width)
+        threads = torch.get_num_threads()
+        bias_at = self._zeros_for(width) if bias is None else bias.data_ptr()
+        call = (
+            *(y.data_ptr(), x.data_ptr(), x.stride(0), packed.panels.data_ptr(), bias_at),
+            *(rows, width, depth, plan.tiles.data_ptr(), plan.count),
+            *self._scratch_for(threads, plan.scratch_floats),
+            *(site.first_slice, len(site.widths), *site.widths),
+        )
+        if rows >= threads * linear.ROWS_WORTH_A_THREAD:
+            self._team.run(linear.linear_by_rows, threads, *call)
+        else:
+            self._team.run(linear.base_by_panels, threads, *call)
+            if plan.count:
+                self._team.run(linear.adapters_by_tiles, threads if plan.count > 1 else 1, *call)
+        return y
+
+    def attention(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        cache: tuple[torch.Tensor, torch.Tensor] | None,
+        plan: AttentionPlan,
+        options: AttentionOptions,
+    ) -> torch.Tensor:
+        (tokens, heads, dim), kv_heads = q.shape, k.shape[1]
+        if not q.stride(2) == k.stride(2) == v.stride(2) == 1 or tokens != len(plan.spans):
+            raise ValueError("attention needs contiguous heads, and as many tokens as planned")
+        threads = torch.get_num_threads()
+        context = (k.data_ptr(), *k.stride()[:2], v.data_ptr(), *v.stride()[:2])
+        block_size = 0
+        if cache is not None:
+            keys, values, block_size = cache[0].data_ptr(), cache[1].data_ptr(), cache[0].shape[3]
+            self._team.run(
+                attention.write_cache,
+                threads if tokens > 32 else 1,
+                keys,
+                values,
+                self._places(plan, block_size),
+                tokens,
+                kv_heads,
+                dim,
+                block_size,
+                *context,
+            )
+            context = (keys, 0, 0, values, 0, 0)
+        out = _empty(tokens, heads, dim)
+        floats = attention.scratch_floats(plan.longest, heads // kv_heads, dim, cache is not None)
+        self._team.run(
+            attention.attention,
+            threads,
+            out.data_ptr(),
+            q.data_ptr(),
+            *q.stride()[:2],
+            heads,
+            kv_heads,
+            dim,
+            *context,
+            block_size,
+            plan.pieces.data_ptr(),
+            plan.pieces.shape[0],
+            self._zeros_for(plan.longest + dim + 2 * PANEL),
+            *self._scratch_for(threads, floats),
+            options.causal,
+            options.window,
+            bits(options.scale),
+            bits(options.softcap),
+        )
+        return out
+
+    def rms_norm(
+        self, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float
+    ) -> torch.Tensor:
+        rows, width = x.shape
+        y = _empty(rows, width)
+        self._team.run(
+            pointwise.rms_norm,
+            _threads_for(rows * width),
+            y.data_ptr(),
+            x.data_ptr(),
+            x.stride(0),
+            weight.data_ptr(),
+            rows,
+            width,
+            bits(eps),
+            bits(offset),
+        )
+        return y
+
+    def gated(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        rows, width = x.shape[0], x.shape[1] // 2
+        y = _empty(rows, width)
+        self._team.run(
+            pointwise.gated,
+            _threads_for(rows * width),
+            y.data_ptr(),
+            x.data_ptr(),
+            x.stride(0),
+            rows,
+            width,
+            *_GATES[activation],
+        )
+        return y
+
+    def gelu(self, x: torch.Tensor) -> torch.Tensor:
+        # torch's compiles and keeps code for each new row count, which adds up to 300 MB.
+        if x.dtype != torch.float32 or x.stride(1) != 1:
+            raise ValueError(f"gelu cannot read {x.dtype} with strides {x.stride()}")
+        self._team.run(pointwise.gelu, _threads_for(x.numel()), x.data_ptr(), x.stride(0), *x.shape)
+        return x
+
+    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+        if cos.shape != (x.shape[0], x.shape[2]) or not cos.is_contiguous():
+            raise ValueError(f"rotate cannot turn {x.shape} by {cos.shape}")
+        self._team.run(
+            pointwise.rotate,
+            _threads_for(x.numel()),
+            x.data_ptr(),
+            *x.stride()[:2],
+            cos.data_ptr(),
+            sin.data_ptr(),
+            *x.shape,
+        )
+
+    def _places(self, plan: AttentionPlan, block_size: int) -> int:
+        if block_size not in plan.places:
+            assert plan.block_tables is not None
+            blocks, within = np.divmod(plan.positions, block_size)
+            places = plan.block_tables[plan.spans, blocks] * block_size + within
+            plan.places[block_size] = torch.from_numpy(places)
+        return plan.places[block_size].data_ptr()
+
+    def _scratch_for(self, threads: int, floats: int) -> tuple[int, int]:
+        """The address of the threads' scratch space, and the bytes that each one has."""
+        floats = -(-floats // 16) * 16
+        if self._scratch.shape[0] < threads * floats:
+            self._scratch = _empty(2 * threads * floats)
+        return self._scratch.data_ptr(), 4 * floats
+
+    def _zeros_for(self, floats: int) -> int:
+        if self._zeros.shape[0] < floats:
+            self._zeros = _zeros(2 * floats)
+        return self._zeros.data_ptr()
+
+
+def _threads_for(floats: int) -> int:
+    return torch.get_num_threads() if floats >= _THREADED_FLOATS else 1

@@ -1,0 +1,186 @@
+"""The base matmul on prepacked weights, and each row's adapter on top of it."""
+
+from typing import NamedTuple
+
+from raylora.kernels.cpu.simd import LANES, compiled, integers, load, store, take_next
+from raylora.kernels.cpu.threads import FIRST, TASKS, THREADS, WORKERS, kernel
+from raylora.kernels.cpu.tiles import DOT_COLUMNS, DOT_ROWS, PANEL, TILE_ROWS, dot_tile, multiply
+from raylora.kernels.interface import ABSENT, Column
+
+# The rows of x that pass over a panel together should stay in L2 beside it.
+_BLOCK_FLOATS = 128 * 1024
+_DEPTH_CHUNK = 2048
+# The most rows of one adapter that are shrunk and expanded together.
+LORA_TILE_ROWS = 4 * TILE_ROWS
+# With this many rows for each thread, reading all of W costs a thread little.
+ROWS_WORTH_A_THREAD = 8 * TILE_ROWS
+
+_COLUMNS = len(Column)
+_RANK, _A, _B, _GAIN, _SHIFT = (int(column) for column in Column)
+
+
+class _Call(NamedTuple):
+    """The arguments of all three kernels. The slices' widths follow them."""
+
+    y: int
+    x: int
+    x_stride: int
+    # [panels, depth, PANEL]
+    weight: int
+    bias: int
+    rows: int
+    width: int
+    depth: int
+    # Each is (first row, rows, the address of its adapter's table of addresses), in row order.
+    tiles: int
+    tile_count: int
+    scratch: int
+    scratch_bytes: int
+    first_slice: int
+    slices: int
+    widths: int
+
+
+@compiled
+def _read_call(arguments: int) -> _Call:
+    a = integers(arguments + 8 * FIRST)
+    matmul = (a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7])
+    adapters = (a[8], a[9], a[10], a[11], a[12], a[13], arguments + 8 * (FIRST + 14))
+    return _Call(*(matmul + adapters))
+
+
+@compiled
+def _panel(call: _Call, panel: int, row: int, rows: int, beside: tuple[int, int]) -> None:
+    """y = x @ W.T + bias for one panel of some rows, prefetching the next panel."""
+    column, width, depth = panel * PANEL, call.width, call.depth
+    c = call.y + 4 * (row * width + column)
+    for k in range(0, depth, _DEPTH_CHUNK):
+        span = min(_DEPTH_CHUNK, depth - k)
+        x, w = call.x + 4 * (row * call.x_stride + k), call.weight + 4 * (panel * depth + k) * PANEL
+        start, start_stride = (c, width) if k else (call.bias + 4 * column, 0)
+        matrices = (c, width, start, start_stride, x, call.x_stride, w, PANEL)
+        sizes = (rows, min(PANEL, width - column), span)
+        streams = ((w + 4 * span * PANEL, span * PANEL), (w, 0) if k else beside)
+        multiply(*(matrices + sizes + streams))
+
+
+@compiled
+def _shrink_and_expand(
+    call: _Call, y: int, x: int, rows: int, width: int, entry: int, h: int
+) -> None:
+    table, depth = integers(entry), call.depth
+    rank, a, b = table[_RANK], table[_A], table[_B]
+    h_stride = rank + DOT_COLUMNS
+    for row in range(0, rows, DOT_ROWS):
+        x_at, height = x + 4 * row * call.x_stride, min(DOT_ROWS, rows - row)
+        lead = DOT_COLUMNS * depth if row == 0 else 0
+        for r in range(0, rank, DOT_COLUMNS):
+            h_at, a_at = h + 4 * (row * h_stride + r), a + 4 * r * depth
+            dot_tile(h_at, h_stride, x_at, call.x_stride, a_at, height, rank - r, depth, lead)
+    # With few rows B is read once, and reading few of its rows at a time keeps that fast.
+    stride = 8 if rows <= 4 else 32
+    for r in range(0, rank, stride):
+        ranks, w = min(stride, rank - r), b + 4 * r * width
+        half = ranks * width // 2
+        matrices = (y, call.width, y, call.width, h + 4 * r, h_stride, w, width)
+        rest = (rows, width, ranks, (w + 8 * half, half), (w + 12 * half, half))
+        multiply(*(matrices + rest))
+
+
+@compiled
+def _gain_and_shift(y: int, y_stride: int, rows: int, width: int, gain: int, shift: int) -> None:
+    for row in range(rows):
+        for column in range(0, width, LANES):
+            count, at = width - column, row * y_stride + column
+            v = load(y, at, count, 0.0)
+            if gain != ABSENT:
+                v = v + v * load(gain, column, count, 0.0)
+            if shift != ABSENT:
+                v = v + load(shift, column, count, 0.0)
+            store(y, at, count, v)
+
+
+@compiled
+def _adapt(call: _Call, row: int, rows: int, tables: int, scratch: int) -> None:
+    x, y = call.x + 4 * row * call.x_stride, call.y + 4 * row * call.width
+    for index in range(call.slices):
+        width, entry = (
+            integers(call.widths)[index],
+            tables + 8 * _COLUMNS * (call.first_slice + index),
+        )
+        table = integers(entry)
+        _shrink_and_expand(call, y, x, rows, width, entry, scratch)
+        if table[_GAIN] != ABSENT or table[_SHIFT] != ABSENT:
+            _gain_and_shift(y, call.width, rows, width, table[_GAIN], table[_SHIFT])
+        y += 4 * width
+
+
+@compiled
+def _adapter_piece(call: _Call, panel: int, panels: int) -> tuple[int, int]:
+    """The share of the adapters' weights to prefetch during one panel: an address and floats."""
+    pieces = max(1, panels // max(1, call.tile_count))
+    tile, piece = divmod(panel, pieces)
+    if tile >= call.tile_count:
+        return call.y, 0
+    start, floats = call.y, 0
+    for index in range(call.slices - 1, -1, -1):
+        tables = integers(call.tiles + 24 * tile)[2]
+        table = integers(tables + 8 * _COLUMNS * (call.first_slice + index))
+        if table[_RANK]:
+            # A site's matrices lie together, in order. If not, this only fetches in vain.
+            start = table[_A]
+            floats += table[_RANK] * (call.depth + integers(call.widths)[index])
+    return start + 4 * (piece * floats // pieces), floats // pieces
+
+
+@kernel
+def linear_by_rows(arguments: int) -> None:
+    """All of `linear` for a large step. Each thread keeps to its rows, and so to its own cache."""
+    call, threads = _read_call(arguments), integers(arguments)[THREADS]
+    scratch = call.scratch + call.scratch_bytes * take_next(arguments + WORKERS)
+    most_rows = max(4 * TILE_ROWS, _BLOCK_FLOATS // min(call.depth, _DEPTH_CHUNK))
+    share = take_next(arguments + TASKS)
+    while share < threads:
+        row, last = share * call.rows // threads, (share + 1) * call.rows // threads
+        for blocks in range((last - row + most_rows - 1) // most_rows, 0, -1):
+            stop = min(
+                last, row + ((last - row) // blocks + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
+            )
+            for panel in range((call.width + PANEL - 1) // PANEL if stop > row else 0):
+                _panel(call, panel, row, stop - row, (call.y, 0))
+            for index in range(call.tile_count):
+                tile = integers(call.tiles + 24 * index)
+                low, high = max(row, tile[0]), min(stop, tile[0] + tile[1])
+                if low < high:
+                    _adapt(call, low, high - low, tile[2], scratch)
+            row = stop
+        share = take_next(arguments + TASKS)
+
+
+@kernel
+def base_by_panels(arguments: int) -> None:
+    """The base's part of a small step, which also brings the adapters' weights into the cache."""
+    call, threads = _read_call(arguments), integers(arguments)[THREADS]
+    panels = (call.width + PANEL - 1) // PANEL
+    most_rows = max(4 * TILE_ROWS, _BLOCK_FLOATS // min(call.depth, _DEPTH_CHUNK))
+    share = take_next(arguments + TASKS)
+    while share < threads:
+        for row in range(0, call.rows, most_rows):
+            rows = min(most_rows, call.rows - row)
+            for panel in range(share * panels // threads, (share + 1) * panels // threads):
+                beside = _adapter_piece(call, panel, panels) if row == 0 else (call.y, 0)
+                _panel(call, panel, row, rows, beside)
+        share = take_next(arguments + TASKS)
+
+
+@kernel
+def adapters_by_tiles(arguments: int) -> None:
+    """The adapters' part of a small step. A thread takes the tiles that it prefetched."""
+    call, threads = _read_call(arguments), integers(arguments)[THREADS]
+    scratch = call.scratch + call.scratch_bytes * take_next(arguments + WORKERS)
+    share, count = take_next(arguments + TASKS), call.tile_count
+    while share < threads:
+        for index in range(share * count // threads, (share + 1) * count // threads):
+            tile = integers(call.tiles + 24 * index)
+            _adapt(call, tile[0], tile[1], tile[2], scratch)
+        share = take_next(arguments + TASKS)

@@ -1,0 +1,45 @@
+"""Moves small tables to and from the device without making the host wait for it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+
+def staged(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`host` in memory that `device` can copy from asynchronously.
+
+    Torch's allocator keeps pinned memory from reuse until the copies that read it have run.
+    """
+    return host.pin_memory() if device.type == "cuda" else host
+
+
+def upload(
+    values: npt.ArrayLike, device: torch.device, dtype: npt.DTypeLike = np.int64
+) -> torch.Tensor:
+    host = torch.from_numpy(np.asarray(values, dtype))
+    return staged(host, device).to(device, non_blocking=True)
+
+
+class Download:
+    """A copy to the host that starts now. Reading it waits for no work queued later."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = list(tensors)
+        self._done: torch.cuda.Event | None = None
+        if tensors[0].is_cuda:
+            self._tensors = [
+                torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True)
+                for t in tensors
+            ]
+            self._done = torch.cuda.Event()
+            self._done.record(torch.cuda.current_stream(tensors[0].device))
+
+    def tensors(self) -> list[torch.Tensor]:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._tensors
+
+    def lists(self) -> list[list]:
+        return [tensor.tolist() for tensor in self.tensors()]

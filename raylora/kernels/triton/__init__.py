@@ -1,0 +1,1 @@
+"""The CUDA kernels, in Triton. On a CPU they run under its interpreter, for checking."""

@@ -1,0 +1,182 @@
+"""Cuts a step's spans into attention tiles, and launches the kernels over them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from raylora.kernels.interface import AttentionOptions, Sequences
+from raylora.kernels.triton.attention_kernels import attend, merge, write_kv
+from raylora.kernels.triton.launch import Launch, ceil_div, power_of_two_from, stride
+from raylora.kernels.triton.lora import spread
+
+# Tile heights, in (query, head) pairs. 16 is the least that tensor cores take.
+_DECODE_ROWS = 16
+_PREFILL_ROWS = 64
+_WRITE_ROWS = 16
+
+# Decoding splits long contexts until about this many programs share the work evenly.
+_PROGRAMS = 1024
+MIN_SPLIT_KEYS = 256
+MAX_SPLITS = 32
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    keys: torch.Tensor  # [blocks * block_size, kv_heads, dim]
+    values: torch.Tensor
+    block_size: int
+
+
+class AttentionTables(NamedTuple):
+    """All int32, with the columns that `attention_kernels` gives."""
+
+    prefill: np.ndarray
+    decode: np.ndarray
+    merges: np.ndarray
+    tokens: np.ndarray
+    # Last, since it is the only one whose size varies between steps that replay one graph.
+    block_tables: np.ndarray
+
+
+class AttentionPlan(NamedTuple):
+    """`AttentionTables`, on the device."""
+
+    prefill: torch.Tensor
+    decode: torch.Tensor
+    merges: torch.Tensor
+    tokens: torch.Tensor
+    block_tables: torch.Tensor
+
+
+def cut_spans(sequences: Sequences, heads: int, kv_heads: int) -> AttentionTables:
+    new, cached = sequences.query_lens, sequences.cached_lens
+    blocks = sequences.block_tables
+    if blocks is None:
+        blocks = np.zeros((len(new), 1), np.int32)
+    first_row = np.cumsum(new) - new
+    length = cached + new
+    table_start = np.arange(len(new)) * blocks.shape[1]
+
+    def tiles(
+        span: np.ndarray, offset: np.ndarray | int, rows: np.ndarray, *split: np.ndarray | int
+    ) -> np.ndarray:
+        place = (first_row[span] + offset, rows, cached[span] + offset)
+        return _columns(*place, length[span], table_start[span], *split)
+
+    group = heads // kv_heads
+    queries = _tile_rows(_PREFILL_ROWS, group) // group
+    span, index = spread(np.where(new > 1, -(-new // queries), 0))
+    offset = index * queries
+    # Reversed: a span's last tiles have the most keys, and should not be the last to start.
+    prefill = tiles(span, offset, np.minimum(new[span] - offset, queries), 0, 1)[::-1]
+
+    single = new == 1
+    keys = max(MIN_SPLIT_KEYS, ceil_div(int(length[single].sum()), _shares(kv_heads)))
+    splits = np.where(single, np.clip(length // keys, 1, MAX_SPLITS), 0)
+    span, index = spread(splits)
+    decode = tiles(span, 0, new[span], index, splits[span])
+    merges = _columns(first_row, np.cumsum(splits) - splits, splits)[splits > 1]
+
+    span, index = spread(new if sequences.block_tables is not None else new[:0])
+    tokens = _columns(cached[span] + index, table_start[span])
+    return AttentionTables(prefill, decode, merges, tokens, blocks.astype(np.int32, copy=False))
+
+
+def decode_capacity(rows: int, kv_heads: int) -> tuple[int, int]:
+    """The most decode tiles and merges that `cut_spans` makes for this many one-token spans."""
+    shares = _shares(kv_heads)
+    return min(rows * MAX_SPLITS, rows + shares), min(rows, shares // 2)
+
+
+def paged_attention(
+    launch: Launch,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cache: PagedCache | None,
+    plan: AttentionPlan,
+    options: AttentionOptions,
+) -> torch.Tensor:
+    rows, heads, dim = q.shape
+    kv_heads = k.shape[1]
+    group = heads // kv_heads
+    block_d = max(16, power_of_two_from(dim))
+    if cache is not None:
+        launch(
+            write_kv,
+            (ceil_div(rows, _WRITE_ROWS), kv_heads),
+            *(k, v, cache.keys, cache.values, plan.tokens, plan.block_tables, rows),
+            *_strides(k, v),
+            DIM=dim,
+            PAGE=cache.block_size,
+            BLOCK_M=_WRITE_ROWS,
+            BLOCK_D=block_d,
+        )
+        k, v = cache.keys, cache.values
+
+    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    split_tiles = len(plan.decode) if len(plan.merges) else 1
+    pieces = torch.empty((split_tiles, heads, dim), dtype=torch.float32, device=q.device)
+    log_sums = torch.empty((split_tiles, heads), dtype=torch.float32, device=q.device)
+    for tiles, decoding in ((plan.prefill, False), (plan.decode, True)):
+        if len(tiles):
+            launch(
+                attend,
+                (len(tiles), kv_heads),
+                *(q, k, v, out, pieces, log_sums, tiles, plan.block_tables),
+                *(*_strides(q, k, v), float(options.scale)),
+                GROUP=group,
+                DIM=dim,
+                PAGE=0 if cache is None else cache.block_size,
+                CAUSAL=bool(options.causal),
+                WINDOW=int(options.window),
+                SOFTCAP=float(options.softcap),
+                SPLIT=decoding,
+                BLOCK_D=block_d,
+                **_block_sizes(decoding, group, block_d, q.itemsize),
+            )
+    if len(plan.merges):
+        launch(
+            merge,
+            (len(plan.merges), heads),
+            *(out, pieces, log_sums, plan.merges),
+            DIM=dim,
+            MAX_SPLITS=MAX_SPLITS,
+            BLOCK_D=block_d,
+        )
+    return out
+
+
+def _block_sizes(decoding: bool, group: int, block_d: int, itemsize: int) -> dict[str, int]:
+    """Chosen to fit the registers, and the 99 KiB of shared memory that the smallest cards have."""
+    block_m = _tile_rows(_DECODE_ROWS if decoding else _PREFILL_ROWS, group)
+    half = itemsize == 2
+    return {
+        "BLOCK_M": block_m,
+        "BLOCK_N": min(max((8192 if decoding else 4096) // block_d, 32), 64) if half else 16,
+        "num_warps": 4 if block_m * block_d <= (8192 if half else 2048) else 8,
+        "num_stages": 3 if half else 1,
+    }
+
+
+def _tile_rows(least: int, group: int) -> int:
+    return max(least, power_of_two_from(group))
+
+
+def _shares(kv_heads: int) -> int:
+    return ceil_div(_PROGRAMS, kv_heads)
+
+
+def _columns(*columns: np.ndarray | int) -> np.ndarray:
+    table = np.empty((np.size(columns[0]), len(columns)), np.int32)
+    for index, column in enumerate(columns):
+        table[:, index] = column
+    return table
+
+
+def _strides(*tensors: torch.Tensor) -> list[int]:
+    return [stride(tensor, axis) for tensor in tensors for axis in (0, 1)]

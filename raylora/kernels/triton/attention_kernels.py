@@ -1,0 +1,196 @@
+"""Paged attention: write the step's keys and values, attend, and merge the split rows.
+
+A tile is a few consecutive queries of one span, with all the heads that share one key head. Its
+table row is (first row, rows, first position, the span's whole length, where the span's block table
+starts, split, splits). A tile of no rows is padding, and a span of no length gives zeros.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+TILE_COLUMNS = 7
+
+_TILE_COLUMNS = tl.constexpr(TILE_COLUMNS)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def write_kv(
+    k: tl.tensor,
+    v: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tokens: tl.tensor,
+    block_tables: tl.tensor,
+    rows: tl.tensor,
+    k_row: tl.tensor,
+    k_head: tl.tensor,
+    v_row: tl.tensor,
+    v_head: tl.tensor,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """`tokens` is [rows, (position, block table)]; -1 skips. Grid: (row blocks, key heads)."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    head = tl.program_id(1).to(tl.int64)
+    position = tl.load(tokens + row * 2, row < rows, -1)
+    real = position >= 0
+    block_table = block_tables + tl.load(tokens + row * 2 + 1, real, 0)
+    place = tl.load(block_table + position // PAGE, real, 0).to(tl.int64) * PAGE + position % PAGE
+    d = tl.arange(0, BLOCK_D)[None, :]
+    mask = real[:, None] & (d < DIM)
+    target = (place * tl.num_programs(1) + head)[:, None] * DIM + d
+    key = tl.load(k + (row * k_row + head * k_head)[:, None] + d, mask)
+    value = tl.load(v + (row * v_row + head * v_head)[:, None] + d, mask)
+    tl.store(keys + target, key, mask)
+    tl.store(values + target, value, mask)
+
+
+@triton.jit
+def attend(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    pieces: tl.tensor,
+    log_sums: tl.tensor,
+    tiles: tl.tensor,
+    block_tables: tl.tensor,
+    q_row: tl.tensor,
+    q_head: tl.tensor,
+    k_row: tl.tensor,
+    k_head: tl.tensor,
+    v_row: tl.tensor,
+    v_head: tl.tensor,
+    scale: tl.tensor,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    SPLIT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """out = softmax(q @ k.T * scale) @ v, by an online softmax. Grid: (tiles, key heads).
+
+    With PAGE, the cache's block size, k and v are the cache; with 0 they are the step's own. With
+    SPLIT a tile is one query, and one that covers a share of its keys writes `pieces`
+    [tiles, heads, DIM] and `log_sums` [tiles, heads] for `merge`.
+    """
+    tile = tl.program_id(0).to(tl.int64)
+    entry = tiles + tile * _TILE_COLUMNS
+    rows = tl.load(entry + 1)
+    if rows == 0:
+        return
+    first_row = tl.load(entry).to(tl.int64)
+    first_position = tl.load(entry + 2)
+    end = tl.load(entry + 3)
+    block_table = block_tables + tl.load(entry + 4)
+    splits = tl.load(entry + 6)
+
+    begin = 0
+    if CAUSAL:
+        end = first_position + rows
+    if WINDOW > 0:
+        begin = tl.maximum(first_position - WINDOW + 1, 0)
+        end = tl.minimum(end, first_position + rows - 1 + WINDOW)
+    if SPLIT:
+        share = tl.cdiv(end - begin, splits * BLOCK_N) * BLOCK_N
+        begin += tl.load(entry + 5) * share
+        end = tl.minimum(end, begin + share)
+
+    kv_head = tl.program_id(1).to(tl.int64)
+    heads = tl.num_programs(1) * GROUP
+    m = tl.arange(0, BLOCK_M)
+    token = m // GROUP
+    head = kv_head * GROUP + m % GROUP
+    position = (first_position + token)[:, None]
+    d = tl.arange(0, BLOCK_D)[None, :]
+    in_tile = (token < rows)[:, None] & (d < DIM)
+    queries = tl.load(q + ((first_row + token) * q_row + head * q_head)[:, None] + d, in_tile, 0.0)
+
+    # Finite, so that a block in which a query sees no key gives zeros and not NaN.
+    peak = tl.full((BLOCK_M,), -1e30, tl.float32)
+    weight = tl.full((BLOCK_M,), 0, tl.float32)
+    total = tl.full((BLOCK_M, BLOCK_D), 0, tl.float32)
+    for start in range(begin, end, BLOCK_N):
+        at = start + tl.arange(0, BLOCK_N)
+        exists = at < end
+        if PAGE > 0:
+            place = tl.load(block_table + at // PAGE, exists, 0).to(tl.int64) * PAGE + at % PAGE
+        else:
+            place = first_row - first_position + at
+        # The rest of a block may hold NaN, which a weight of zero would not hide.
+        written = exists[:, None] & (d < DIM)
+        keys = tl.load(k + (place * k_row + kv_head * k_head)[:, None] + d, written, 0.0)
+        values = tl.load(v + (place * v_row + kv_head * v_head)[:, None] + d, written, 0.0)
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if SOFTCAP > 0:
+            tanh = 1 - 2 / (tl.exp2(scores * (scale * (2 * _LOG2_E / SOFTCAP))) + 1)
+            scores = tanh * (SOFTCAP * _LOG2_E)
+        else:
+            scores *= scale * _LOG2_E
+        seen = exists[None, :]
+        if CAUSAL:
+            seen = seen & (at[None, :] <= position)
+        if WINDOW > 0:
+            seen = seen & (tl.abs(position - at[None, :]) < WINDOW)
+        scores = tl.where(seen, scores, float("-inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        decay = tl.exp2(peak - new_peak)
+        shares = tl.exp2(scores - new_peak[:, None])
+        weight = weight * decay + tl.sum(shares, 1)
+        total = total * decay[:, None]
+        total = tl.dot(shares.to(values.dtype), values, total, input_precision="ieee")
+        peak = new_peak
+
+    total = total / tl.where(weight == 0, 1.0, weight)[:, None]
+    if SPLIT:
+        piece = tile * heads + head
+        if splits > 1:
+            tl.store(pieces + piece[:, None] * DIM + d, total, in_tile)
+            tl.store(log_sums + piece, peak + tl.log2(weight), token < rows)
+            return
+    target = out + ((first_row + token) * heads + head)[:, None] * DIM + d
+    tl.store(target, total.to(queries.dtype), in_tile)
+
+
+@triton.jit
+def merge(
+    out: tl.tensor,
+    pieces: tl.tensor,
+    log_sums: tl.tensor,
+    merges: tl.tensor,
+    DIM: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """`merges` is [n, (row, first tile, splits)]; 0 splits skips. Grid: (n, heads).
+
+    One program sums a row's pieces, always in the same order.
+    """
+    entry = merges + tl.program_id(0) * 3
+    splits = tl.load(entry + 2)
+    if splits == 0:
+        return
+    head = tl.program_id(1)
+    heads = tl.num_programs(1)
+    split = tl.arange(0, MAX_SPLITS)
+    d = tl.arange(0, BLOCK_D)
+    piece = (tl.load(entry + 1).to(tl.int64) + split) * heads + head
+    log_sum = tl.load(log_sums + piece, split < splits, float("-inf"))
+    mask = (split < splits)[:, None] & (d < DIM)[None, :]
+    partial = tl.load(pieces + piece[:, None] * DIM + d[None, :], mask, 0.0)
+    shares = tl.exp2(log_sum - tl.max(log_sum, 0))
+    total = tl.sum(partial * shares[:, None], 0) / tl.sum(shares, 0)
+    target = out + (tl.load(entry).to(tl.int64) * heads + head) * DIM + d
+    tl.store(target, total.to(out.dtype.element_ty), d < DIM)

@@ -1,0 +1,95 @@
+"""The kernel interface on Triton. The base model's matrix products are left to torch."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+
+from raylora.errors import ConfigError
+from raylora.kernels.interface import (
+    Activation,
+    AttentionOptions,
+    KVShape,
+    Segments,
+    Sequences,
+    Site,
+)
+from raylora.kernels.triton import pointwise
+from raylora.kernels.triton.attention import AttentionPlan, PagedCache, cut_spans, paged_attention
+from raylora.kernels.triton.bank import ArenaBank
+from raylora.kernels.triton.launch import launcher
+from raylora.kernels.triton.lora import LoRAPlan, apply_adapters, plan_lora
+from raylora.kernels.triton.upload import upload
+
+
+class TritonKernels:
+    name = "triton"
+
+    def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:
+        self.device = torch.device(device)
+        self.dtype = dtype
+        if self.device.type == "cpu" and dtype == torch.bfloat16:
+            raise ConfigError(
+                "kernel_backend='triton' on a CPU runs under Triton's interpreter, which cannot "
+                "multiply in bfloat16; use dtype='float32' or 'float16'"
+            )
+        self.launch = launcher(self.device)
+
+    def new_bank(self, slots: int, slices: int, budget_bytes: int) -> ArenaBank:
+        return ArenaBank(slots, slices, budget_bytes, self.device, self.dtype)
+
+    def new_cache(self, shape: KVShape) -> list[PagedCache]:
+        def half() -> torch.Tensor:
+            size = (shape.blocks * shape.block_size, shape.kv_heads, shape.head_dim)
+            return torch.empty(size, dtype=self.dtype, device=self.device)
+
+        return [PagedCache(half(), half(), shape.block_size) for _ in range(shape.layers)]
+
+    def pack(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(self.device, self.dtype).contiguous()
+
+    def rows(self, packed: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        return F.embedding(indices, packed)
+
+    def plan_lora(self, segments: Segments, bank: ArenaBank) -> LoRAPlan:
+        return plan_lora(segments, bank)
+
+    def plan_attention(self, sequences: Sequences, heads: int, kv_heads: int) -> AttentionPlan:
+        return AttentionPlan(*upload(cut_spans(sequences, heads, kv_heads), self.device))
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        packed: torch.Tensor,
+        bias: torch.Tensor | None,
+        site: Site,
+        plan: LoRAPlan,
+    ) -> torch.Tensor:
+        out = F.linear(x, packed, bias)
+        apply_adapters(self.launch, x, out, site, plan)
+        return out
+
+    def attention(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        cache: PagedCache | None,
+        plan: AttentionPlan,
+        options: AttentionOptions,
+    ) -> torch.Tensor:
+        return paged_attention(self.launch, q, k, v, cache, plan, options)
+
+    def rms_norm(
+        self, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float
+    ) -> torch.Tensor:
+        return pointwise.rms_norm(self.launch, x, weight, eps, offset)
+
+    def gated(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        return pointwise.gated(self.launch, x, activation)
+
+    def gelu(self, x: torch.Tensor) -> torch.Tensor:
+        return F.gelu(x)
+
+    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+        pointwise.rotate(self.launch, x, cos, sin)
