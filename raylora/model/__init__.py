@@ -1,0 +1,1 @@
+"""transformers' model classes, run over packed tokens with an adapter per span."""

@@ -1,0 +1,76 @@
+"""Reads a base model's weights and the small files beside them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers.utils import cached_file, logging
+
+from raylora.errors import ConfigError
+from raylora.model.attention import ATTENTION_NAME
+from raylora.model.description import ModelDescription, auto_class
+
+
+def load_checkpoint(
+    description: ModelDescription, dtype: torch.dtype
+) -> tuple[Any, ModelDescription]:
+    """The task model on the CPU, and its description with the heads that it really has."""
+    layout = description.layout
+    try:
+        with _quiet_transformers():
+            model, report = auto_class(layout.task).from_pretrained(
+                description.source,
+                config=description.config,
+                revision=description.revision,
+                dtype=dtype,
+                attn_implementation=ATTENTION_NAME,
+                output_loading_info=True,
+            )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise ConfigError(f"cannot load the weights of {description.source}: {error}") from error
+    # transformers fills whatever is missing with random numbers.
+    missing = {
+        key.removeprefix(f"{layout.prefix}.").rpartition(".")[0] for key in report["missing_keys"]
+    }
+    heads = {name for name, spec in layout.modules.items() if spec.kind == "head"}
+    if lost := sorted(missing - heads):
+        raise ConfigError(
+            f"{description.source} has no weights for {', '.join(lost[:5])}"
+            f"{' and more' if len(lost) > 5 else ''}, which {layout.task} needs"
+        )
+    return model.eval().requires_grad_(False), description.lacking(missing)
+
+
+def read_model_file(description: ModelDescription, name: str) -> bytes | None:
+    """A file of the model's folder or repository, or None if it has none of that name."""
+    path = cached_file(
+        description.source,
+        name,
+        revision=description.revision,
+        _raise_exceptions_for_missing_entries=False,
+    )
+    return None if path is None else Path(path).read_bytes()
+
+
+def eos_token_ids(description: ModelDescription) -> list[int]:
+    generation = json.loads(read_model_file(description, "generation_config.json") or "{}")
+    ids = generation.get("eos_token_id", getattr(description.config, "eos_token_id", None))
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its loading report calls a missing head "newly initialized", which here it never is."""
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

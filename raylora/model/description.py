@@ -1,0 +1,209 @@
+"""What can be known of a base model from its config alone."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from raylora.adapters.layout import LM_HEAD, ModelLayout, ModuleKind, ModuleSpec
+from raylora.config import Task
+from raylora.errors import ConfigError
+from raylora.model.families import Family, family_of
+
+_POOLER = "pooler.dense"
+_AUTO_CLASSES = {
+    "generate": "AutoModelForCausalLM",
+    "embed": "AutoModel",
+    "classify": "AutoModelForSequenceClassification",
+    "score": "AutoModelForSequenceClassification",
+}
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    source: str
+    revision: str | None
+    config: Any
+    family: Family
+    layout: ModelLayout
+
+    @property
+    def heads(self) -> int:
+        return self.config.num_attention_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return getattr(self.config, "num_key_value_heads", None) or self.heads
+
+    @property
+    def head_dim(self) -> int:
+        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.heads
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        return getattr(self.config, "rope_parameters", None) or {}
+
+    @property
+    def max_positions(self) -> int:
+        positions = self.config.max_position_embeddings
+        if self.family.positions_follow_pad:
+            return positions - self.config.pad_token_id - 1
+        if self.rope.get("rope_type") in ("dynamic", "yarn"):
+            trained = self.rope.get("original_max_position_embeddings", positions)
+            return max(positions, int(trained * (self.rope.get("factor") or 1)))
+        return positions
+
+    def lacking(self, modules: Collection[str]) -> "ModelDescription":
+        """The same model, with exactly these of its heads marked as not in the checkpoint."""
+        specs = {
+            name: replace(spec, in_checkpoint=spec.kind != "head" or name not in modules)
+            for name, spec in self.layout.modules.items()
+        }
+        return replace(self, layout=replace(self.layout, modules=specs))
+
+
+def auto_class(task: Task) -> Any:
+    return getattr(transformers, _AUTO_CLASSES[task])
+
+
+def describe(
+    model: str, task: Task, revision: str | None = None, trust_remote_code: bool = False
+) -> ModelDescription:
+    """Describe a model in a folder or on the Hub, reading none of its weights."""
+    config, family = _read_config(model, revision, trust_remote_code)
+    if task == "generate" and not family.decoder:
+        raise ConfigError(
+            f"{model} is an encoder ({config.model_type}) and cannot generate; "
+            "set task_type to embed, classify or score"
+        )
+    try:
+        with torch.device("meta"):
+            skeleton = auto_class(task).from_config(config, attn_implementation="eager")
+    except ValueError as error:
+        reason = str(error).splitlines()[0]
+        raise ConfigError(f"transformers cannot build {model} for {task}: {reason}") from error
+    classifies = task in ("classify", "score")
+    classifier = tuple(layer.module for layer in family.classifier) if classifies else ()
+    modules = named_modules(skeleton)
+    specs = {
+        name: _spec(module, name in (*classifier, _POOLER)) for name, module in modules.items()
+    }
+    embedding = skeleton.get_input_embeddings()
+    layout = ModelLayout(
+        name=model,
+        family=config.model_type,
+        task=task,
+        prefix=skeleton.base_model_prefix,
+        modules={name: spec for name, spec in specs.items() if spec is not None},
+        token_embedding=next(name for name, module in modules.items() if module is embedding),
+        tied=LM_HEAD in modules and modules[LM_HEAD].weight is embedding.weight,
+        classifier=classifier,
+    )
+    description = ModelDescription(model, revision, config, family, layout)
+    return description.lacking(_absent_heads(description))
+
+
+def named_modules(task_model: Any) -> dict[str, Any]:
+    """A task model's modules under the names that `ModelLayout` uses."""
+    prefix = "" if task_model.base_model is task_model else f"{task_model.base_model_prefix}."
+    return {name.removeprefix(prefix): module for name, module in task_model.named_modules()}
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("RMSNorm")
+
+
+def _read_config(model: str, revision: str | None, trust_remote_code: bool) -> tuple[Any, Family]:
+    if Path(model, "adapter_config.json").is_file() and not Path(model, "config.json").is_file():
+        raise ConfigError(
+            f"{model} is an adapter; `model` must name the base model it was made for"
+        )
+    try:
+        fields, _ = transformers.PretrainedConfig.get_config_dict(model, revision=revision)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read the model {model}: {error}") from error
+    if not fields:
+        raise ConfigError(f"cannot read the model {model}: it has no config.json")
+    family = family_of(model, fields.get("model_type"))
+    if quantization := fields.get("quantization_config") or fields.get("quantization"):
+        method = quantization.get("quant_method", "unnamed method")
+        raise ConfigError(f"{model} is quantized ({method}); use the unquantized checkpoint")
+    if trust_remote_code and "AutoModel" in fields.get("auto_map", {}) and not family.decoder:
+        raise ConfigError(f"{model} brings its own model code, which raylora does not run")
+    config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    # It only saves memory, and would hand our layers a part of the step.
+    config.chunk_size_feed_forward = 0
+    unsupported = {
+        "add_cross_attention": getattr(config, "add_cross_attention", False),
+        "is_decoder": not family.decoder and getattr(config, "is_decoder", False),
+        "use_bidirectional_attention": getattr(config, "use_bidirectional_attention", False),
+        "is_causal": family.decoder and fields.get("is_causal") is False,
+        "position_embedding_type": config.model_type != "modernbert"
+        and fields.get("position_embedding_type", "absolute") != "absolute",
+    }
+    for name, switched_on in unsupported.items():
+        if switched_on:
+            raise ConfigError(f"{model} sets {name}={fields[name]!r}, which is not supported")
+    return config, family
+
+
+def _spec(module: Any, is_head: bool) -> ModuleSpec | None:
+    kind: ModuleKind
+    if isinstance(module, nn.Linear | Conv1D):
+        kind = "linear"
+    elif isinstance(module, nn.Embedding):
+        kind = "embedding"
+    elif isinstance(module, nn.LayerNorm) or is_rms_norm(module):
+        kind = "norm"
+    else:
+        return None
+    transposed = isinstance(module, Conv1D)
+    shape = tuple(module.weight.shape)
+    return ModuleSpec(
+        kind="head" if is_head else kind,
+        shape=shape[::-1] if transposed else shape,
+        has_bias=getattr(module, "bias", None) is not None,
+        transposed=transposed,
+    )
+
+
+def _absent_heads(description: ModelDescription) -> set[str]:
+    layout = description.layout
+    heads = {name for name, spec in layout.modules.items() if spec.kind == "head"}
+    saved = _saved_tensor_names(description) if heads else None
+    if saved is not None:
+        present = {name.removeprefix(f"{layout.prefix}.") for name in saved}
+        return {name for name in heads if f"{name}.weight" not in present}
+    architectures = description.config.architectures or ()
+    if any(name.endswith("ForSequenceClassification") for name in architectures):
+        return set()
+    return heads - {_POOLER}
+
+
+def _saved_tensor_names(description: ModelDescription) -> list[str] | None:
+    """The checkpoint's tensor names, if its header is on this machine already."""
+
+    def local(name: str) -> Path | None:
+        if Path(description.source).is_dir():
+            path: object = str(Path(description.source, name))
+        else:
+            path = try_to_load_from_cache(description.source, name, revision=description.revision)
+        return Path(path) if isinstance(path, str) and Path(path).is_file() else None
+
+    try:
+        if index := local("model.safetensors.index.json"):
+            return list(json.loads(index.read_bytes())["weight_map"])
+        if weights := local("model.safetensors"):
+            with safe_open(weights, "pt") as file:
+                return list(file.keys())
+    except (SafetensorError, ValueError, KeyError) as error:
+        raise ConfigError(f"the weights of {description.source} are damaged: {error}") from error
+    return None

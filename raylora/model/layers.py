@@ -1,0 +1,213 @@
+"""The layers that stand in for transformers' own, each applying every row's adapter."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from raylora.adapters.adapter import Adapter
+from raylora.kernels.interface import Activation, Kernels, Site
+from raylora.kernels.transfer import upload
+from raylora.model.step import Binding, Run
+
+
+class LoRALinear(nn.Module):
+    """One or more linear modules that read the same input, run as one matmul."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        weights: Sequence[torch.Tensor],
+        biases: Sequence[torch.Tensor | None],
+        first_slice: int,
+        kernels: Kernels,
+        binding: Binding,
+    ) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.binding = binding
+        self.site = Site(first_slice, tuple(len(weight) for weight in weights))
+        stops = accumulate(self.site.widths)
+        self.columns = {
+            name: slice(stop - width, stop)
+            for name, width, stop in zip(names, self.site.widths, stops, strict=True)
+        }
+        joined = weights[0] if len(weights) == 1 else torch.cat(list(weights))
+        self.packed = kernels.pack(joined.to(kernels.device))
+        self.bias: torch.Tensor | None = None
+        if any(bias is not None for bias in biases):
+            parts = [
+                weight.new_zeros(len(weight)) if bias is None else bias
+                for weight, bias in zip(weights, biases, strict=True)
+            ]
+            self.bias = torch.cat(parts).to(kernels.device)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        step = self.binding.step
+        rows = x.reshape(-1, x.shape[-1])
+        y = self.kernels.linear(rows, self.packed, self.bias, self.site, step.lora)
+        if step.patches:
+            for name, columns in self.columns.items():
+                for start, stop, lease in step.patches.get(name, ()):
+                    patch = lease.patch(name)
+                    bias = patch.get("bias", None if self.bias is None else self.bias[columns])
+                    y[start:stop, columns] = F.linear(rows[start:stop], patch["weight"], bias)
+        return y.view(*x.shape[:-1], -1)
+
+    def base_tensor(self, name: str, parameter: str) -> torch.Tensor:
+        columns = self.columns[name]
+        if parameter == "bias":
+            assert self.bias is not None
+            return self.bias[columns]
+        indices = torch.arange(columns.start, columns.stop, device=self.kernels.device)
+        return self.kernels.rows(self.packed, indices)
+
+
+class SharedProjection:
+    """Lets model code call q, k and v one by one while their fused matmul runs once."""
+
+    def __init__(self, linear: LoRALinear) -> None:
+        self.linear = linear
+        self._input: torch.Tensor | None = None
+        self._unread: dict[str, torch.Tensor] = {}
+
+    def take(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        if x is not self._input or name not in self._unread:
+            parts = self.linear(x).split(self.linear.site.widths, dim=-1)
+            self._unread = dict(zip(self.linear.columns, parts, strict=True))
+        part = self._unread.pop(name)
+        self._input = x if self._unread else None
+        return part
+
+
+class ProjectionPart(nn.Module):
+    def __init__(self, shared: SharedProjection, name: str) -> None:
+        super().__init__()
+        self.shared = shared
+        self.name = name
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.shared.take(self.name, x)
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, gate_up: LoRALinear, down: LoRALinear, activation: Activation) -> None:
+        super().__init__()
+        self.gate_up = gate_up
+        self.down = down
+        self.activation = activation
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate_up = self.gate_up(x.reshape(-1, x.shape[-1]))
+        return self.down(self.down.kernels.gated(gate_up, self.activation)).view(x.shape)
+
+
+class GELU(nn.Module):
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.kernels.gelu(x.reshape(-1, x.shape[-1])).view(x.shape)
+
+
+class Norm(nn.Module):
+    """An RMS norm or a layer norm, whose parameters an adapter may replace."""
+
+    def __init__(
+        self,
+        name: str,
+        base: Any,
+        offset: float,
+        token_dim: int,
+        kernels: Kernels,
+        binding: Binding,
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.offset = offset
+        self.token_dim = token_dim
+        self.kernels = kernels
+        self.binding = binding
+        self.centres = isinstance(base, nn.LayerNorm)
+        self.eps: float = base.eps if hasattr(base, "eps") else base.variance_epsilon
+        self.base = {
+            key: value.data.to(kernels.device, copy=True) for key, value in base.named_parameters()
+        }
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self._normalise(x, self.base)
+        for start, stop, lease in self.binding.step.patches.get(self.name, ()):
+            rows = (self.token_dim, start, stop - start)
+            patched = self._normalise(x.narrow(*rows), self.base | lease.patch(self.name))
+            y.narrow(*rows).copy_(patched)
+        return y
+
+    def _normalise(self, x: torch.Tensor, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+        weight = tensors["weight"]
+        if self.centres:
+            return F.layer_norm(x, weight.shape, weight, tensors.get("bias"), self.eps)
+        rows = x.reshape(-1, x.shape[-1])
+        return self.kernels.rms_norm(rows, weight, self.eps, self.offset).view(x.shape)
+
+    def base_tensor(self, name: str, parameter: str) -> torch.Tensor:
+        return self.base[parameter]
+
+
+class Embedding(nn.Module):
+    """A lookup table, which may be the `lm_head` that it is tied to."""
+
+    def __init__(
+        self, name: str, base: Any, tied: LoRALinear | None, kernels: Kernels, binding: Binding
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.kernels = kernels
+        self.binding = binding
+        self.size: int = base.num_embeddings
+        self.tied = tied is not None
+        self.table = base.weight.data.to(kernels.device, copy=True) if tied is None else tied.packed
+        scale = getattr(base, "embed_scale", None)
+        self.scale = None if scale is None else float(scale.to(kernels.dtype))
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        flat = ids.reshape(-1)
+        runs = self.binding.step.patches.get(self.name, ())
+        # Ids past the base's table belong to adapters that bring their own.
+        y = self._look_up(flat.clamp(max=self.size - 1) if runs else flat)
+        for run in runs:
+            rows = slice(run.start, run.stop)
+            y[rows] = self._patched(flat[rows], y[rows], run)
+        if self.scale is not None:
+            y = y * self.scale
+        return y.view(*ids.shape, -1)
+
+    def _look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.kernels.rows(self.table, ids) if self.tied else F.embedding(ids, self.table)
+
+    def _patched(self, ids: torch.Tensor, y: torch.Tensor, run: Run) -> torch.Tensor:
+        patch = run.lease.patch(self.name)
+        if "weight" in patch:
+            return F.embedding(ids, patch["weight"])
+        if "lora_a" in patch:
+            y = y + F.embedding(ids, patch["lora_a"]) @ patch["lora_b"]
+        if "gain" in patch:
+            y = y + y * patch["gain"]
+        if "rows" in patch:
+            matched, which = (ids[:, None] == replaced_tokens(run, self.name)).max(dim=1)
+            y = torch.where(matched[:, None], patch["rows"][which], y)
+        return y
+
+    def base_tensor(self, name: str, parameter: str) -> torch.Tensor:
+        if not self.tied:
+            return self.table
+        return self._look_up(torch.arange(self.size, device=self.kernels.device))
+
+
+def replaced_tokens(run: Run, module: str) -> torch.Tensor:
+    adapter = run.lease.variant
+    assert isinstance(adapter, Adapter)
+    return upload(adapter.patches[module].token_ids, run.lease.weights.device)

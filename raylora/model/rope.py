@@ -1,0 +1,63 @@
+"""RoPE whose frequencies depend on a sequence's length.
+
+transformers takes the longest row of a batch, so that one long row changes its neighbours. Here
+each token has the length that it would have if its request ran alone.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from raylora.errors import ConfigError
+from raylora.model.description import ModelDescription
+from raylora.model.rope_rule import RopeRule
+from raylora.model.step import Binding
+
+
+def rope_rule(description: ModelDescription) -> RopeRule:
+    rope = description.rope
+    for layer_type, nested in rope.items():
+        if isinstance(nested, dict) and nested.get("rope_type") in ("dynamic", "longrope"):
+            raise ConfigError(
+                f"{description.source} uses {nested['rope_type']} RoPE on its {layer_type} "
+                "layers; raylora supports that only for a whole model"
+            )
+    if rope.get("rope_type") == "longrope":
+        return RopeRule("longrope", rope["original_max_position_embeddings"])
+    if rope.get("rope_type") == "dynamic":
+        return RopeRule("dynamic", description.config.max_position_embeddings)
+    return RopeRule()
+
+
+class PerRequestRope(nn.Module):
+    short: torch.Tensor
+    long: torch.Tensor
+
+    def __init__(self, base: Any, rule: RopeRule, binding: Binding) -> None:
+        super().__init__()
+        self.rule = rule
+        self.binding = binding
+        self.parameters_of_rope = base.config.rope_parameters
+        self.scaling: float = base.attention_scaling
+        long, _ = ROPE_INIT_FUNCTIONS[rule.kind](base.config, seq_len=rule.threshold + 1)
+        self.register_buffer("short", base.original_inv_freq.float())
+        self.register_buffer("long", long.float())
+
+    def forward(
+        self, x: torch.Tensor, position_ids: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        lengths = self.binding.step.rope_lengths[..., None]
+        long = self.long if self.rule.kind == "longrope" else self._stretched(lengths)
+        frequencies = torch.where(lengths > self.rule.threshold, long, self.short)
+        angles = (position_ids[..., None].float() * frequencies).repeat(1, 1, 2)
+        return (angles.cos() * self.scaling).to(x.dtype), (angles.sin() * self.scaling).to(x.dtype)
+
+    def _stretched(self, lengths: torch.Tensor) -> torch.Tensor:
+        """Dynamic NTK scaling: the base grows with the length."""
+        factor, theta = self.parameters_of_rope["factor"], self.parameters_of_rope["rope_theta"]
+        dim = 2 * len(self.short)
+        growth = (factor * (lengths / self.rule.threshold - 1) + 1).clamp(min=1)
+        exponents = torch.arange(0, dim, 2, device=lengths.device) / dim
+        return 1.0 / (theta * growth ** (dim / (dim - 2))) ** exponents
