@@ -1,0 +1,1 @@
+"""Adapters: where they come from, what their files mean, and where their weights live."""

@@ -1,0 +1,72 @@
+"""A loaded adapter, and the base model as a value of the same standing."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where one tensor lies in an adapter's flat weights."""
+
+    offset: int
+    shape: tuple[int, ...]
+
+    def view(self, weights: torch.Tensor) -> torch.Tensor:
+        return weights[self.offset : self.offset + math.prod(self.shape)].view(self.shape)
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A change to one module that the kernel table cannot express. The tensors, by module kind:
+
+    linear, norm, head: `weight` and `bias`, each replacing the base's, with any LoRA merged in.
+        A linear's weight is [out, in]. A patched linear's row in the table is empty, and its
+        patch has `weight`. `lm_head` may have `rows` in place of it, and then keeps its row:
+        those tokens' logits are `x @ rows.T`.
+    embedding: `weight` [rows, width], replacing the base's with all else merged in; or any of
+        `lora_a` [rows, rank] with `lora_b` [rank, width], `gain` [width] and `rows`. A token is
+        `v = base[id] + lora_a[id] @ lora_b`, then `v + v * gain`; or its entry of `rows`.
+        A family's embedding scale comes after all that.
+    """
+
+    tensors: Mapping[str, Region]
+    # The tokens that `rows` replaces, in its order.
+    token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """One version of an adapter, fitted to one base model. It never changes once loaded."""
+
+    digest: str
+    # Every tensor, flat, on the host, in the engine's dtype.
+    weights: torch.Tensor
+    # int64 [slices, len(Column)]; see `kernels.interface.Column`.
+    table: np.ndarray
+    patches: Mapping[str, Patch]
+    vocab_size: int
+    label_names: tuple[str, ...] | None
+    # The folder's own tokenizer, template, generation and sentence-transformers files, by
+    # relative path: all that `AdapterFiles` holds but the PEFT config and weights.
+    side_files: Mapping[str, bytes]
+    # From the folder's config.json: whether its labels exclude each other.
+    problem_type: str | None = None
+
+    @property
+    def host_bytes(self) -> int:
+        return self.weights.nbytes + self.table.nbytes + sum(map(len, self.side_files.values()))
+
+
+@dataclass(frozen=True)
+class Base:
+    """The base model. Below the public API, "no adapter" is this value and never None."""
+
+    digest: None = None
+
+
+BASE = Base()
+Variant = Base | Adapter

@@ -1,0 +1,125 @@
+"""The files of an adapter's folder that bear on results, their size limits and their digest."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from raylora.errors import AdapterError
+
+CONFIG_FILE = "adapter_config.json"
+MODULES_FILE = "modules.json"
+TEMPLATES_FOLDER = "additional_chat_templates"
+# The first one present is used. The last two are MLX's, read only to be refused by name.
+WEIGHTS_FILES = (
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "adapters.safetensors",
+    "adapters.npz",
+)
+_SIDE_FILES = frozenset(
+    {
+        "added_tokens.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "config.json",
+        "config_sentence_transformers.json",
+        "generation_config.json",
+        "merges.txt",
+        MODULES_FILE,
+        "sentence_bert_config.json",
+        "sentencepiece.bpe.model",
+        "special_tokens_map.json",
+        "spiece.model",
+        "tekken.json",
+        "tokenizer.json",
+        "tokenizer.model",
+        "tokenizer_config.json",
+        "vocab.json",
+        "vocab.txt",
+    }
+)
+_MODULE_CONFIG_FILES = ("config.json", "sentence_bert_config.json")
+_MODULE_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
+
+MAX_CONFIG_BYTES = 4 << 20
+MAX_SIDE_FILE_BYTES = 128 << 20
+MAX_ADAPTER_BYTES = 8 << 30
+MAX_FILES = 256
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    """One consistent snapshot of an adapter's folder, by relative path."""
+
+    location: str
+    contents: Mapping[str, bytes] = field(repr=False)
+    # Left out, it is computed from `contents`.
+    digest: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.digest:
+            object.__setattr__(self, "digest", content_digest(self.contents))
+
+
+def content_digest(contents: Mapping[str, bytes]) -> str:
+    """SHA-256 over each file's `path NUL size NUL bytes`, in order of path."""
+    digest = hashlib.sha256()
+    for path in sorted(contents):
+        digest.update(f"{path}\0{len(contents[path])}\0".encode(errors="surrogateescape"))
+        digest.update(contents[path])
+    return digest.hexdigest()
+
+
+def top_level_files(present: Collection[str]) -> list[str]:
+    """Which of the files directly in an adapter's folder are read."""
+    weights = [name for name in WEIGHTS_FILES if name in present][:1]
+    return [name for name in present if name == CONFIG_FILE or name in _SIDE_FILES] + weights
+
+
+def module_files(present: Collection[str]) -> list[str]:
+    """Which of the files in a sentence-transformers module's folder are read."""
+    weights = [name for name in _MODULE_WEIGHTS_FILES if name in present][:1]
+    return [name for name in present if name in _MODULE_CONFIG_FILES] + weights
+
+
+def module_folders(modules_json: bytes) -> tuple[str, ...]:
+    """The subfolders that modules.json names. A malformed file is for its parser to refuse."""
+    try:
+        paths = [PurePosixPath(module["path"]) for module in json.loads(modules_json)]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return ()
+    for path in paths:
+        if path.is_absolute() or ".." in path.parts or "\\" in str(path) or "\0" in str(path):
+            raise AdapterError(f"{MODULES_FILE} names {str(path)!r}, which is outside its folder")
+    folders = tuple(sorted({str(path) for path in paths if path.parts}))
+    check_count(len(folders))
+    return folders
+
+
+def check_count(count: int) -> None:
+    if count > MAX_FILES:
+        raise AdapterError(f"it has {count:,} module or template files; the limit is {MAX_FILES}")
+
+
+def check_sizes(sizes: Mapping[str, int]) -> None:
+    """Refuses, from a listing alone, files that are too large to read."""
+    for path, size in sizes.items():
+        name = PurePosixPath(path).name
+        if name in (CONFIG_FILE, MODULES_FILE):
+            limit = MAX_CONFIG_BYTES
+        elif name in WEIGHTS_FILES or name in _MODULE_WEIGHTS_FILES:
+            limit = MAX_ADAPTER_BYTES
+        else:
+            limit = MAX_SIDE_FILE_BYTES
+        if size > limit:
+            raise AdapterError(f"{path} is too large: {size:,} bytes; the limit is {_unit(limit)}")
+    if (total := sum(sizes.values())) > MAX_ADAPTER_BYTES:
+        raise AdapterError(
+            f"its files are too large: {total:,} bytes; the limit is {_unit(MAX_ADAPTER_BYTES)}"
+        )
+
+
+def _unit(limit: int) -> str:
+    return f"{limit >> 30} GiB" if limit >= 1 << 30 else f"{limit >> 20} MiB"

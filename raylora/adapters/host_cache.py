@@ -1,0 +1,241 @@
+"""The gate in front of the scheduler: a request waits here until its adapter is in host memory.
+
+It waits holding nothing, and then keeps its `Hold` until it finishes. Worker threads do all the
+checking, reading and loading, so no caller ever waits for storage. `HostQueues` sets the order.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING
+
+from raylora.adapters.files import AdapterFiles
+from raylora.adapters.host_memory import HostMemory, trim_allocator
+from raylora.adapters.host_queues import MAX_CHECKS, MAX_LOADS, Group, HostQueues
+from raylora.adapters.sources import AdapterChangedError, AdapterSources, Fingerprint
+from raylora.adapters.sources.location import redact
+from raylora.errors import AdapterError, EngineDeadError, RayLoRAError
+
+if TYPE_CHECKING:
+    from raylora.adapters.adapter import Adapter
+
+# One more than can be stuck in storage, so that a release is always acted on.
+_WORKERS = MAX_CHECKS + MAX_LOADS + 1
+_CLOSE_WAIT_S = 5.0
+
+
+class Hold:
+    """Keeps one adapter in host memory."""
+
+    __slots__ = ("_adapter", "_cache")
+
+    def __init__(self, adapter: Adapter, cache: HostCache) -> None:
+        self._adapter: Adapter | None = adapter
+        self._cache = cache
+
+    @property
+    def adapter(self) -> Adapter:
+        if self._adapter is None:
+            raise RuntimeError("this hold has been released")
+        return self._adapter
+
+    def release(self) -> None:
+        """From any thread. It runs no callback, and a second call does nothing."""
+        self._cache._release(self)
+
+
+class HostCache:
+    def __init__(
+        self,
+        sources: AdapterSources,
+        load: Callable[[AdapterFiles], Adapter],
+        max_bytes: int,
+        max_count: int | None,
+    ) -> None:
+        self._sources = sources
+        self._load = load
+        self._memory = HostMemory(max_bytes, max_count)
+        self._queues: HostQueues[Future[Hold]] = HostQueues(self._memory)
+        self._changed = threading.Condition()
+        self._workers: list[threading.Thread] = []
+        self._busy = 0
+        self._closed = False
+        self.reads = 0
+
+    @property
+    def bytes(self) -> int:
+        return self._memory.bytes
+
+    @property
+    def holds(self) -> int:
+        return self._memory.holds
+
+    def acquire(self, location: str) -> Future[Hold]:
+        """A hold on the files as they are now or later, never as they were before this call."""
+        future: Future[Hold] = Future()
+        future.add_done_callback(self._withdraw_if_cancelled)
+        with self._changed:
+            if self._closed:
+                future.set_exception(_closed_error())
+            else:
+                self._queues.add(future, location)
+                self._wake_a_worker()
+        return future
+
+    def settled(self) -> bool:
+        """No more will be granted until a hold is released, and every callback so far has run."""
+        with self._changed:
+            return not self._busy and not self._has_work()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            waiters = self._queues.withdraw_all()
+            self._memory.evict_idle()
+            self._changed.notify_all()
+        for future in waiters:
+            self._tell(future, _closed_error())
+        # A download cannot be interrupted. Its thread ends by itself when it returns.
+        deadline = time.monotonic() + _CLOSE_WAIT_S
+        for worker in self._workers:
+            if worker is not threading.current_thread():
+                worker.join(max(0.0, deadline - time.monotonic()))
+
+    def _release(self, hold: Hold) -> None:
+        with self._changed:
+            if hold._adapter is not None:
+                self._memory.release(hold._adapter.digest)
+                # Finished futures outlive their requests, and must not keep the weights.
+                hold._adapter = None
+                if self._closed:
+                    self._memory.evict_idle()
+                self._wake_a_worker()
+
+    def _withdraw_if_cancelled(self, future: Future[Hold]) -> None:
+        if future.cancelled():
+            with self._changed:
+                self._queues.withdraw(future)
+                self._wake_a_worker()
+
+    def _has_work(self) -> bool:
+        queues = self._queues
+        return queues.can_advance() or queues.can_check() or queues.can_load()
+
+    def _wake_a_worker(self) -> None:
+        if not self._has_work():
+            return
+        if self._busy == len(self._workers) < _WORKERS:
+            worker = threading.Thread(target=self._work, name="raylora-adapters", daemon=True)
+            worker.start()
+            self._workers.append(worker)
+        self._changed.notify()
+
+    def _work(self) -> None:
+        while self._run_one_job():
+            pass
+
+    def _run_one_job(self) -> bool:
+        """A function of its own, so that an idle worker keeps no evicted adapter alive."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._has_work())
+            if self._closed:
+                return False
+            self._queues.advance()
+            job = None
+            if self._queues.outcomes:
+                job = partial(self._tell_all, self._take_outcomes())
+            elif self._queues.can_load():
+                job = partial(self._read_and_load, self._queues.start_load())
+            elif self._queues.can_check():
+                job = partial(self._check, self._queues.start_check())
+            self._busy += 1
+            self._wake_a_worker()
+        try:
+            if job is not None:
+                job()
+        finally:
+            with self._changed:
+                self._busy -= 1
+        return True
+
+    def _check(self, group: Group[Future[Hold]]) -> None:
+        result: Fingerprint | AdapterError
+        try:
+            result = self._sources.fingerprint(group.location)
+        except BaseException as error:
+            result = AdapterError(_message(group.location, error))
+        self._record(partial(self._queues.finish_check, group, result))
+
+    def _read_and_load(self, group: Group[Future[Hold]]) -> None:
+        queues, files = self._queues, None
+        try:
+            files = self._sources.read_version(group.location, group.fingerprint)
+            step = partial(queues.finish_load, group, self._adapter_in(files))
+        except AdapterChangedError as error:
+            step = partial(queues.check_again, group, str(error))
+        except BaseException as error:  # A Rust extension's panic is not an Exception.
+            lasting = files is not None and not isinstance(error, MemoryError | OSError)
+            step = partial(
+                queues.fail_load, group, _message(group.location, error), lasting=lasting
+            )
+        del files
+        self._record(step)
+        with self._changed:
+            # After a burst of loads, the files' bytes are what lies freed.
+            due = self._memory.take_trim() or not self._queues.can_load()
+        if due:
+            trim_allocator()
+
+    def _adapter_in(self, files: AdapterFiles) -> Adapter:
+        with self._changed:
+            self.reads += 1
+            adapter = self._memory.get(files.digest)
+        if adapter is None:
+            adapter = self._load(files)
+        if adapter.host_bytes > self._memory.max_bytes:
+            raise AdapterError(
+                f"it takes {adapter.host_bytes:,} bytes of host memory, and lora_host_bytes is "
+                f"{self._memory.max_bytes:,}; raise that setting"
+            )
+        return adapter
+
+    def _record(self, step: Callable[[], None]) -> None:
+        with self._changed:
+            step()
+            outcomes = self._take_outcomes()
+            self._wake_a_worker()
+        self._tell_all(outcomes)
+
+    def _take_outcomes(self) -> list[tuple[Future[Hold], Adapter | RayLoRAError]]:
+        outcomes, self._queues.outcomes = self._queues.outcomes, []
+        return outcomes
+
+    def _tell_all(self, outcomes: list[tuple[Future[Hold], Adapter | RayLoRAError]]) -> None:
+        # Outside the lock: callbacks run here, and may take locks of their own.
+        for future, outcome in outcomes:
+            self._tell(future, outcome)
+
+    def _tell(self, future: Future[Hold], outcome: Adapter | RayLoRAError) -> None:
+        wanted = future.set_running_or_notify_cancel()
+        if isinstance(outcome, RayLoRAError):
+            if wanted:
+                future.set_exception(outcome)
+        elif wanted:
+            future.set_result(Hold(outcome, self))
+        else:
+            Hold(outcome, self).release()
+
+
+def _closed_error() -> EngineDeadError:
+    return EngineDeadError("the engine was shut down")
+
+
+def _message(location: str, error: BaseException) -> str:
+    shown = redact(location)
+    if not isinstance(error, RayLoRAError):
+        return redact(f"adapter {shown}: loading it failed: {type(error).__name__}: {error}")
+    return str(error) if shown in str(error) else f"adapter {shown}: {error}"

@@ -1,0 +1,225 @@
+"""Who waits for which adapter, and who goes next. No threads, locks or I/O: see `HostCache`.
+
+Requests for one location move together, as a group:
+
+    unchecked -> (check) -> hit ------------------------------------> granted
+                         -> miss -> (read, load) -> waiting for room -> granted
+
+While a loaded adapter waits for room, nothing more is loaded, and only so many later hits are
+granted. The rest wait, so the holds that fill the cache run out and the room does come.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from raylora.adapters.host_memory import HostMemory
+from raylora.adapters.oldest_first import OldestFirst
+from raylora.adapters.sources.reader import READ_ATTEMPTS, Fingerprint
+from raylora.errors import AdapterError, RayLoRAError
+
+if TYPE_CHECKING:
+    from raylora.adapters.adapter import Adapter
+
+Waiter = TypeVar("Waiter", bound=Hashable)
+
+MAX_CHECKS = 6
+MAX_LOADS = 4
+MAX_PASSES = 256
+REMEMBERED_LOCATIONS = 4096
+
+
+@dataclass(eq=False)
+class Group(Generic[Waiter]):
+    location: str
+    arrival: int
+    # Each waiter, with the number of times that its files changed under a read.
+    waiters: dict[Waiter, int] = field(default_factory=dict)
+    fingerprint: Fingerprint = field(default=Fingerprint(()))
+    loaded: Adapter | None = None
+
+
+class HostQueues(Generic[Waiter]):
+    def __init__(self, memory: HostMemory) -> None:
+        self._memory = memory
+        self._arrivals = count()
+        self._group_of: dict[Waiter, Group[Waiter]] = {}
+        # A request joins a group only before its check starts, or by a check of its own.
+        self._unchecked: dict[str, Group[Waiter]] = {}
+        self._checked: dict[tuple[str, Fingerprint], Group[Waiter]] = {}
+        self._to_check: OldestFirst[Group[Waiter]] = OldestFirst()
+        self._to_load: OldestFirst[Group[Waiter]] = OldestFirst()
+        self._need_room: OldestFirst[Group[Waiter]] = OldestFirst()
+        self._held_back: OldestFirst[Group[Waiter]] = OldestFirst()
+        self._checking: set[str] = set()
+        self._loading: set[Group[Waiter]] = set()
+        self._passes = 0
+        self._digests: OrderedDict[str, tuple[Fingerprint, str]] = OrderedDict()
+        self._failures: OrderedDict[str, tuple[Fingerprint, str]] = OrderedDict()
+        # Decided, but not yet told. An adapter here is already held for its waiter.
+        self.outcomes: list[tuple[Waiter, Adapter | RayLoRAError]] = []
+
+    def add(self, waiter: Waiter, location: str) -> None:
+        self._await_check(location, next(self._arrivals), {waiter: 0})
+
+    def withdraw(self, waiter: Waiter) -> None:
+        group = self._group_of.pop(waiter, None)
+        if group is not None:
+            del group.waiters[waiter]
+            if not group.waiters and group not in self._loading:
+                self._retire(group)
+
+    def withdraw_all(self) -> list[Waiter]:
+        waiters = list(self._group_of)
+        for waiter in waiters:
+            self.withdraw(waiter)
+        return waiters
+
+    def can_check(self) -> bool:
+        return bool(self._to_check) and len(self._checking) < MAX_CHECKS
+
+    def start_check(self) -> Group[Waiter]:
+        group = self._to_check.pop()
+        del self._unchecked[group.location]
+        self._checking.add(group.location)
+        return group
+
+    def finish_check(self, group: Group[Waiter], result: Fingerprint | AdapterError) -> None:
+        self._checking.remove(group.location)
+        if later := self._unchecked.get(group.location):
+            self._to_check.add(later, later.arrival)
+        if isinstance(result, AdapterError):
+            self._fail(group, str(result))
+        elif earlier := self._checked.get((group.location, result)):
+            self._join(earlier, group.waiters)
+        elif group.waiters:
+            group.fingerprint = result
+            self._checked[group.location, result] = group
+            self._route(group)
+
+    def can_load(self) -> bool:
+        if not self._to_load or self._need_room or len(self._loading) >= MAX_LOADS:
+            return False
+        # Files being loaded are outside the budget, so large ones go one at a time.
+        in_flight = sum(group.fingerprint.size for group in (self._to_load.peek(), *self._loading))
+        return not self._loading or in_flight <= self._memory.max_bytes
+
+    def start_load(self) -> Group[Waiter]:
+        group = self._to_load.pop()
+        self._loading.add(group)
+        return group
+
+    def finish_load(self, group: Group[Waiter], adapter: Adapter) -> None:
+        self._loading.remove(group)
+        limit = REMEMBERED_LOCATIONS + len(self._memory)
+        _remember(self._digests, group, adapter.digest, limit)
+        if group.waiters:
+            group.loaded = adapter
+            self._need_room.add(group, group.arrival)
+            self.advance()
+        else:
+            self._retire(group)
+
+    def fail_load(self, group: Group[Waiter], message: str, *, lasting: bool) -> None:
+        """`lasting`: these files will fail again. A fault of the network or of memory may not."""
+        self._loading.remove(group)
+        if lasting:
+            _remember(self._failures, group, message, REMEMBERED_LOCATIONS)
+        self._fail(group, message)
+
+    def check_again(self, group: Group[Waiter], message: str) -> None:
+        """The files changed between their check and the end of their read."""
+        self._loading.remove(group)
+        again = {each: n + 1 for each, n in group.waiters.items() if n + 1 < READ_ATTEMPTS}
+        group.waiters = {each: n for each, n in group.waiters.items() if each not in again}
+        self._fail(group, message)
+        if again:
+            self._await_check(group.location, group.arrival, again)
+
+    def can_advance(self) -> bool:
+        return self._has_room() or (bool(self._held_back) and self._may_go(self._held_back.peek()))
+
+    def advance(self) -> None:
+        """Grants all that a release, a withdrawal or a load has made possible."""
+        while self.can_advance():
+            if self._has_room():
+                group = self._need_room.peek()
+                assert group.loaded is not None
+                self._memory.add(group.loaded)
+                self._passes = 0
+                self._grant(group, group.loaded.digest)
+            else:
+                self._route(self._held_back.pop())
+
+    def _has_room(self) -> bool:
+        loaded = self._need_room.peek().loaded if self._need_room else None
+        return loaded is not None and self._memory.can_add(loaded)
+
+    def _may_go(self, group: Group[Waiter]) -> bool:
+        return self._passes < MAX_PASSES or not self._would_pass(group)
+
+    def _would_pass(self, group: Group[Waiter]) -> bool:
+        return bool(self._need_room) and self._need_room.peek().arrival < group.arrival
+
+    def _route(self, group: Group[Waiter]) -> None:
+        digest = _recall(self._digests, group)
+        if (message := _recall(self._failures, group)) is not None:
+            self._fail(group, message)
+        elif digest is None or digest not in self._memory:
+            self._to_load.add(group, group.arrival)
+        elif not self._may_go(group):
+            self._held_back.add(group, group.arrival)
+        else:
+            self._passes += len(group.waiters) if self._would_pass(group) else 0
+            self._grant(group, digest)
+
+    def _await_check(self, location: str, arrival: int, waiters: dict[Waiter, int]) -> None:
+        if location not in self._unchecked:
+            self._unchecked[location] = Group(location, arrival)
+            if location not in self._checking:
+                self._to_check.add(self._unchecked[location], arrival)
+        self._join(self._unchecked[location], waiters)
+
+    def _join(self, group: Group[Waiter], waiters: dict[Waiter, int]) -> None:
+        group.waiters.update(waiters)
+        self._group_of.update(dict.fromkeys(waiters, group))
+
+    def _grant(self, group: Group[Waiter], digest: str) -> None:
+        self.outcomes += [(waiter, self._memory.hold(digest)) for waiter in group.waiters]
+        self._retire(group)
+
+    def _fail(self, group: Group[Waiter], message: str) -> None:
+        # An error each: one that is raised again and again gathers every traceback.
+        self.outcomes += [(waiter, AdapterError(message)) for waiter in group.waiters]
+        self._retire(group)
+
+    def _retire(self, group: Group[Waiter]) -> None:
+        for waiter in group.waiters:
+            del self._group_of[waiter]
+        for queue in (self._to_check, self._to_load, self._need_room, self._held_back):
+            queue.discard(group)
+        if self._unchecked.get(group.location) is group:
+            del self._unchecked[group.location]
+        if self._checked.get((group.location, group.fingerprint)) is group:
+            del self._checked[group.location, group.fingerprint]
+
+
+def _remember(
+    table: OrderedDict[str, tuple[Fingerprint, str]], group: Group[Waiter], value: str, limit: int
+) -> None:
+    table[group.location] = (group.fingerprint, value)
+    table.move_to_end(group.location)
+    while len(table) > limit:
+        table.popitem(last=False)
+
+
+def _recall(table: OrderedDict[str, tuple[Fingerprint, str]], group: Group[Waiter]) -> str | None:
+    fingerprint, value = table.get(group.location, (None, None))
+    if fingerprint != group.fingerprint:
+        return None
+    table.move_to_end(group.location)
+    return value

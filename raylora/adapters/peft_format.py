@@ -1,0 +1,128 @@
+"""What a PEFT adapter's files say to do to each module, checked without the base's weights."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from raylora.adapters.change import Change
+from raylora.adapters.files import CONFIG_FILE, WEIGHTS_FILES, AdapterFiles
+from raylora.adapters.layout import ModelLayout
+from raylora.adapters.peft_config import MLX_REMEDY, PeftConfig, read_config
+from raylora.adapters.peft_coverage import check_coverage, select_modules
+from raylora.adapters.peft_keys import place_tensors
+from raylora.adapters.peft_modules import read_change
+from raylora.adapters.peft_vocabulary import (
+    assign_tokens,
+    check_resized,
+    tie_embeddings,
+    vocabulary_size,
+)
+from raylora.adapters.tensor_file import read_tensors, some_of
+from raylora.errors import AdapterError
+
+
+@dataclass(frozen=True)
+class ParsedAdapter:
+    config: PeftConfig
+    # In the layout's order. The tensors are views of the files' bytes.
+    changes: Mapping[str, Change]
+    vocab_size: int
+    label_names: tuple[str, ...] | None
+    problem_type: str | None
+    warnings: tuple[str, ...]
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({change.rank for change in self.changes.values()} - {0})
+
+
+def parse_adapter(files: AdapterFiles, layout: ModelLayout) -> ParsedAdapter:
+    """Account for every option and every tensor, or raise AdapterError with the cause."""
+    contents = files.contents
+    weight_file = next((name for name in WEIGHTS_FILES if name in contents), None)
+    if weight_file is not None and not weight_file.startswith("adapter_model."):
+        raise AdapterError(MLX_REMEDY)
+    if CONFIG_FILE not in contents:
+        raise AdapterError(f"it has no {CONFIG_FILE}; name a folder that PEFT saved")
+    config = read_config(contents[CONFIG_FILE])
+    if weight_file is None:
+        raise AdapterError(f"it has no {WEIGHTS_FILES[0]} or .bin; name a folder that PEFT saved")
+
+    tensors = read_tensors(weight_file, contents[weight_file])
+    placed = place_tensors(tensors, layout, config.training_state)
+    stored = placed.by_module
+    selections = select_modules(config, placed, layout)
+    tokens = assign_tokens(config, layout)
+    vocab_size = vocabulary_size(stored, tokens, layout)
+    tie_embeddings(config, stored, selections, tokens, layout)
+    warnings = check_coverage(config, stored, selections, layout)
+    changes = {}
+    for name in layout.modules:
+        if name in stored or name in tokens:
+            changes[name] = read_change(
+                name, stored.get(name, {}), selections[name], tokens, config, layout, vocab_size
+            )
+    check_resized(changes, vocab_size, layout)
+
+    label_names = problem_type = None
+    if layout.classifier:
+        labels = _check_classifier(changes, layout)
+        label_names = _label_names(contents.get("config.json"), labels, warnings)
+        problem_type = json.loads(contents.get("config.json", b"{}")).get("problem_type")
+    if config.base_name and not _same_model(config.base_name, layout.name):
+        warnings.append(
+            f"it names its base as {config.base_name!r:.200}, not {layout.name!r}; the shapes "
+            "fit, so it runs"
+        )
+    return ParsedAdapter(config, changes, vocab_size, label_names, problem_type, tuple(warnings))
+
+
+def _check_classifier(changes: Mapping[str, Change], layout: ModelLayout) -> int:
+    """The number of labels."""
+    output = layout.classifier[-1]
+    weight = changes.get(output, Change()).weight
+    labels = layout.modules[output].shape[0] if weight is None else len(weight)
+    absent = []
+    for name in layout.classifier:
+        spec, change = layout.modules[name], changes.get(name, Change())
+        if not spec.in_checkpoint or (name == output and labels != spec.shape[0]):
+            absent += [f"{name}.weight"] * (change.weight is None)
+            absent += [f"{name}.bias"] * (spec.has_bias and change.bias is None)
+    if absent:
+        parents = sorted({name.partition(".")[0] for name in absent})
+        raise AdapterError(
+            f"neither it nor {layout.name} has the classification head's {some_of(absent)}, and "
+            f"a head is never filled with random weights; train with task_type='SEQ_CLS' and "
+            f"modules_to_save={parents}, or use the base that has this head"
+        )
+    if layout.task == "score" and labels != 1:
+        raise AdapterError(f"score needs a head with one output, not {labels}; run classify")
+    return labels
+
+
+def _label_names(config: bytes | None, labels: int, warnings: list[str]) -> tuple[str, ...] | None:
+    if config is None:
+        return None
+    try:
+        by_id = json.loads(config).get("id2label")
+        if by_id is None:
+            return None
+        names = tuple(str(by_id[str(index)]) for index in range(len(by_id)))
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise AdapterError(
+            f"the label names in its config.json cannot be read ({error!r:.100}); id2label must "
+            "map 0, 1, ... to names"
+        ) from error
+    if len(names) == labels:
+        return names
+    warnings.append(
+        f"its config.json names {len(names)} labels but its head has {labels}; the names are unused"
+    )
+    return None
+
+
+def _same_model(first: str, second: str) -> bool:
+    """Whether two Hub ids or paths end in one name. A Hub cache's folders join theirs with --."""
+    one, other = (re.split(r"[/\\]|--", name.rstrip("/\\").casefold()) for name in (first, second))
+    return one[-1] in other or other[-1] in one
