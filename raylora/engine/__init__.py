@@ -1,0 +1,1 @@
+"""The engine: intake, scheduling, stepping and sampling."""

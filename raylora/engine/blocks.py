@@ -1,0 +1,123 @@
+"""The KV cache's blocks: who holds them, and which finished ones can be reused."""
+
+from array import array
+from collections import OrderedDict
+from hashlib import blake2b
+
+from raylora.engine.sequence import Sequence
+
+
+class BlockManager:
+    """A full block is named by a hash of its tokens, all tokens before, and the weights used."""
+
+    def __init__(self, count: int, block_size: int, max_idle: int) -> None:
+        """Past `max_idle` cached blocks that nobody holds, those are reused before new ones.
+
+        On CPU a block takes memory only once it is first written, so this bounds the memory.
+        """
+        self.count = count
+        self.block_size = block_size
+        self._max_idle = max_idle
+        self._untouched = 0
+        self._free: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._users: dict[int, int] = {}
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._users)
+
+    def open(self, sequence: Sequence, headroom: int) -> bool:
+        """Give a sequence blocks for all its tokens, starting with any that are cached."""
+        hashes = [] if sequence.skips_cache else self._cached_prefix(sequence)
+        shared = [self._by_hash[block_hash] for block_hash in hashes]
+        already_held = sum(block in self._users for block in shared)
+        needed = self._blocks_for(sequence.length) - already_held
+        if needed + headroom > self.count - self.used:
+            return False
+        for block in shared:
+            self._idle.pop(block, None)
+            self._users[block] = self._users.get(block, 0) + 1
+        sequence.blocks, sequence.block_hashes = shared, hashes
+        sequence.computed = len(shared) * self.block_size
+        return self.grow(sequence, sequence.length)
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Make room for `tokens` in all, if there is any."""
+        needed = self._blocks_for(tokens) - len(sequence.blocks)
+        if needed > self.count - self.used:
+            return False
+        for _ in range(needed):
+            sequence.blocks.append(self._take())
+        return True
+
+    def publish(self, sequence: Sequence) -> None:
+        """Let others find the sequence's full blocks.
+
+        That is safe as soon as they are scheduled, since a step writes all its KV before any of
+        it is read. So rows that arrive together compute their common prefix once.
+        """
+        full = min(sequence.computed, len(sequence.token_ids)) // self.block_size
+        hashes = sequence.block_hashes
+        while len(hashes) < full:
+            block = sequence.blocks[len(hashes)]
+            hashes.append(self._next_hash(sequence, hashes))
+            if self._by_hash.setdefault(hashes[-1], block) == block:
+                self._hash_of[block] = hashes[-1]
+
+    def close(self, sequence: Sequence) -> None:
+        # Last block first, so that a prefix outlives what follows it.
+        for block in reversed(sequence.blocks):
+            self._users[block] -= 1
+            if self._users[block] == 0:
+                del self._users[block]
+                if block in self._hash_of:
+                    self._idle[block] = None
+                else:
+                    self._free.append(block)
+        sequence.blocks, sequence.block_hashes, sequence.computed = [], [], 0
+
+    def forget(self) -> None:
+        """Empty the prefix cache. Every sequence must have been closed."""
+        self._free.extend(self._idle)
+        self._idle.clear()
+        self._by_hash.clear()
+        self._hash_of.clear()
+
+    def _cached_prefix(self, sequence: Sequence) -> list[bytes]:
+        hashes: list[bytes] = []
+        # The last token is always computed: its hidden state gives the next one.
+        for _ in range((len(sequence.token_ids) - 1) // self.block_size):
+            block_hash = self._next_hash(sequence, hashes)
+            if block_hash not in self._by_hash:
+                break
+            hashes.append(block_hash)
+        return hashes
+
+    def _next_hash(self, sequence: Sequence, earlier: list[bytes]) -> bytes:
+        assert sequence.lease is not None
+        if earlier:
+            parent = earlier[-1]
+        else:
+            digest = sequence.lease.variant.digest
+            parent = f"{digest}/{sequence.cache_scope}/{sequence.rope_length}".encode()
+        start = len(earlier) * self.block_size
+        tokens = array("i", sequence.token_ids[start : start + self.block_size])
+        return blake2b(parent + tokens.tobytes(), digest_size=32).digest()
+
+    def _take(self) -> int:
+        if self._free:
+            block = self._free.pop()
+        elif self._untouched < self.count and len(self._idle) <= self._max_idle:
+            block = self._untouched
+            self._untouched += 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._by_hash[self._hash_of.pop(block)]
+        self._users[block] = 1
+        return block
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)

@@ -1,0 +1,233 @@
+"""Turns prompts into tokens, with the tokenizer, template and EOS of the row's own adapter."""
+
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from raylora.engine import tokenizer_files
+from raylora.engine.chat import ChatTemplate, render_chat
+from raylora.engine.recent import Recent
+from raylora.engine.structured import GrammarCompiler
+from raylora.engine.truncation import Tokenization
+from raylora.engine.vocabulary import Vocabulary
+from raylora.errors import RequestError
+from raylora.requests import Prompt
+from raylora.values import as_list, as_options, as_text, as_whole, shown
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "messages", "chat_template_kwargs")
+# Distinct sets of tokenizer files. Adapters that carry copies of the same files count once.
+_CACHED_CODECS = 16
+
+
+class EncodedPrompt(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+    token_type_ids: list[int] | None
+
+
+class TextCodec:
+    """Thread-safe. With no vocabulary it serves token ids only, and all text is empty."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary | None,
+        template: ChatTemplate,
+        configured_eos_ids: Sequence[int],
+        grammars: GrammarCompiler,
+    ) -> None:
+        self.vocabulary = vocabulary
+        self.template = template
+        self.grammars = grammars
+        self._configured_eos_ids = configured_eos_ids
+        own = [] if vocabulary is None or vocabulary.eos_id is None else [vocabulary.eos_id]
+        self.eos_token_ids = frozenset([*configured_eos_ids, *own])
+        self._adapter_codecs: Recent[TextCodec] = Recent(_CACHED_CODECS)
+        # Shared by codecs that differ only in template or EOS, for as long as any is in use.
+        self._vocabularies: WeakValueDictionary[Hashable, Vocabulary] = WeakValueDictionary()
+        self._loading = threading.Lock()
+
+    @classmethod
+    def load(
+        cls,
+        tokenizer: str,
+        revision: str | None,
+        trust_remote_code: bool,
+        eos_token_ids: Sequence[int],
+    ) -> "TextCodec":
+        vocabulary = tokenizer_files.load_vocabulary(tokenizer, revision, trust_remote_code)
+        template = getattr(vocabulary.tokenizer, "chat_template", None) if vocabulary else None
+        return cls(vocabulary, template, eos_token_ids, GrammarCompiler())
+
+    def for_adapter(self, side_files: Mapping[str, bytes]) -> "TextCodec":
+        files = {
+            name: data for name, data in side_files.items() if tokenizer_files.bears_on_text(name)
+        }
+        if not files:
+            return self
+        return self._adapter_codecs.get(_content_key(files), lambda: self._derive(files))
+
+    def _derive(self, files: Mapping[str, bytes]) -> "TextCodec":
+        codec = TextCodec(
+            self._adapter_vocabulary(files),
+            tokenizer_files.adapter_template(files) or self.template,
+            tokenizer_files.adapter_eos_ids(files) or self._configured_eos_ids,
+            self.grammars,
+        )
+        unchanged = (
+            codec.vocabulary is self.vocabulary
+            and codec.template == self.template
+            and codec.eos_token_ids == self.eos_token_ids
+        )
+        return self if unchanged else codec
+
+    def _adapter_vocabulary(self, files: Mapping[str, bytes]) -> Vocabulary | None:
+        own = {name: files[name] for name in tokenizer_files.TOKENIZER_FILES if name in files}
+        if not own:
+            return self.vocabulary
+        key = _content_key(own)
+        with self._loading:
+            vocabulary = self._vocabularies.get(key)
+            if vocabulary is None:
+                vocabulary = tokenizer_files.load_adapter_vocabulary(own, self.vocabulary)
+                # Most trainers save the base's tokenizer unchanged.
+                if self.vocabulary is not None and vocabulary.digest == self.vocabulary.digest:
+                    vocabulary = self.vocabulary
+                self._vocabularies[key] = vocabulary
+        return vocabulary
+
+    def decode_token(self, token_id: int) -> str:
+        return self.vocabulary.decode_token(token_id) if self.vocabulary else ""
+
+    def require_vocabulary(self, purpose: str) -> Vocabulary:
+        if self.vocabulary is None:
+            raise RequestError(
+                f"{purpose} needs a tokenizer, and the model folder has none; name one with the "
+                "engine argument `tokenizer`"
+            )
+        return self.vocabulary
+
+    def encode(
+        self,
+        prompt: Prompt,
+        tokenization_kwargs: Mapping[str, Any] | None,
+        *,
+        max_len: int,
+        truncate: bool,
+        vocab_size: int,
+        pair_types: bool,
+        generating: bool = True,
+    ) -> EncodedPrompt:
+        """At most `max_len` tokens, each below `vocab_size`.
+
+        `truncate`: cut an over-long prompt unasked. `pair_types`: the model tells the two texts
+        of a pair apart. `generating`: a chat ends by opening the assistant's turn.
+        """
+        how = Tokenization.read(tokenization_kwargs, max_len, truncate, generating)
+        if isinstance(prompt, tuple | list) and len(prompt) == 2:
+            pair = _prompt_text("text_1", prompt[0]), _prompt_text("text_2", prompt[1])
+            encoded = self._from_text(*pair, how, pair_types)
+        elif isinstance(prompt, Mapping):
+            encoded = self._from_fields(prompt, how, pair_types, generating)
+        else:
+            encoded = self._from_text(_prompt_text("the prompt", prompt), None, how, pair_types)
+        if not encoded.token_ids:
+            raise RequestError("the prompt is empty: it has no tokens")
+        if (highest := max(encoded.token_ids)) >= vocab_size:
+            added = self.vocabulary.added_tokens.get(highest) if self.vocabulary else None
+            hint = f"; {added!r} was added to the tokenizer, but no embedding was saved for it"
+            raise RequestError(
+                f"the prompt has token id {shown(highest)}, outside this row's vocabulary of "
+                f"{vocab_size} tokens{hint if added else ''}"
+            )
+        return encoded
+
+    def _from_fields(
+        self, prompt: Mapping[str, Any], how: Tokenization, pair_types: bool, generating: bool
+    ) -> EncodedPrompt:
+        fields = as_options("prompt", prompt, _PROMPT_KEYS)
+        if "prompt_token_ids" in fields:
+            return self._from_ids(fields, how, pair_types)
+        if "token_type_ids" in fields:
+            raise RequestError("token_type_ids go with prompt_token_ids, which is missing")
+        if "messages" in fields:
+            return self._from_chat(fields, how, generating)
+        if "prompt" not in fields:
+            raise RequestError("the prompt is null: give prompt, messages or prompt_token_ids")
+        return self._from_text(_prompt_text("the prompt", fields["prompt"]), None, how, pair_types)
+
+    def _from_text(
+        self, text: str, pair: str | None, how: Tokenization, pair_types: bool
+    ) -> EncodedPrompt:
+        vocabulary = self.require_vocabulary("a text prompt")
+        special = how.add_special_tokens is not False
+        ids, details = vocabulary.encode(text, pair, special)
+        types = details.type_ids if pair_types and pair and vocabulary.has_token_types else None
+        # The text may open with the BOS that the tokenizer has just added.
+        doubled = special and vocabulary.adds_bos and ids[1:2] == [vocabulary.bos_id]
+        if doubled:
+            ids, types = ids[1:], types and types[1:]
+        if len(ids) > how.limit:
+            fixed = details.special_tokens_mask
+            fixed = [1, *fixed[2:]] if doubled else fixed
+            first = len(vocabulary.encode(text, None, False).ids) - doubled if pair else None
+            kept = how.kept(fixed, first, vocabulary.tokenizer.truncation_side)
+            ids, types = [ids[i] for i in kept], types and [types[i] for i in kept]
+        return EncodedPrompt(None if pair else text, ids, types)
+
+    def _from_chat(
+        self, fields: Mapping[str, Any], how: Tokenization, generating: bool
+    ) -> EncodedPrompt:
+        vocabulary = self.require_vocabulary("a chat")
+        options = fields.get("chat_template_kwargs")
+        text, ids = render_chat(vocabulary, self.template, fields["messages"], options, generating)
+        text = _prompt_text("the rendered chat", text)
+        if ids is None:
+            if how.add_special_tokens:
+                return self._from_text(text, None, how, False)
+            # The template has written the special tokens already.
+            ids = vocabulary.encode(text, None, False).ids
+        if len(ids) > how.limit:
+            fixed = [ids[0] == vocabulary.bos_id] + [False] * (len(ids) - 1)
+            ids = [ids[i] for i in how.kept(fixed, None, vocabulary.tokenizer.truncation_side)]
+        return EncodedPrompt(text, ids, None)
+
+    def _from_ids(
+        self, fields: Mapping[str, Any], how: Tokenization, pair_types: bool
+    ) -> EncodedPrompt:
+        ids = _whole_numbers("prompt_token_ids", fields["prompt_token_ids"])
+        types = None
+        if "token_type_ids" in fields:
+            types = _whole_numbers("token_type_ids", fields["token_type_ids"])
+            if len(types) != len(ids):
+                raise RequestError(f"there are {len(types)} token_type_ids for {len(ids)} tokens")
+            if max(types, default=0) > pair_types:
+                allowed = "0 or 1" if pair_types else "0, as this model has no token types"
+                raise RequestError(f"token_type_ids must each be {allowed}")
+        if len(ids) > how.limit:
+            vocabulary = self.vocabulary
+            closed = vocabulary is not None and ids[-1] == vocabulary.closing_id
+            side = vocabulary.tokenizer.truncation_side if vocabulary else "right"
+            kept = how.kept([False] * (len(ids) - 1) + [closed], None, side)
+            ids, types = [ids[i] for i in kept], types and [types[i] for i in kept]
+        text = as_text("the prompt", fields["prompt"]) if "prompt" in fields else None
+        return EncodedPrompt(text, ids, types if pair_types else None)
+
+
+def _content_key(files: Mapping[str, bytes]) -> Hashable:
+    # A bytes object remembers its hash, so this is free after an adapter's first request, and it
+    # keeps no file alive.
+    return frozenset((name, len(data), hash(data)) for name, data in files.items())
+
+
+def _prompt_text(name: str, value: Any) -> str:
+    if text := as_text(name, value):
+        return text
+    raise RequestError(f"{name} is empty")
+
+
+def _whole_numbers(name: str, value: Any) -> list[int]:
+    items = as_list(name, value)
+    if set(map(type, items)) == {int} and min(items) >= 0:
+        return items
+    return [as_whole(f"{name}[{index}]", item, 0) for index, item in enumerate(items)]

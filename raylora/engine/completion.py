@@ -1,0 +1,172 @@
+"""One sample of a request: its tokens so far, and every reason for it to stop."""
+
+import hashlib
+import math
+from array import array
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from raylora.engine.codec import TextCodec
+from raylora.engine.detokenizer import StopStrings, detokenize
+from raylora.engine.logprobs import TokenScores
+from raylora.engine.structured import Grammar
+from raylora.errors import RequestError
+from raylora.outputs import CompletionOutput, FinishReason
+from raylora.params import SamplingParams
+from raylora.values import shown
+
+
+class SampledToken(NamedTuple):
+    token_id: int
+    # The row's highest logit once its parameters were applied. Unless it is finite, there was
+    # nothing to draw from, and `token_id` is a placeholder.
+    peak: float = 0.0
+    scores: TokenScores | None = None
+
+
+class SeenTokens:
+    """The distinct tokens that penalties apply to, and how often each was generated."""
+
+    def __init__(self, prompt_token_ids: Iterable[int]) -> None:
+        self.ids = array("q", set(prompt_token_ids))
+        self.counts = array("f", bytes(4 * len(self.ids)))
+        self._slots = {token_id: slot for slot, token_id in enumerate(self.ids)}
+
+    def add(self, token_id: int) -> None:
+        slot = self._slots.setdefault(token_id, len(self.ids))
+        if slot == len(self.ids):
+            self.ids.append(token_id)
+            self.counts.append(0)
+        self.counts[slot] += 1
+
+
+class Completion:
+    """Built off the stepping thread, so that grammars compile and bad ids fail there."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        index: int,
+        prompt_token_ids: Sequence[int],
+        codec: TextCodec,
+        vocab_size: int,
+        max_tokens: int,
+        fallback_seed: int,
+    ) -> None:
+        _check_ids("logit_bias", params.logit_bias or (), vocab_size)
+        _check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+        self.params = params
+        self.index = index
+        self.max_tokens = max_tokens
+        self.token_ids: list[int] = []
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: int | str | None = None
+        self._codec = codec
+        self._scores: list[TokenScores] = []
+        self._ended_by_token = False
+
+        self._eos_ids = frozenset(i for i in codec.eos_token_ids if 0 <= i < vocab_size)
+        self._stop_ids = frozenset(params.stop_token_ids)
+        self._stop_strings = (
+            StopStrings(codec.require_vocabulary("stop"), params) if params.stop else None
+        )
+
+        # The rest is what the sampler reads.
+        self.greedy = params.greedy
+        self.stream = _stream(fallback_seed if params.seed is None else params.seed, index)
+        bias = params.logit_bias or {}
+        self.bias_ids, self.bias_values = array("q", bias), array("f", bias.values())
+        self.ending_ids = array("q", self._eos_ids | self._stop_ids)
+        self.seen: SeenTokens | None = None
+        if params.has_penalties:
+            self.seen = SeenTokens(prompt_token_ids if params.repetition_penalty != 1 else ())
+        self.grammar: Grammar | None = None
+        if params.structured_outputs is not None:
+            vocabulary = codec.require_vocabulary("structured_outputs")
+            self.grammar = codec.grammars.start(
+                params.structured_outputs, vocabulary, self._eos_ids
+            )
+        self.needs_history = self.seen is not None or self.grammar is not None
+        self.adjusts_logits = self.needs_history or bool(bias) or params.min_tokens > 0
+
+    def unwanted_endings(self, position: int) -> Collection[int]:
+        """The tokens that would end a structured output sooner than its parameters ask."""
+        if position < self.params.min_tokens:
+            return self.ending_ids
+        return self._eos_ids if self.params.ignore_eos else ()
+
+    def append(self, token: SampledToken) -> None:
+        token_id, peak, scores = token
+        if not math.isfinite(peak):
+            raise RequestError(self._why_nothing_was_drawn(peak))
+        self.token_ids.append(token_id)
+        if scores is not None:
+            self._scores.append(scores)
+        if self.seen is not None:
+            self.seen.add(token_id)
+
+        may_stop = len(self.token_ids) > self.params.min_tokens
+        if self.grammar is not None:
+            ended = self.grammar.ends_with(token_id)
+        else:
+            ended = may_stop and token_id in self._eos_ids and not self.params.ignore_eos
+        if ended or (may_stop and token_id in self._stop_ids):
+            self.finish_reason, self.stop_reason = "stop", None if ended else token_id
+            self._ended_by_token = True
+        elif self._stop_strings and (stop := self._stop_strings.push(token_id, may_stop)):
+            self.finish_reason, self.stop_reason = "stop", stop
+        elif self.grammar is not None and self.grammar.advance(token_id):
+            self.finish_reason = "stop"
+        elif len(self.token_ids) >= self.max_tokens:
+            self.finish_reason = "length"
+
+    def _why_nothing_was_drawn(self, peak: float) -> str:
+        place = f"at output token {len(self.token_ids)}"
+        if peak != -math.inf:
+            return (
+                f"the model's logits are not finite {place}; the weights hold NaN or overflow "
+                "this dtype (try bfloat16 or float32)"
+            )
+        return (self.grammar and self.grammar.failure) or (
+            f"no token is allowed {place}: logit_bias, min_tokens and structured_outputs "
+            "together rule out the whole vocabulary"
+        )
+
+    def output(self) -> CompletionOutput:
+        assert self.finish_reason is not None, "the sample has not finished"
+        top, logprobs, cumulative = self.params.logprobs, None, None
+        if top is not None:
+            logprobs = [scores.by_token(self._codec, top) for scores in self._scores]
+            cumulative = sum(scores.logprob for scores in self._scores)
+        return CompletionOutput(
+            index=self.index,
+            text=self._text(),
+            token_ids=self.token_ids,
+            cumulative_logprob=cumulative,
+            logprobs=logprobs,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+        )
+
+    def _text(self) -> str:
+        if self._stop_strings and self._stop_strings.text is not None:
+            return self._stop_strings.text
+        if self._codec.vocabulary is None or not self.params.detokenize:
+            return ""
+        hide_last = self._ended_by_token and not self.params.include_stop_str_in_output
+        token_ids = self.token_ids[:-1] if hide_last else self.token_ids
+        return detokenize(self._codec.vocabulary, token_ids, self.params)
+
+
+def _check_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:
+    if (highest := max(token_ids, default=0)) >= vocab_size:
+        raise RequestError(
+            f"{name} has token id {shown(highest)}, outside this row's vocabulary of "
+            f"{vocab_size} tokens"
+        )
+
+
+def _stream(seed: int, index: int) -> int:
+    """Names a sample's random stream. Hashed, so that nearby seeds and samples share nothing."""
+    digest = hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)

@@ -1,0 +1,142 @@
+"""Draws a token per row at random, under temperature, min_p, top_k and top_p.
+
+A draw is an exponential race: each candidate's weight is divided by its own Exp(1) noise, and the
+largest wins. Rounding in the logits changes the winner only in a near tie, whereas with one
+uniform number and a cumulative sum it shifts every token of the long tail. To spare noise for the
+whole vocabulary, blocks of tokens race first, and then the tokens of the winning block.
+
+The noise is a hash of (stream, position, candidate), so there is no generator state for a
+neighbour, a preemption or padding to disturb.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from raylora.engine.completion import Completion
+from raylora.kernels.transfer import upload
+from raylora.params import SamplingParams
+
+_BLOCK = 256
+# Logits worked on at once: on a CPU, about what its cache holds.
+_CHUNK_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 24}
+# SplitMix64's constants, as signed numbers.
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+# Each position has this many numbers of its stream to itself.
+_NOISE_PER_POSITION = 1 << 20
+# Weights are summed as multiples of this, since CUDA's float cumsum is not deterministic.
+_MASS_UNIT = 2.0**-40
+
+
+def draw_tokens(
+    logits: torch.Tensor,
+    peaks: torch.Tensor,
+    completions: Sequence[Completion],
+    positions: Sequence[int],
+    token_ids: torch.Tensor,
+) -> None:
+    """Overwrites `token_ids` for the rows that are not greedy. `peaks` is each row's max."""
+    device, width = logits.device, logits.shape[1]
+    # Rows with the same filters go together, so that none pays for a neighbour's.
+    groups = defaultdict(list)
+    for row, completion in enumerate(completions):
+        if not completion.greedy:
+            params = completion.params
+            groups[0 < params.top_k < width, params.top_p < 1].append(row)
+    size = max(1, _CHUNK_LOGITS[device.type] // width)
+    for group in groups.values():
+        for start in range(0, len(group), size):
+            rows = group[start : start + size]
+            table = [(row, completions[row].stream, positions[row]) for row in rows]
+            indices, streams, places = upload(table, device).unbind(1)
+            weights = _weights(logits, peaks, indices, [completions[row].params for row in rows])
+            token_ids[indices] = _race(weights, streams, places)
+
+
+def _weights(
+    logits: torch.Tensor, peaks: torch.Tensor, rows: torch.Tensor, params: Sequence[SamplingParams]
+) -> torch.Tensor:
+    """Probabilities over the likeliest token's, zero where filtered out, in whole blocks.
+
+    Every filter is a floor on the weight, so tokens that tie stay or go together.
+    """
+    device, width = logits.device, logits.shape[1]
+    table = [(math.log2(math.e) / p.temperature, p.min_p, p.top_p) for p in params]
+    scales, min_p, top_p = upload(table, device, np.float32).split(1, dim=1)
+    weights = logits.index_select(0, rows).sub_(peaks[rows][:, None]).mul_(scales).exp2_()
+    if padding := -width % _BLOCK:
+        weights = torch.nn.functional.pad(weights, (0, padding))
+    if any(p.min_p for p in params):
+        _drop_below(weights, min_p)
+    heaviest = None
+    if 0 < params[0].top_k < width:
+        heaviest = _heaviest(weights, max(p.top_k for p in params))
+        last = upload([[p.top_k - 1] for p in params], device)
+        _drop_below(weights, heaviest.gather(1, last))
+    if params[0].top_p < 1:
+        _drop_below(weights, _nucleus_floor(weights, top_p, heaviest))
+    return weights
+
+
+def _drop_below(weights: torch.Tensor, floors: torch.Tensor) -> None:
+    # On a CPU this is several times faster than masked_fill_.
+    weights.mul_(torch.ge(weights, floors, out=torch.empty_like(weights)))
+
+
+def _heaviest(weights: torch.Tensor, count: int) -> torch.Tensor:
+    """Each row's `count` largest weights, in descending order."""
+    width = weights.shape[1]
+    if weights.is_cuda:
+        return (weights.topk(count) if count < width else weights.sort(descending=True)).values
+    # numpy's partition and sort use SIMD, and carry no indices along.
+    largest = np.partition(weights.numpy(), width - count)[:, width - count :]
+    return torch.from_numpy(np.sort(largest)).flip(1)
+
+
+def _nucleus_floor(
+    weights: torch.Tensor, top_p: torch.Tensor, heaviest: torch.Tensor | None
+) -> torch.Tensor:
+    """The weight of the last token in the shortest run of heaviest tokens that reaches `top_p`."""
+    count = weights.shape[1]
+    totals = _block_weights(weights).sum(1, keepdim=True, dtype=torch.float64)
+    if heaviest is None:
+        if not weights.is_cuda:
+            # All the tokens lighter than this weigh less than 1 - top_p together.
+            negligible = (totals * (1 - top_p) / count).float()
+            heavy = torch.ge(weights, negligible, out=torch.empty_like(weights))
+            count = max(1, int(heavy.sum(1).max()))
+        heaviest = _heaviest(weights, count)
+    masses = (heaviest / _MASS_UNIT).long().cumsum_(1)
+    last = torch.searchsorted(masses, (totals * top_p / _MASS_UNIT).long())
+    return heaviest.gather(1, last.clamp_(max=heaviest.shape[1] - 1))
+
+
+def _block_weights(weights: torch.Tensor) -> torch.Tensor:
+    return weights.view(len(weights), -1, _BLOCK).sum(2)
+
+
+def _race(weights: torch.Tensor, streams: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    blocks = _block_weights(weights)
+    noise = _exponential_noise(streams, positions, _BLOCK + blocks.shape[1])
+    block = (blocks / noise[:, _BLOCK:]).argmax(1, keepdim=True)
+    candidates = block * _BLOCK + torch.arange(_BLOCK, device=weights.device)
+    winner = (weights.gather(1, candidates) / noise[:, :_BLOCK]).argmax(1, keepdim=True)
+    return candidates.gather(1, winner)[:, 0]
+
+
+def _exponential_noise(streams: torch.Tensor, positions: torch.Tensor, count: int) -> torch.Tensor:
+    """float64 [rows, count], each above zero and finite."""
+    counters = positions[:, None] * _NOISE_PER_POSITION + torch.arange(count, device=streams.device)
+    bits = counters.mul_(_GOLDEN).add_(streams[:, None])
+    for shift, multiplier in _MIXERS:
+        bits = bits.bitwise_xor_(_high_bits(bits, shift)).mul_(multiplier)
+    return _high_bits(bits, 12).double().add_(0.5).mul_(2.0**-52).log_().neg_()
+
+
+def _high_bits(bits: torch.Tensor, shift: int) -> torch.Tensor:
+    # torch has only the shift that copies the sign bit.
+    return (bits >> shift).bitwise_and_((1 << 64 - shift) - 1)

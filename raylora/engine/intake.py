@@ -1,0 +1,146 @@
+"""Makes a submission ready to run, off the stepping thread: its adapter first, then its tokens."""
+
+import random
+import time
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+from raylora.adapters.adapter import BASE, Adapter, Variant
+from raylora.adapters.host_cache import Hold, HostCache
+from raylora.adapters.sources.location import redact
+from raylora.config import EngineConfig
+from raylora.engine.codec import TextCodec
+from raylora.engine.completion import Completion
+from raylora.engine.core import Core
+from raylora.engine.job import Job, Submission
+from raylora.engine.prompts import PromptEncoder
+from raylora.errors import AdapterError, RayLoRAError, RequestError
+from raylora.kernels.openmp import dismiss_team
+from raylora.model.packed import PackedModel
+from raylora.model.pooling import PoolingHead
+from raylora.params import PoolingParams, SamplingParams
+
+
+class Intake:
+    """A prompt is tokenised by the very version of the adapter that will compute it."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        model: PackedModel,
+        head: PoolingHead | None,
+        codec: TextCodec,
+        adapters: HostCache,
+        core: Core,
+        max_model_len: int,
+    ) -> None:
+        self._config = config
+        self._model = model
+        self._head = head
+        self._codec = codec
+        self._adapters = adapters
+        self._core = core
+        self._max_model_len = max_model_len
+        self._prompts = PromptEncoder(model, head, max_model_len)
+        self._seed = random.getrandbits(64) if config.seed is None else config.seed
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="raylora-intake")
+
+    def start(self, submission: Submission) -> None:
+        if submission.lora_request is None:
+            self._enqueue(submission, None)
+            return
+        granted = self._adapters.acquire(submission.lora_request.lora_path)
+        submission.future.add_done_callback(lambda _: granted.cancel())
+        granted.add_done_callback(partial(self._on_adapter, submission))
+
+    def wait_until_settled(self, seconds: float) -> None:
+        """Return once everything submitted has reached the core or must wait for its adapter."""
+        deadline = time.monotonic() + seconds
+        while not self._adapters.settled() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        with suppress(RuntimeError, TimeoutError, CancelledError):  # Shut down meanwhile, or slow.
+            self._worker.submit(lambda: None).result(max(0, deadline - time.monotonic()))
+
+    def close(self) -> None:
+        self._worker.shutdown(wait=False, cancel_futures=True)
+
+    def _on_adapter(self, submission: Submission, granted: Future[Hold]) -> None:
+        if granted.cancelled():
+            return
+        if (error := granted.exception()) is not None:
+            submission.settle(error)
+        else:
+            self._enqueue(submission, granted.result())
+
+    def _enqueue(self, submission: Submission, hold: Hold | None) -> None:
+        # After shutdown the engine has failed the submission already.
+        with suppress(RuntimeError):
+            self._worker.submit(self._prepare, submission, hold)
+
+    def _prepare(self, submission: Submission, hold: Hold | None) -> None:
+        try:
+            job = self._job(submission, hold)
+        except Exception as error:
+            if hold is not None:
+                hold.release()
+            submission.settle(_as_row_error(error, submission))
+            return
+        finally:
+            dismiss_team()
+        self._core.add(job)
+        submission.future.add_done_callback(partial(self._on_done, job))
+
+    def _on_done(self, job: Job, future: Future[Job]) -> None:
+        if future.cancelled():
+            self._core.cancel(job)
+
+    def _job(self, submission: Submission, hold: Hold | None) -> Job:
+        variant: Variant = BASE if hold is None else hold.adapter
+        codec = self._codec
+        if isinstance(variant, Adapter):
+            codec = codec.for_adapter(variant.side_files)
+        options = submission.tokenization_kwargs
+        prompt = self._prompts.encode(submission.prompt, options, variant, codec)
+        job = Job(submission, hold, codec, prompt)
+        params = submission.params
+        if isinstance(params, PoolingParams):
+            assert self._head is not None
+            self._head.check(variant, params)
+            job.add_sequence(variant, None)
+        else:
+            self._add_samples(job, variant, params)
+        return job
+
+    def _add_samples(self, job: Job, variant: Variant, params: SamplingParams) -> None:
+        tokens, number = job.prompt.token_ids, job.submission.number
+        room = self._max_model_len - len(tokens)
+        if params.prompt_logprobs is not None:
+            job.prompt_logprobs = [None]
+        for index in range(params.n):
+            completion = Completion(
+                params,
+                index,
+                tokens,
+                job.codec,
+                self._model.vocab_size(variant),
+                max_tokens=min(room, params.max_tokens or room),
+                fallback_seed=hash((self._seed, number)),
+            )
+            job.completions.append(completion)
+            job.add_sequence(
+                variant,
+                completion,
+                cache_scope=0 if self._config.enable_prefix_caching else number + 1,
+                skips_cache=index == 0 and params.prompt_logprobs is not None,
+            )
+
+
+def _as_row_error(error: Exception, submission: Submission) -> RayLoRAError:
+    if isinstance(error, AdapterError) and submission.lora_request is not None:
+        return AdapterError(f"adapter {redact(submission.lora_request.lora_path)}: {error}")
+    if isinstance(error, RayLoRAError):
+        return error
+    failure = RequestError(f"the request could not be prepared: {error!r}")
+    failure.__cause__ = error
+    return failure

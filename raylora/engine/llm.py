@@ -1,0 +1,120 @@
+"""The blocking API."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raylora.engine.frontend import Frontend
+from raylora.engine.job import Submission
+from raylora.errors import AdapterError, RequestError
+from raylora.params import PoolingParams, SamplingParams
+from raylora.requests import LoRARequest, Prompt
+
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM(Frontend):
+    """Each method returns one output per prompt, in order.
+
+    Parameters and `lora_request` are one value for all prompts, or one per prompt. The first
+    request that fails raises its error; with `return_exceptions`, errors take their requests'
+    places in the list.
+    """
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        *,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        params = SamplingParams() if sampling_params is None else sampling_params
+        return self._run(listed, params, lora_request, tokenization_kwargs, return_exceptions)
+
+    def chat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        lora_request: LoRARequests = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        *,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """`generate`, through each row's own chat template."""
+        is_one = len(conversations) > 0 and isinstance(conversations[0], Mapping)
+        prompts = [
+            {"messages": messages, "chat_template_kwargs": chat_template_kwargs}
+            for messages in ([conversations] if is_one else conversations)
+        ]
+        return self.generate(
+            prompts,
+            sampling_params,
+            lora_request,
+            tokenization_kwargs,
+            return_exceptions=return_exceptions,
+        )
+
+    def encode(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        *,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """embed, classify or score. For score, a tuple of two strings is one pair."""
+        is_pair = (
+            self._engine.config.task_type == "score"
+            and isinstance(prompts, tuple)
+            and [type(part) for part in prompts] == [str, str]
+        )
+        listed = [prompts] if is_pair or isinstance(prompts, str | Mapping) else list(prompts)
+        params = PoolingParams() if pooling_params is None else pooling_params
+        return self._run(listed, params, lora_request, tokenization_kwargs, return_exceptions)
+
+    def _run(
+        self,
+        prompts: list[Any],
+        params: object,
+        lora_request: LoRARequests,
+        tokenization_kwargs: Mapping[str, Any] | None,
+        return_exceptions: bool,
+    ) -> list[Any]:
+        rows = zip(
+            prompts,
+            _one_each("parameters", params, len(prompts)),
+            _one_each("lora_request", lora_request, len(prompts)),
+            strict=True,
+        )
+        submissions = [
+            Submission(str(index), prompt, row_params, adapter, tokenization_kwargs)
+            for index, (prompt, row_params, adapter) in enumerate(rows)
+        ]
+        outputs: list[Any] = []
+        try:
+            self._engine.submit_together(submissions)
+            for submission in submissions:
+                try:
+                    outputs.append(submission.future.result().output())
+                except (RequestError, AdapterError) as error:
+                    if not return_exceptions:
+                        raise
+                    outputs.append(error)
+        finally:
+            # Last first, so that cancelling one does not start the next.
+            for submission in reversed(submissions):
+                submission.close()
+        return outputs
+
+
+def _one_each(name: str, given: Any, count: int) -> Sequence[Any]:
+    if not isinstance(given, list | tuple):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(f"there are {count} prompts, but {name} has {len(given)} entries")
+    return given

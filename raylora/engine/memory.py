@@ -1,0 +1,60 @@
+"""How much memory this engine may take."""
+
+import os
+from pathlib import Path
+
+import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+# (limit, usage, the statistic for page cache that can be dropped) in cgroup v2, then v1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        "total_inactive_file",
+    ),
+)
+
+
+def device_budget(device: torch.device, utilization: float) -> int:
+    """Bytes that are free on a GPU and within `utilization` of all it has."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, int(total * utilization) - torch.cuda.memory_reserved(device))
+
+
+def host_budget(share: float, cgroup: Path = _CGROUP) -> int:
+    """`share` of the memory that is available to this machine or container."""
+    available = _available_on_machine()
+    for limit, usage, statistics, droppable in _CGROUP_FILES:
+        try:
+            words = (cgroup / statistics).read_text().split()
+            used = int((cgroup / usage).read_text()) - int(words[words.index(droppable) + 1])
+            available = min(available, int((cgroup / limit).read_text()) - used)
+        except (OSError, ValueError):  # Not this version, or the limit is "max".
+            continue
+    return int(max(available, 0) * share)
+
+
+def usable_cpus(cgroup: Path = _CGROUP) -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = (cgroup / "cpu.max").read_text().split()
+        return min(cpus, max(1, int(quota) // int(period)))
+    except (OSError, ValueError):
+        return cpus
+
+
+def gpus_on_node() -> int:
+    """From the driver, since Ray hides the other actors' GPUs from torch."""
+    return max(1, len(list(Path("/proc/driver/nvidia/gpus").glob("*"))))
+
+
+def _available_on_machine() -> int:
+    try:
+        words = Path("/proc/meminfo").read_text().split()
+        return int(words[words.index("MemAvailable:") + 1]) * 1024
+    except (OSError, ValueError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

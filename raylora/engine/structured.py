@@ -1,0 +1,188 @@
+"""Structured outputs: which tokens a grammar allows next. llguidance is imported on first use."""
+
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from raylora.engine.recent import Recent
+from raylora.engine.vocabulary import Vocabulary
+from raylora.errors import RequestError
+from raylora.params import StructuredOutputsParams, schema_keys
+
+_CACHED_GRAMMARS = 64
+_CACHED_TOKEN_TABLES = 8
+_MAX_MASK_THREADS = 8
+_MAX_ERROR_CHARS = 600
+_BASE_STACK_BYTES = 8 << 20
+_STACK_BYTES_PER_KEY = 16 << 10
+_stack_size_lock = threading.Lock()
+# Left unbounded, a model that is unsure what comes next can fill max_tokens with blanks.
+_JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
+
+
+class Grammar:
+    """One sample's place in its grammar."""
+
+    def __init__(self, matcher: Any, token_count: int, eos_ids: Collection[int]) -> None:
+        self.matcher = matcher
+        self.mask_words = (token_count + 31) // 32
+        self._eos_ids = eos_ids
+
+    def ends_with(self, token_id: int) -> bool:
+        """Whether this token is an EOS at a point where the output is valid."""
+        return token_id in self._eos_ids and self.matcher.is_accepting() and not self.failure
+
+    def advance(self, token_id: int) -> bool:
+        """Takes a token of text. True if nothing can follow it."""
+        if not self.matcher.consume_token(token_id):
+            raise RequestError(self.failure)
+        return self.matcher.is_stopped()
+
+    @property
+    def failure(self) -> str | None:
+        if not self.matcher.is_error():
+            return None
+        return f"structured_outputs cannot go on: {_problem(self.matcher)}"
+
+
+class GrammarCompiler:
+    """Thread-safe. Samples with the same constraint and tokenizer share one compilation."""
+
+    def __init__(self) -> None:
+        self._token_tables: Recent[Any] = Recent(_CACHED_TOKEN_TABLES)
+        self._compiled: Recent[tuple[Any, int]] = Recent(_CACHED_GRAMMARS)
+        self._copying = threading.Lock()
+
+    def start(
+        self, params: StructuredOutputsParams, vocabulary: Vocabulary, eos_ids: frozenset[int]
+    ) -> Grammar:
+        tokenizer_key = (vocabulary.digest, eos_ids)
+
+        def build() -> tuple[Any, int]:
+            table = self._token_tables.get(tokenizer_key, lambda: _token_table(vocabulary, eos_ids))
+            return _compile_on_deep_stack(params, table), table.vocab_size
+
+        choices = params.choice and tuple(params.choice)
+        constraint = (params.json, params.regex, choices, params.disable_any_whitespace)
+        matcher, token_count = self._compiled.get((tokenizer_key, constraint), build)
+        with self._copying:
+            return Grammar(matcher.deep_copy(), token_count, eos_ids)
+
+
+def _token_table(vocabulary: Vocabulary, eos_ids: frozenset[int]) -> Any:
+    try:
+        import llguidance
+    except ImportError as error:
+        raise RequestError("structured_outputs needs llguidance: pip install llguidance") from error
+    if vocabulary.backend is None:
+        raise RequestError("structured_outputs needs a tokenizer with a tokenizer.json")
+    if not eos_ids:
+        raise RequestError("structured_outputs needs an EOS token, and this model names none")
+    size = max(*vocabulary.backend.get_vocab().values(), *eos_ids) + 1
+    try:
+        return llguidance.LLTokenizer(
+            vocabulary.backend.to_str(), n_vocab=size, eos_token=sorted(eos_ids)
+        )
+    except ValueError as error:
+        raise RequestError(f"structured_outputs cannot use this tokenizer: {error}") from error
+
+
+def _compile_on_deep_stack(params: StructuredOutputsParams, token_table: Any) -> Any:
+    """llguidance follows `$ref` by recursion, and a stack overflow would end the process.
+
+    The recursion passes each key of the schema at most once, which bounds the stack it needs.
+    """
+    keys = schema_keys(params.json) if isinstance(params.json, str) else 0
+    with ThreadPoolExecutor(1, thread_name_prefix="raylora-grammar") as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size(_BASE_STACK_BYTES + keys * _STACK_BYTES_PER_KEY)
+            try:
+                compiled = pool.submit(_compile, params, token_table)
+            finally:
+                threading.stack_size(usual)
+        return compiled.result()
+
+
+def _compile(params: StructuredOutputsParams, token_table: Any) -> Any:
+    from llguidance import LLMatcher, LLParserLimits
+
+    kind = "regex" if params.regex is not None else "choice" if params.choice else "JSON schema"
+    try:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(token_table, _grammar_source(params), log_level=0, limits=limits)
+        # Some grammars, such as one that nothing matches, fail only when asked for a mask.
+        if not matcher.is_error():
+            matcher.compute_bitmask()
+        problem = _problem(matcher)
+    except ValueError as error:
+        problem = str(error)[:_MAX_ERROR_CHARS]
+    if problem:
+        raise RequestError(f"structured_outputs: unusable {kind}: {problem}")
+    return matcher
+
+
+def _problem(matcher: Any) -> str:
+    message = matcher.get_error().removesuffix("<non-verbose/>").strip()[:_MAX_ERROR_CHARS]
+    return "no text can match it" if message == "NoExtensionBias" else message
+
+
+def _grammar_source(params: StructuredOutputsParams) -> str:
+    from llguidance import LLMatcher, regex_to_lark
+
+    if params.regex is not None:
+        # Whoever writes \d wants 0-9, and not the digits of every script.
+        return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(params.regex, 'd')}/")
+    if params.choice:
+        return LLMatcher.grammar_from_regex(f"({'|'.join(map(_literal, params.choice))})")
+    schema = params.json if isinstance(params.json, str) else '{"type": "object"}'
+    if params.disable_any_whitespace:
+        return LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_flexible": False})
+    return LLMatcher.grammar_from_json_schema(
+        schema, defaults={"whitespace_pattern": _JSON_WHITESPACE}
+    )
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"[^0-9A-Za-z]", lambda match: f"\\x{{{ord(match[0]):x}}}", text)
+
+
+@cache
+def _executor(threads: int) -> Any:
+    from llguidance import LLExecutor
+
+    return LLExecutor(min(threads, _MAX_MASK_THREADS))
+
+
+def allowed_tokens(
+    grammars: Sequence[Grammar], avoided: Sequence[Collection[int]], width: int, threads: int
+) -> np.ndarray:
+    """uint8 [grammars, at least width / 8]: a bit per token, lowest first, set if it may come next.
+
+    A row's `avoided` tokens are left out unless its grammar allows nothing else.
+    """
+    from llguidance.numpy import fill_next_token_bitmask_par
+
+    rows_by_words = defaultdict(list)
+    for row, grammar in enumerate(grammars):
+        rows_by_words[grammar.mask_words].append(row)
+    masks = np.zeros((len(grammars), max((width + 31) // 32, *rows_by_words)), np.int32)
+    for words, rows in rows_by_words.items():
+        filled = np.zeros((len(rows), words), np.int32)
+        matchers = [(grammars[row].matcher, index) for index, row in enumerate(rows)]
+        fill_next_token_bitmask_par(_executor(threads), matchers, filled)
+        masks[rows, :words] = filled
+
+    allowed = masks.view(np.uint8)
+    pairs = [(row, token_id) for row, ids in enumerate(avoided) for token_id in ids]
+    if not pairs:
+        return allowed
+    pair_rows, ids = np.array(pairs).T
+    narrowed = allowed.copy()
+    np.bitwise_and.at(narrowed, (pair_rows, ids // 8), ~(1 << ids % 8).astype(np.uint8))
+    return np.where(narrowed.any(axis=1, keepdims=True), narrowed, allowed)

@@ -1,0 +1,109 @@
+"""One tokenizer, used with no padding, no truncation and no state that a call could change."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+# A longer text is worth handing the GIL to the stepping thread while it is encoded.
+_LONG_TEXT_CHARS = 2000
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    # The tokenizer's own record, for the `type_ids` and `special_tokens_mask` that few rows need.
+    details: Any
+
+
+class _SlowDetails(NamedTuple):
+    type_ids: list[int]
+    special_tokens_mask: list[int]
+
+
+class Vocabulary:
+    """Wraps a transformers tokenizer, and calls its Rust backend directly where it has one."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.backend = getattr(tokenizer, "backend_tokenizer", None)
+        if self.backend is not None:
+            self.backend.no_padding()
+            self.backend.no_truncation()
+            self.backend.encode_special_tokens = tokenizer.split_special_tokens
+        self.bos_id: int | None = tokenizer.bos_token_id
+        self.eos_id: int | None = tokenizer.eos_token_id
+        self.has_token_types = "token_type_ids" in tokenizer.model_input_names
+        self.added_tokens = {i: str(token) for i, token in tokenizer.added_tokens_decoder.items()}
+
+        probe = self.encode("a", None, True)
+        added = probe.details.special_tokens_mask
+        # An encoder's <s> is its CLS token, which is pooled, and is added whatever the text holds.
+        self.adds_bos = (
+            added[:1] == [1] and probe.ids[0] == self.bos_id and tokenizer.cls_token is None
+        )
+        self.closing_id = probe.ids[-1] if added[-1:] == [1] and 0 in added else None
+        self._anchor = self.encode("a", None, False).ids
+        self._anchor_chars = {skip: len(self._decode(self._anchor, skip)) for skip in (False, True)}
+        self.has_byte_fallback = (
+            self.backend is not None and self.backend.token_to_id("<0x80>") is not None
+        )
+        self._token_texts: dict[int, str] = {}
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Equal for two tokenizers that encode, decode and fill in templates alike."""
+        tokenizer = self.tokenizer
+        model = self.backend.to_str() if self.backend is not None else id(self)
+        settings = (
+            sorted(tokenizer.special_tokens_map.items()),
+            tokenizer.split_special_tokens,
+            tokenizer.truncation_side,
+            getattr(tokenizer, "sanitize_control_tokens", False),
+            self.has_token_types,
+        )
+        return hashlib.sha256(f"{model}{settings}".encode()).digest()
+
+    def encode(self, text: str, pair: str | None, add_special_tokens: bool) -> Tokens:
+        if self.backend is None:
+            encoded = self.tokenizer(
+                text,
+                pair,
+                add_special_tokens=add_special_tokens,
+                return_token_type_ids=True,
+                return_special_tokens_mask=True,
+                verbose=False,
+            )
+            details = _SlowDetails(encoded["token_type_ids"], encoded["special_tokens_mask"])
+            return Tokens(encoded["input_ids"], details)
+        if len(text) + len(pair or "") < _LONG_TEXT_CHARS:
+            encoding = self.backend.encode(text, pair, add_special_tokens=add_special_tokens)
+        else:
+            (encoding,) = self.backend.encode_batch_fast(
+                [text if pair is None else (text, pair)], add_special_tokens=add_special_tokens
+            )
+        return Tokens(encoding.ids, encoding)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
+        """The text that these tokens add to earlier text.
+
+        SentencePiece drops the space that opens a sequence, so they are decoded behind an anchor.
+        """
+        text = self._decode([*self._anchor, *token_ids], skip_special_tokens)
+        return text[self._anchor_chars[skip_special_tokens] :]
+
+    def decode_token(self, token_id: int) -> str:
+        text = self._token_texts.get(token_id)
+        if text is None:
+            text = self._token_texts[token_id] = self.decode([token_id], False)
+        return text
+
+    def _decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
+        if self.backend is not None:
+            return self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+        # A model's embedding table is often padded past its tokenizer.
+        size = len(self.tokenizer)
+        return self.tokenizer.decode(
+            [token_id for token_id in token_ids if token_id < size],
+            skip_special_tokens=skip_special_tokens,
+            clean_up_tokenization_spaces=False,
+        )

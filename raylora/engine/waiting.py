@@ -1,0 +1,60 @@
+"""The order in which waiting sequences are admitted."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from itertools import islice
+
+from raylora.engine.sequence import Sequence
+
+_PREFIX_TOKENS = 512
+
+
+def _prefix_order(sequence: Sequence) -> tuple[list[int], int]:
+    """Sorting by tokens puts prompts that share a prefix side by side."""
+    return sequence.token_ids[:_PREFIX_TOKENS], sequence.arrival
+
+
+class WaitingQueue:
+    """Arrivals are cut into waves; a wave is served adapter by adapter, and prefix by prefix.
+
+    Only the two oldest waves are offered, so fewer than two waves of later arrivals can ever
+    overtake a sequence, however rare its adapter.
+    """
+
+    def __init__(self, wave_size: int) -> None:
+        self._wave_size = wave_size
+        self._waves: dict[int, dict[str | None, list[Sequence]]] = {}
+        self._arrivals = 0
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = self._arrivals
+        self._arrivals += 1
+        wave = self._waves.setdefault(sequence.arrival // self._wave_size, {})
+        insort(wave.setdefault(sequence.variant.digest, []), sequence, key=_prefix_order)
+        self._length += 1
+
+    def remove(self, sequence: Sequence) -> None:
+        number, digest = sequence.arrival // self._wave_size, sequence.variant.digest
+        wave = self._waves[number]
+        group = wave[digest]
+        index = 0
+        if group[0] is not sequence:
+            index = bisect_left(group, _prefix_order(sequence), key=_prefix_order)
+        del group[index]
+        self._length -= 1
+        if not group:
+            del wave[digest]
+        if not wave:
+            del self._waves[number]
+
+    def candidates(self) -> Iterator[Sequence]:
+        """The next sequence of each adapter that may be admitted now, best first."""
+        oldest = next(iter(self._waves), 0)
+        for number, wave in islice(self._waves.items(), 2):
+            if number <= oldest + 1:
+                for group in wave.values():
+                    yield group[0]
