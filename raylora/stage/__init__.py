@@ -1,0 +1,1 @@
+"""The map_batches stage: rows in, requests through the engine, rows out."""

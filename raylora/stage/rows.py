@@ -1,0 +1,134 @@
+"""Turns a batch's rows into requests for the engine."""
+
+import pickle
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from raylora.errors import AdapterError, RequestError
+from raylora.requests import PROMPT_COLUMNS, LoRARequest, Prompt
+from raylora.stage.batch import INPUT_COLUMNS, Batch
+from raylora.stage.settings import StageSettings
+from raylora.values import as_dict, as_text, native, parse_json, shown
+
+_ID_COLUMNS = ("id", "custom_id", "row_id")
+
+
+class RowRequest(NamedTuple):
+    prompt: Prompt
+    params: Any
+    lora_request: LoRARequest | None
+    tokenization_kwargs: dict[str, Any] | None
+
+
+class RowReader:
+    """Holds what every batch of a job shares."""
+
+    def __init__(self, settings: StageSettings) -> None:
+        self._settings = settings
+        self._names = settings.adapter_names()
+        self._pairs = settings.task_type == "score"
+        self._defaults = {
+            name: settings.defaults(name)
+            for name in (settings.params_column, "tokenization_kwargs", "chat_template_kwargs")
+        }
+
+    def check_columns(self, names: Collection[str]) -> None:
+        """Raises the error that every row under these columns would get."""
+        there = f"the columns are: {', '.join(map(repr, names))}"
+        if "model" not in names and (self._names.configured or self._settings.require_adapter):
+            raise AdapterError(
+                f"there is no 'model' column to say which adapter each row needs; {there}"
+            )
+        prompts = PROMPT_COLUMNS if self._pairs else PROMPT_COLUMNS[:3]
+        if not any(name in names for name in prompts):
+            raise RequestError(f"there is no prompt column ({', '.join(prompts)}); {there}")
+
+    def over(self, batch: Batch, ignore: Collection[str] = ()) -> Callable[[int], RowRequest]:
+        """A function from a row's index to its request. It raises that row's error."""
+        names = [name for name in batch.names if name not in ignore]
+        nulls = [None] * batch.num_rows
+        cells = {name: batch.cells(name) if name in names else nulls for name in INPUT_COLUMNS}
+        adapter = _once_per_value(self._adapter, cells["model"])
+        params = _once_per_value(self._params, cells[self._settings.params_column])
+        tokenization, template = (
+            _once_per_value(self._options(name), cells[name])
+            for name in ("tokenization_kwargs", "chat_template_kwargs")
+        )
+        columns_checked = False
+
+        def read(index: int) -> RowRequest:
+            nonlocal columns_checked
+            if not columns_checked:
+                self.check_columns(names)
+                columns_checked = True
+            prompt = self._prompt(cells, index, template)
+            return RowRequest(prompt, params(index), adapter(index), tokenization(index))
+
+        return read
+
+    def _prompt(
+        self, cells: dict[str, list[Any]], index: int, template: Callable[[int], Any]
+    ) -> Prompt:
+        if (ids := cells["tokenized_prompt"][index]) is not None:
+            return {"prompt_token_ids": _listed("tokenized_prompt", ids)}
+        if (messages := cells["messages"][index]) is not None:
+            return {
+                "messages": _listed("messages", messages),
+                "chat_template_kwargs": template(index),
+            }
+        if self._pairs:
+            first, second = cells["text_1"][index], cells["text_2"][index]
+            if first is not None or second is not None:
+                return as_text("text_1", first), as_text("text_2", second)
+        if (text := cells["prompt"][index]) is None:
+            raise RequestError("the row has no prompt: it is null in every prompt column")
+        return as_text("prompt", text)
+
+    def _adapter(self, cell: Any) -> LoRARequest | None:
+        lora_request = self._names.resolve(cell)
+        if lora_request is None and self._settings.require_adapter:
+            raise AdapterError(
+                f"the row names no adapter (model is {shown(cell)}), and require_adapter is set"
+            )
+        return lora_request
+
+    def _params(self, cell: Any) -> Any:
+        column = self._settings.params_column
+        return self._settings.params_type.from_mapping(cell, self._defaults[column])
+
+    def _options(self, column: str) -> Callable[[Any], dict[str, Any] | None]:
+        def merged(cell: Any) -> dict[str, Any] | None:
+            own = {key: value for key, value in as_dict(column, cell).items() if value is not None}
+            return self._defaults[column] | own or None
+
+        return merged
+
+
+def describe_row(batch: Batch, index: int) -> str:
+    """Enough of a row to find it in the dataset. A batch does not know its own position."""
+    shown_cells = [
+        f"{name}={shown(cell)}"
+        for name in (*_ID_COLUMNS, "model", *PROMPT_COLUMNS)
+        if (cell := native(batch.cell(name, index))) is not None
+    ]
+    return f"row {index} of its batch" + (f" ({', '.join(shown_cells)})" if shown_cells else "")
+
+
+def _listed(name: str, cell: Any) -> Any:
+    """Files with no list type, such as CSV, hold a list as JSON text."""
+    return parse_json(name, cell) if isinstance(cell, str) else native(cell)
+
+
+def _once_per_value(read: Callable[[Any], Any], cells: list[Any]) -> Callable[[int], Any]:
+    """Most rows repeat another's adapter and parameters, so each distinct cell is read once."""
+    known: dict[Any, Any] = {}
+
+    def read_at(index: int) -> Any:
+        cell = cells[index]
+        # Pickled, a dict is hashable and 1, 1.0 and True stay apart.
+        key = cell if cell is None or type(cell) is str else pickle.dumps(cell)
+        if key not in known:
+            known[key] = read(cell)
+        return known[key]
+
+    return read_at

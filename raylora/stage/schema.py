@@ -1,0 +1,60 @@
+"""The columns that the stage adds. Their types depend on the task and never on the rows."""
+
+import pyarrow as pa
+
+from raylora.config import TASKS
+from raylora.errors import ConfigError, unknown_name
+
+ERROR_COLUMN = "__inference_error__"
+
+TOKEN_IDS = pa.list_(pa.int32())
+VECTOR = pa.list_(pa.float32())
+_CANDIDATE = pa.struct(
+    {
+        "token_id": pa.int32(),
+        "logprob": pa.float32(),
+        "rank": pa.int32(),
+        "decoded_token": pa.string(),
+    }
+)
+# Per position, its candidates, the actual token first.
+_LOGPROBS = pa.list_(pa.list_(_CANDIDATE))
+_SAMPLE = pa.struct(
+    {
+        "index": pa.int32(),
+        "text": pa.string(),
+        "token_ids": TOKEN_IDS,
+        "finish_reason": pa.string(),
+        # The stop string, or the stop token's id in digits.
+        "stop_reason": pa.string(),
+        "cumulative_logprob": pa.float64(),
+        "logprobs": _LOGPROBS,
+    }
+)
+
+COMMON_COLUMNS = {
+    "num_input_tokens": pa.int64(),
+    "lora_name": pa.string(),
+    "lora_digest": pa.string(),
+    ERROR_COLUMN: pa.string(),
+}
+_RESULTS = {
+    "generate": {
+        "generated_text": pa.string(),
+        "generated_tokens": TOKEN_IDS,
+        "num_generated_tokens": pa.int64(),
+        "finish_reason": pa.string(),
+        "outputs": pa.list_(_SAMPLE),
+        "logprobs": _LOGPROBS,
+        "prompt_logprobs": _LOGPROBS,
+    },
+    "embed": {"embeddings": VECTOR},
+    "classify": {"probs": VECTOR, "label": pa.string()},
+    "score": {"score": pa.float32()},
+}
+
+
+def output_schema(task: str) -> pa.Schema:
+    if task not in TASKS:
+        raise ConfigError(unknown_name("task_type", task, TASKS))
+    return pa.schema(_RESULTS[task] | COMMON_COLUMNS)

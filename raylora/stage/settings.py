@@ -1,0 +1,83 @@
+"""The stage's arguments, checked without torch, so that a driver can check them too."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from raylora.adapters.naming import AdapterNames
+from raylora.config import EngineConfig
+from raylora.errors import ConfigError, RequestError, unknown_name
+from raylora.params import PoolingParams, SamplingParams
+from raylora.values import as_dict
+
+_SWITCHES = ("should_continue_on_error", "require_adapter", "log_engine_metrics")
+
+
+@dataclass(frozen=True)
+class StageSettings:
+    """docs/stage.md describes each field."""
+
+    model: str | os.PathLike[str]
+    task_type: str = "generate"
+    dynamic_lora_loading_path: str | os.PathLike[str] | None = None
+    lora_modules: Mapping[Any, Any] | None = None
+    sampling_params: Mapping[str, Any] | SamplingParams | None = None
+    pooling_params: Mapping[str, Any] | PoolingParams | None = None
+    tokenization_kwargs: Mapping[str, Any] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    engine_kwargs: Mapping[str, Any] | None = None
+    should_continue_on_error: bool = False
+    require_adapter: bool = False
+    log_engine_metrics: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.engine_kwargs, Mapping | None):
+            raise ConfigError(f"engine_kwargs must be a dict, not {self.engine_kwargs!r}")
+        for name in _SWITCHES:
+            if not isinstance(getattr(self, name), bool):
+                raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        self.engine_config()
+        self.adapter_names()
+        unused = "pooling_params" if self.task_type == "generate" else "sampling_params"
+        try:
+            if self.defaults(unused):
+                raise ConfigError(f"{unused} has no meaning for task_type={self.task_type!r}")
+            self.params_type.from_mapping({}, self.defaults(self.params_column))
+            self.defaults("tokenization_kwargs")
+            self.defaults("chat_template_kwargs")
+        except RequestError as error:
+            raise ConfigError(str(error)) from None
+
+    @property
+    def params_column(self) -> str:
+        return "sampling_params" if self.task_type == "generate" else "pooling_params"
+
+    @property
+    def params_type(self) -> type[SamplingParams] | type[PoolingParams]:
+        return SamplingParams if self.task_type == "generate" else PoolingParams
+
+    def defaults(self, column: str) -> dict[str, Any]:
+        """The job's values for one of the columns that hold options."""
+        given = getattr(self, column)
+        if isinstance(given, SamplingParams | PoolingParams):
+            return {field.name: getattr(given, field.name) for field in fields(given)}
+        return as_dict(column, given)
+
+    def engine_config(self) -> EngineConfig:
+        return EngineConfig.from_kwargs(self.model, self.task_type, self.engine_kwargs or {})
+
+    def adapter_names(self) -> AdapterNames:
+        return AdapterNames(self.model, self.dynamic_lora_loading_path, self.lora_modules)
+
+
+def check_argument_names(arguments: Mapping[str, Any], others: tuple[str, ...] = ()) -> None:
+    """`others` are the names that the caller takes for itself, which a typo may be nearest to."""
+    known = {field.name for field in fields(StageSettings)}
+    for name in arguments:
+        if name in known:
+            continue
+        for holder, kind in (("engine_kwargs", EngineConfig), ("sampling_params", SamplingParams)):
+            if name in {field.name for field in fields(kind)}:
+                raise ConfigError(f"{name} belongs in {holder}: {holder}={{{name!r}: ...}}")
+        raise ConfigError(unknown_name("argument", name, {*known, *others}))

@@ -1,0 +1,141 @@
+"""What `Dataset.map_batches` runs: a batch of rows in, the same rows and their results out."""
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from raylora.errors import AdapterError, EngineDeadError, RequestError
+from raylora.outputs import EngineStats
+from raylora.stage.batch import Batch
+from raylora.stage.results import result_table
+from raylora.stage.rows import RowReader, RowRequest, describe_row
+from raylora.stage.settings import StageSettings, check_argument_names
+
+# With no batch_size, a batch is a whole block. Its rows go to the engine this many at a time.
+_MAX_ROWS_IN_FLIGHT = 8192
+
+
+@dataclass(slots=True)
+class Row:
+    """What became of one row."""
+
+    request: RowRequest | None = None
+    output: Any = None
+    error: str = ""
+    seconds: float = 0.0
+
+
+class LoRAEngineStage:
+    """Computes each row with the adapter that its `model` column names.
+
+    docs/stage.md lists the arguments and the columns. Calls may overlap: their rows share the
+    engine's steps.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], task_type: str = "generate", **arguments: Any
+    ) -> None:
+        check_argument_names(arguments)
+        settings = self._settings = StageSettings(model, task_type, **arguments)
+        self._reader = RowReader(settings)
+        self._request_ids = itertools.count()
+
+        # Imported here, so that a driver can name this class without loading torch.
+        from raylora.engine.async_llm import AsyncLLM
+
+        engine = self._engine = AsyncLLM(model, settings.task_type, **settings.engine_kwargs or {})
+        self._submit = engine.generate if settings.task_type == "generate" else engine.encode
+
+    async def __call__(self, batch: Any) -> pa.Table | dict[str, Any]:
+        inputs = Batch(batch)
+        rows = self._new_rows(inputs)
+        try:
+            await self._compute(inputs, rows)
+        finally:
+            self._batch_ended(rows)
+        results = self._results(inputs, rows)
+        return inputs.extended(results, self._replaced(inputs, results))
+
+    def stats(self) -> EngineStats:
+        return self._engine.stats()
+
+    def shutdown(self) -> None:
+        """Frees the engine now, not at exit. Batches still running fail with EngineDeadError."""
+        self._engine.shutdown()
+
+    def _new_rows(self, batch: Batch) -> list[Row]:
+        """A row that starts with an error is not computed."""
+        return [Row() for _ in range(batch.num_rows)]
+
+    def _requests(self, batch: Batch) -> Callable[[int], RowRequest]:
+        return self._reader.over(batch)
+
+    def _batch_ended(self, rows: list[Row]) -> None:
+        """Called once for each batch, whether it succeeded or not."""
+
+    def _results(self, batch: Batch, rows: list[Row]) -> pa.Table:
+        outputs, errors = [row.output for row in rows], [row.error for row in rows]
+        return result_table(self._settings.task_type, outputs, errors)
+
+    def _replaced(self, batch: Batch, results: pa.Table) -> set[str]:
+        """An earlier run of this task is replaced. Another task's labels stay with its results."""
+        ours = set(results.column_names)
+        return ours if ours <= set(batch.names) else set()
+
+    async def _compute(self, batch: Batch, rows: list[Row]) -> None:
+        read = self._requests(batch)
+        pending = ((index, row) for index, row in enumerate(rows) if not row.error)
+
+        async def work() -> None:
+            for index, row in pending:
+                started = time.perf_counter()
+                try:
+                    prompt, params, lora_request, tokenization_kwargs = row.request = read(index)
+                    async for output in self._submit(
+                        prompt,
+                        params,
+                        str(next(self._request_ids)),
+                        lora_request=lora_request,
+                        tokenization_kwargs=tokenization_kwargs,
+                    ):
+                        row.output = output
+                # Only these two are about the row. Any other would be true of the next row too.
+                except (RequestError, AdapterError) as error:
+                    row.error = _error_value(error)
+                    if not self._settings.should_continue_on_error:
+                        raise _naming_row(error, describe_row(batch, index)) from error
+                row.seconds = time.perf_counter() - started
+
+        await _run_together(work, min(len(rows), _MAX_ROWS_IN_FLIGHT))
+
+
+async def _run_together(work: Callable[[], Coroutine[Any, Any, None]], count: int) -> None:
+    """Runs `count` copies. The first failure cancels the rest, which frees their requests."""
+    tasks = [asyncio.create_task(work()) for _ in range(count)]
+    try:
+        await asyncio.gather(*tasks)
+    except BaseException as error:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        caller = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and not (caller and caller.cancelling()):
+            # Nobody cancelled this call, and Ray would report the error as a TypeError.
+            raise EngineDeadError("a row's request was cancelled before it finished") from error
+        raise
+
+
+def _error_value(error: Exception) -> str:
+    # The message may quote text that is not valid Unicode, which Arrow refuses.
+    return f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+
+
+def _naming_row(error: Exception, row: str) -> Exception:
+    kind = AdapterError if isinstance(error, AdapterError) else RequestError
+    return kind(f"{row}: {error}\nSet should_continue_on_error=True to go on past such rows.")
