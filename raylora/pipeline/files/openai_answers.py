@@ -1,0 +1,143 @@
+"""Results as the lines of an OpenAI Batch output file, one for each request."""
+
+import base64
+import hashlib
+import time
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from raylora.pipeline.files.openai_requests import CHAT, EMBEDDINGS
+from raylora.stage.schema import ERROR_COLUMN
+
+Row = dict[str, Any]
+
+# What the format puts for a token that cannot occur, as JSON has no infinity.
+_LOWEST_LOGPROB = -9999.0
+
+
+def answers(rows: Iterable[Row], base_model: str) -> Iterator[Row]:
+    """`rows` are in input order, so the inputs of one request come together."""
+    created = int(time.time())
+    for number, inputs in enumerate(_by_request(rows)):
+        first = inputs[0]
+        key = hashlib.sha256(f"{number} {first['custom_id']}".encode()).hexdigest()[:24]
+        line = {"id": f"batch_req_{key}", "custom_id": first["custom_id"]}
+        if error := _error(inputs):
+            yield {**line, "response": None, "error": error}
+            continue
+        body = _embeddings(inputs) if first["url"] == EMBEDDINGS else _choices(inputs, key, created)
+        # Both are from the forward pass, never from the request.
+        body["model"] = first["lora_name"] or base_model
+        body["lora_digest"] = first["lora_digest"]
+        response = {"status_code": 200, "request_id": f"req_{key}", "body": body}
+        yield {**line, "response": response, "error": None}
+
+
+def _by_request(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    inputs: list[Row] = []
+    for row in rows:
+        if inputs and row["input_index"] == 0:
+            yield inputs
+            inputs = []
+        inputs.append(row)
+    if inputs:
+        yield inputs
+
+
+def _error(inputs: list[Row]) -> Row | None:
+    for row in inputs:
+        if message := row[ERROR_COLUMN]:
+            code = "adapter_error" if message.startswith("AdapterError") else "invalid_request"
+            which = f"input {row['input_index']}: " if len(inputs) > 1 else ""
+            return {"code": code, "message": which + message}
+    if len({row["lora_digest"] for row in inputs}) > 1:
+        return {"code": "adapter_error", "message": "the adapter changed between the inputs"}
+    return None
+
+
+def _embeddings(inputs: list[Row]) -> Row:
+    data = []
+    for index, row in enumerate(inputs):
+        vector = row["embeddings"]
+        if row["encoding_format"] == "base64":
+            vector = base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
+        data.append({"object": "embedding", "index": index, "embedding": vector})
+    tokens = sum(row["num_input_tokens"] for row in inputs)
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "data": data, "usage": usage}
+
+
+def _choices(inputs: list[Row], key: str, created: int) -> Row:
+    is_chat = inputs[0]["url"] == CHAT
+    samples = [sample for row in inputs for sample in _samples(row)]
+    choices = []
+    for index, sample in enumerate(samples):
+        choice: Row = {"index": index}
+        positions = sample["logprobs"]
+        if is_chat:
+            choice["message"] = {"role": "assistant", "content": sample["text"], "refusal": None}
+            choice["logprobs"] = positions and _chat_logprobs(positions, inputs[0]["top_logprobs"])
+        else:
+            choice["text"] = sample["text"]
+            choice["logprobs"] = positions and _completion_logprobs(positions)
+        choices.append({**choice, "finish_reason": sample["finish_reason"]})
+    prompt = sum(row["num_input_tokens"] for row in inputs)
+    generated = sum(len(sample["token_ids"]) for sample in samples)
+    return {
+        "id": f"chatcmpl-{key}" if is_chat else f"cmpl-{key}",
+        "object": "chat.completion" if is_chat else "text_completion",
+        "created": created,
+        "choices": choices,
+        "usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+        },
+    }
+
+
+def _samples(row: Row) -> list[Row]:
+    only = {
+        "text": row["generated_text"],
+        "token_ids": row["generated_tokens"],
+        "finish_reason": row["finish_reason"],
+        "logprobs": row["logprobs"],
+    }
+    return row["outputs"] or [only]
+
+
+def _chat_logprobs(positions: list[list[Row]], top: int | None) -> Row:
+    def entry(candidate: Row) -> Row:
+        token = candidate["decoded_token"]
+        return {"token": token, "logprob": _logprob(candidate), "bytes": list(token.encode())}
+
+    content = [
+        {
+            **entry(candidates[0]),
+            "top_logprobs": [entry(c) for c in sorted(candidates, key=lambda c: c["rank"])[:top]],
+        }
+        for candidates in positions
+    ]
+    return {"content": content, "refusal": None}
+
+
+def _completion_logprobs(positions: list[list[Row]]) -> Row:
+    """Here the format lists the actual token among the top ones, whatever its rank."""
+    tokens = [candidates[0]["decoded_token"] for candidates in positions]
+    return {
+        "tokens": tokens,
+        "token_logprobs": [_logprob(candidates[0]) for candidates in positions],
+        # Reversed, so that of two tokens with the same text the earlier one is kept.
+        "top_logprobs": [
+            {c["decoded_token"]: _logprob(c) for c in reversed(candidates)}
+            for candidates in positions
+        ],
+        "text_offset": list(accumulate(map(len, tokens), initial=0))[:-1],
+    }
+
+
+def _logprob(candidate: Row) -> float:
+    return max(candidate["logprob"], _LOWEST_LOGPROB)

@@ -1,0 +1,170 @@
+"""Reading the OpenAI Batch format. A request with a list of inputs becomes one row for each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from raylora.config import Task
+from raylora.errors import RequestError, unknown_name
+from raylora.pipeline.files.stage_rows import typed
+from raylora.values import as_dict, as_list, as_text, as_whole, shown
+
+CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+URL_TASKS: dict[str, Task] = {CHAT: "generate", COMPLETIONS: "generate", EMBEDDINGS: "embed"}
+MAX_INPUTS = 8192
+# The format's default. For chat it has none.
+_COMPLETIONS_MAX_TOKENS = 16
+
+# What each row carries along, to be answered from.
+OPENAI_SCHEMA = pa.schema(
+    {
+        "custom_id": pa.string(),
+        "url": pa.string(),
+        "model": pa.string(),
+        "input_index": pa.int32(),
+        "top_logprobs": pa.int32(),
+        "encoding_format": pa.string(),
+    }
+)
+
+_NO_BEARING = {
+    "metadata",
+    "parallel_tool_calls",
+    "prompt_cache_key",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "stream",
+    "stream_options",
+    "user",
+}
+# Not supported, except at the value that turns each one off.
+_ONLY_OFF = {
+    "best_of": 1,
+    "echo": False,
+    "functions": [],
+    "modalities": ["text"],
+    "suffix": "",
+    "tool_choice": "none",
+    "tools": [],
+}
+
+Columns = dict[str, Any]
+
+
+def is_openai_request(values: Mapping[str, Any]) -> bool:
+    if not isinstance(values.get("body"), dict) or values.keys() & {"prompt", "messages"}:
+        return False
+    return "custom_id" in values or url_task(values) is not None
+
+
+def url_task(values: Mapping[str, Any]) -> Task | None:
+    return URL_TASKS.get(str(values.get("url")))
+
+
+def identity(values: Mapping[str, Any]) -> Columns:
+    """The columns that even a refused request has."""
+    body = values.get("body")
+    given = {
+        "custom_id": values.get("custom_id"),
+        "url": values.get("url"),
+        "model": body.get("model") if isinstance(body, dict) else None,
+    }
+    named = {name: str(value) for name, value in given.items() if type(value) in (str, int)}
+    return {**named, "input_index": 0}
+
+
+def expand(
+    values: Mapping[str, Any], task: Task, job_limits_tokens: bool
+) -> list[tuple[Columns, Columns]]:
+    """For each of the request's inputs, its OPENAI_SCHEMA columns and its stage row."""
+    columns = identity(values)
+    if not columns.get("custom_id"):
+        raise RequestError("the request has no custom_id")
+    if values.get("method", "POST") != "POST":
+        raise RequestError(f"method must be 'POST', not {shown(values['method'])}")
+    url = as_text("url", values.get("url"))
+    if url not in URL_TASKS:
+        raise RequestError(unknown_name("url", url, URL_TASKS))
+    if URL_TASKS[url] != task:
+        raise RequestError(f"{url} cannot be served by a job whose task is {task}; split the file")
+    body = {
+        key: value
+        for key, value in as_dict("body", values.get("body")).items()
+        if value is not None and key not in _NO_BEARING
+    }
+    if (outside := values.get("model")) and str(outside) != columns.get("model"):
+        raise RequestError(
+            f"its line or its folder names the model {shown(outside)}, but body.model does not"
+        )
+    for key, off in _ONLY_OFF.items():
+        if body.pop(key, off) != off:
+            raise RequestError(f"body.{key} is not supported")
+    shared = {key: body.pop(key) for key in ("model", "chat_template_kwargs") if key in body}
+    if "truncate_prompt_tokens" in body:
+        cut = body.pop("truncate_prompt_tokens")
+        shared["tokenization_kwargs"] = {"truncate_prompt_tokens": cut}
+
+    if url == EMBEDDINGS:
+        prompts = _prompts("input", body)
+        columns["encoding_format"] = encoding = body.pop("encoding_format", "float")
+        if encoding not in ("float", "base64"):
+            raise RequestError(unknown_name("encoding_format", encoding, ("float", "base64")))
+        shared["pooling_params"] = body
+    else:
+        prompts = [_chat(body)] if url == CHAT else _prompts("prompt", body)
+        if url == COMPLETIONS and not job_limits_tokens:
+            body.setdefault("max_tokens", _COMPLETIONS_MAX_TOKENS)
+        if "logprobs" in body:
+            columns["top_logprobs"] = as_whole("logprobs", body["logprobs"], 0, 2**31 - 1)
+        if constraint := _constraint(body.pop("response_format", None)):
+            body["structured_outputs"] = constraint
+        # What is left has the names of SamplingParams, which refuses a key that it does not know.
+        shared["sampling_params"] = body
+    shared = typed(shared)
+    return [
+        ({**columns, "input_index": index}, shared | typed(prompt))
+        for index, prompt in enumerate(prompts)
+    ]
+
+
+def _prompts(key: str, body: Columns) -> list[Columns]:
+    """Text, token ids, or a list of either."""
+    given = body.pop(key, None)
+    if given is None or given == []:
+        raise RequestError(f"body.{key} is missing or empty")
+    is_many = isinstance(given, list) and isinstance(given[0], str | list)
+    items = as_list(f"body.{key}", given, MAX_INPUTS) if is_many else [given]
+    return [{"tokenized_prompt" if isinstance(item, list) else "prompt": item} for item in items]
+
+
+def _chat(body: Columns) -> Columns:
+    """Takes the messages out of `body`, and renames what chat alone spells differently."""
+    if "messages" not in body:
+        raise RequestError("body.messages is missing")
+    if "max_completion_tokens" in body:
+        body["max_tokens"] = body.pop("max_completion_tokens")
+    wanted, top = body.pop("logprobs", False), body.pop("top_logprobs", 0)
+    if not isinstance(wanted, bool) or (top and not wanted):
+        raise RequestError("for chat, logprobs is true or false, and top_logprobs needs it true")
+    if wanted:
+        body["logprobs"] = top
+    return {"messages": as_list("body.messages", body.pop("messages"))}
+
+
+def _constraint(response_format: Any) -> Columns | None:
+    asked = as_dict("response_format", response_format)
+    kind = asked.get("type") if asked else "text"
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return {"json_object": True}
+    if kind != "json_schema":
+        raise RequestError(
+            unknown_name("response_format type", kind, ("text", "json_object", "json_schema"))
+        )
+    schema = as_dict("json_schema", asked.get("json_schema")).get("schema")
+    if schema is None:
+        raise RequestError("response_format has no json_schema.schema")
+    return {"json": schema}

@@ -1,0 +1,86 @@
+"""How to read an input, and the limits on what it may hold."""
+
+import codecs
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+
+from raylora.errors import ConfigError, unknown_name
+from raylora.requests import PROMPT_COLUMNS
+
+MAX_ROW_CHARS = 16_000_000
+MAX_NESTING = 128
+MAX_COLUMNS = 4096
+
+FORMATS = ("parquet", "jsonl", "json", "csv", "tsv")
+PARAMS_COLUMNS = (
+    "sampling_params",
+    "pooling_params",
+    "tokenization_kwargs",
+    "chat_template_kwargs",
+)
+STAGE_COLUMNS = ("model", *PROMPT_COLUMNS, *PARAMS_COLUMNS)
+
+
+@lru_cache(maxsize=MAX_COLUMNS)
+def loosely(name: str) -> str:
+    """A column's name without the differences that people do not see: `Text 1 ` is `text_1`."""
+    visible = unicodedata.normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "")
+    return re.sub(r"[\s-]+", "_", visible.strip().casefold())
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Whatever is left as None is found from the files."""
+
+    format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoting: bool = True
+    # A stage column -> the input column that stands for it.
+    columns: Mapping[str, str] = field(default_factory=dict)
+    # A sampling or pooling parameter -> the input column that holds it.
+    param_columns: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise ConfigError(unknown_name("input format", self.format, FORMATS))
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise ConfigError(f"the delimiter must be one character, not {self.delimiter!r}")
+        for name in self.columns:
+            if name not in STAGE_COLUMNS:
+                raise ConfigError(unknown_name("stage column", name, STAGE_COLUMNS))
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)
+            except LookupError:
+                raise ConfigError(f"unknown text encoding {self.encoding!r}") from None
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """The input column that each stage column is read from."""
+        claimed = {loosely(name) for name in (*self.columns.values(), *self.param_columns.values())}
+        sources = {name: name for name in STAGE_COLUMNS if name not in claimed}
+        if self.columns.keys() & PROMPT_COLUMNS:
+            # Or a `messages` column that happens to be there would win over the named one.
+            for rival in ("prompt", "messages", "tokenized_prompt"):
+                sources.pop(rival, None)
+        return sources | dict(self.columns)
+
+    @cached_property
+    def prompt_sources(self) -> list[str]:
+        return [self.sources[name] for name in PROMPT_COLUMNS if name in self.sources]
+
+    @cached_property
+    def wanted(self) -> dict[str, str]:
+        """Every input column that bears on a request, by its loose name."""
+        names = (*self.sources.values(), *self.param_columns.values())
+        return {loosely(name): name for name in names}
+
+    def respell(self, names: Iterable[str]) -> list[str]:
+        """`names` with the wanted ones spelt as they are wanted. An exact spelling wins."""
+        given = list(names)
+        spelt = [self.wanted.get(loosely(name), name) for name in given]
+        return [old if new in given else new for old, new in zip(given, spelt, strict=True)]

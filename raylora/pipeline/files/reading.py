@@ -1,0 +1,303 @@
+"""A job's input as a stream of numbered rows with one schema.
+
+`survey` goes through the files once, to count rows, settle types and refuse what is ambiguous
+before any work starts. `Source.chunks` goes through them again, holding one chunk at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raylora.config import Task
+from raylora.errors import ConfigError, RequestError
+from raylora.pipeline.files import openai_requests as openai
+from raylora.pipeline.files.column_types import ColumnTypes, to_table
+from raylora.pipeline.files.csv_records import csv_records
+from raylora.pipeline.files.json_records import json_records
+from raylora.pipeline.files.listing import InputFile, list_files
+from raylora.pipeline.files.location import Location
+from raylora.pipeline.files.options import ReadOptions, loosely
+from raylora.pipeline.files.parquet_rows import common_schema, parquet_shape, parquet_tables
+from raylora.pipeline.files.stage_rows import PARAM_HOMES, STAGE_SCHEMA, stage_row
+from raylora.pipeline.files.text import Record, problem, scan
+
+ROW = "__row__"
+READ_ERROR = "__read_error__"
+REQUEST_SCHEMA = pa.schema([*STAGE_SCHEMA, (ROW, pa.int64()), (READ_ERROR, pa.string())])
+
+_CHUNK_ROWS = 1024
+_CHUNK_CHARS = 4 << 20
+_ROWS_TO_RECOGNISE = 100
+_TABLE_FORMATS = ("csv", "tsv")
+
+Note = Callable[[str], None]
+
+
+def _no_note(text: str) -> None:
+    """For callers with nobody to tell."""
+
+
+class Chunk(NamedTuple):
+    """The same rows twice: as the input has them, and as REQUEST_SCHEMA.
+
+    A malformed row's request has only its ROW and its READ_ERROR.
+    """
+
+    inputs: pa.Table
+    requests: pa.Table
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: tuple[InputFile, ...]
+    options: ReadOptions
+    task: Task
+    is_openai: bool
+    # Of `Chunk.inputs`, and the rows in each file. Both come from the survey.
+    schema: pa.Schema
+    counts: tuple[int, ...]
+    # Whether the job has a `max_tokens` of its own for OpenAI requests that give none.
+    job_limits_tokens: bool = False
+    # The base model as the user spelt it, where the stage knows it by its absolute path.
+    base_name: str | None = None
+
+    @property
+    def num_rows(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def names_adapters(self) -> bool:
+        return self.is_openai or self._model_column in self.schema.names
+
+    def chunks(
+        self, pending: np.ndarray | None = None, quote_strings: bool = False
+    ) -> Iterator[Chunk]:
+        """The rows whose entry in `pending` is true, or all of them. See `to_table` for quoting."""
+        pending = np.ones(self.num_rows, bool) if pending is None else pending
+        first = 0
+        for file, count in zip(self.files, self.counts, strict=True):
+            wanted = pending[first : first + count]
+            if wanted.any():
+                # The survey may have been hours ago, and row numbers must mean what they did.
+                if scan(file, file.encoding, _no_note).digest != file.digest:
+                    raise _changed(file)
+                with _reading(file):
+                    if file.format == "parquet":
+                        yield from self._parquet_chunks(file, first, wanted)
+                    else:
+                        yield from self._text_chunks(file, first, wanted, quote_strings)
+            first += count
+
+    def _parquet_chunks(self, file: InputFile, first: int, wanted: np.ndarray) -> Iterator[Chunk]:
+        used = [name for name in self.schema.names if name in self.options.wanted.values()]
+        start = 0
+        for table in parquet_tables(file, self.schema, self.options):
+            picked = np.flatnonzero(wanted[start : start + len(table)])
+            if len(picked):
+                inputs = table.take(picked)
+                rows = zip((picked + start).tolist(), inputs.select(used).to_pylist(), strict=True)
+                requests = [
+                    _numbered(self._request(file, values), first + at, file, "row", at + 1)
+                    for at, values in rows
+                ]
+                yield Chunk(inputs, pa.Table.from_pylist(requests, REQUEST_SCHEMA))
+            start += len(table)
+
+    def _text_chunks(
+        self, file: InputFile, first: int, wanted: np.ndarray, quote_strings: bool
+    ) -> Iterator[Chunk]:
+        inputs: list[dict[str, Any]] = []
+        requests: list[dict[str, Any]] = []
+        at, size = -1, 0
+        for record in _records(file, self.options, _no_note):
+            for values, request in self._rows(file, record):
+                at += 1
+                if at == len(wanted):
+                    raise _changed(file)
+                if wanted[at]:
+                    inputs.append(values)
+                    requests.append(_numbered(request, first + at, file, "line", record.line))
+            size += record.size
+            is_full = len(inputs) >= _CHUNK_ROWS or size >= _CHUNK_CHARS
+            if inputs and (is_full or at + 1 == len(wanted)):
+                yield Chunk(
+                    to_table(inputs, self.schema, quote_strings),
+                    pa.Table.from_pylist(requests, REQUEST_SCHEMA),
+                )
+                inputs, requests = [], []
+            size = size if inputs else 0
+        if at + 1 != len(wanted):
+            raise _changed(file)
+
+    def _rows(self, file: InputFile, record: Record) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        if self.is_openai:
+            return _openai_rows(record, self.task, self.job_limits_tokens)
+        if record.error:
+            return [({}, {READ_ERROR: record.error})]
+        return [(record.values, self._request(file, record.values))]
+
+    def _request(self, file: InputFile, values: dict[str, Any]) -> dict[str, Any]:
+        try:
+            request = stage_row(values, self.options, cells=file.format in _TABLE_FORMATS)
+        except RequestError as error:
+            return {READ_ERROR: str(error)}
+        if file.partition and (name := _partition(file, self.options).get(self._model_column)):
+            if request.get("model") not in (None, "", name):
+                return {READ_ERROR: f"its folder names {name!r}, but it names {request['model']!r}"}
+            request["model"] = name
+        return request
+
+    @property
+    def _model_column(self) -> str:
+        return self.options.sources.get("model", "")
+
+
+def survey(
+    input: str, options: ReadOptions | None = None, task: Task | None = None, note: Note = _no_note
+) -> Source:
+    """With no `task`, an OpenAI batch has that of its first request, and any other generates."""
+    options = options or ReadOptions()
+    root = Location.parse(input)
+    listed = list_files(root, options.format, note)
+    with ThreadPoolExecutor(8) as pool:
+        files = tuple(pool.map(partial(_scan, encoding=options.encoding, note=note), listed))
+    source = Source(str(root), files, options, task or "generate", False, pa.schema([]), ())
+    if files[0].format == "parquet":
+        schemas, counts = zip(*(parquet_shape(file, options) for file in files), strict=True)
+        source = replace(source, schema=common_schema(files, schemas), counts=counts)
+        _check_columns(source, [schema.names for schema in schemas], note)
+        return source
+    sample = islice(
+        (record.values for file in files for record in _records(file, options, _no_note)),
+        _ROWS_TO_RECOGNISE,
+    )
+    if requests := [] if options.columns else list(filter(openai.is_openai_request, sample)):
+        task = task or next(filter(None, map(openai.url_task, requests)), None)
+        return _survey_openai(replace(source, task=task or source.task), note)
+    types = ColumnTypes()
+    names, counts = zip(*(_survey_text(file, options, types, note) for file in files), strict=True)
+    source = replace(source, schema=types.schema(), counts=counts)
+    _check_columns(source, names, note)
+    return source
+
+
+def _scan(file: InputFile, encoding: str | None, note: Note) -> InputFile:
+    with _reading(file):
+        return scan(file, encoding, note)
+
+
+def _survey_openai(source: Source, note: Note) -> Source:
+    def count(file: InputFile) -> int:
+        records = _records(file, source.options, note)
+        return sum(len(_openai_rows(record, source.task)) for record in records)
+
+    counts = tuple(map(count, source.files))
+    return replace(source, is_openai=True, schema=openai.OPENAI_SCHEMA, counts=counts)
+
+
+def _survey_text(
+    file: InputFile, options: ReadOptions, types: ColumnTypes, note: Note
+) -> tuple[list[str], int]:
+    """The file's column names and its number of rows."""
+    names: dict[str, Any] = {}
+    count, first_failed = 0, None
+    for record in _records(file, options, note):
+        count += 1
+        types.add(record.values)
+        names.update(record.values)
+        if record.error and first_failed is None:
+            first_failed = record
+    if first_failed and not names:
+        cause = f"{first_failed.error}. No row of this file can be read"
+        raise problem(file, first_failed.line, cause)
+    return list(names), count
+
+
+def _check_columns(source: Source, names: Sequence[list[str]], note: Note) -> None:
+    """`names` are each file's own columns."""
+    options = source.options
+    required = [*options.columns.values(), *options.param_columns.values()]
+    # Or this file's rows would quietly get the base model. Single JSON rows may leave the key out.
+    if source.names_adapters:
+        required.append(options.sources["model"])
+    for file, count, columns in zip(source.files, source.counts, names, strict=True):
+        has = f"its columns are {', '.join(map(repr, columns[:50])) or 'none'}"
+        if count and not set(columns) & set(options.prompt_sources):
+            raise ConfigError(
+                f"{file.location} has no column named {' or '.join(options.prompt_sources)}; "
+                f"{has}. Name the one to use with --prompt-column"
+            )
+        for name in required:
+            if count and name not in columns:
+                raise ConfigError(f"{file.location} has no column named {name!r}; {has}")
+    for name in source.schema.names:
+        if (param := loosely(name)) in PARAM_HOMES and name not in options.wanted.values():
+            note(f"the column {name!r} is only passed through; --param-column {param} applies it")
+
+
+def _partition(file: InputFile, options: ReadOptions) -> dict[str, str | None]:
+    """The columns that the file's `name=value` folders give it."""
+    return dict(zip(options.respell(file.partition), file.partition.values(), strict=True))
+
+
+def _records(file: InputFile, options: ReadOptions, note: Note) -> Iterator[Record]:
+    """The file's rows, with the wanted columns spelt as they are wanted."""
+    partition = _partition(file, options)
+    is_table = file.format in _TABLE_FORMATS
+    keys: list[str] = []
+    spelt: list[str] = []
+    with _reading(file):
+        for record in csv_records(file, options, note) if is_table else json_records(file):
+            if keys != (given := list(record.values)):
+                keys, spelt = given, options.respell(given)
+            if keys != spelt:
+                record.values = dict(zip(spelt, record.values.values(), strict=True))
+                if len(record.values) < len(keys):
+                    twice = max(spelt, key=spelt.count)
+                    record = Record(record.line, {}, f"two keys both read as {twice!r}")
+            if partition and not record.error:
+                record.values = partition | record.values
+            yield record
+
+
+def _openai_rows(
+    record: Record, task: Task, job_limits_tokens: bool = False
+) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    error = record.error
+    if error is None:
+        try:
+            return openai.expand(record.values, task, job_limits_tokens)
+        except RequestError as refusal:
+            error = str(refusal)
+    return [(openai.identity(record.values), {READ_ERROR: error})]
+
+
+def _numbered(
+    request: dict[str, Any], row: int, file: InputFile, unit: str, position: int
+) -> dict[str, Any]:
+    if READ_ERROR in request:
+        request[READ_ERROR] = f"{file.name}, {unit} {position}: {request[READ_ERROR]}"
+    request[ROW] = row
+    return request
+
+
+def _changed(file: InputFile) -> ConfigError:
+    return ConfigError(f"{file.location} changed while the job was running")
+
+
+@contextmanager
+def _reading(file: InputFile) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise ConfigError(f"cannot read {file.location}: {error}") from None

@@ -1,0 +1,176 @@
+"""`infer`: the `map_batches` call, with everything around the stage chosen for the cluster."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import ray
+from ray.data import ActorPoolStrategy, Dataset
+
+from raylora.errors import ConfigError, RayLoRAError
+from raylora.pipeline.actor import LoRAEngineActor
+from raylora.pipeline.grouping import group_block
+from raylora.pipeline.placement import Placement, plan_placement
+from raylora.stage.rows import RowReader
+from raylora.stage.settings import StageSettings, check_argument_names
+
+# Rows per batch, by (generating, on a GPU). A batch is also what a dead actor has to redo.
+_BATCH_SIZES = {(True, False): 64, (True, True): 256, (False, False): 256, (False, True): 1024}
+# A batch holds its place until its slowest row ends, so the engine needs several steps' worth
+# of rows to stay full, and it groups by adapter better the more it sees.
+_BATCHES_IN_FLIGHT = 8
+_ROWS_PER_RUNNING_REQUEST = 4
+_MAX_CONCURRENT_BATCHES = 128
+
+
+@dataclass(frozen=True)
+class PipelineSettings:
+    """The arguments of `infer` that are not the stage's. None leaves the choice to `infer`."""
+
+    concurrency: int | tuple[int, int] | None = None
+    batch_size: int | None = None
+    group_by_adapter: bool | None = None
+    max_concurrent_batches: int | None = None
+    max_tasks_in_flight_per_actor: int | None = None
+    max_batch_retries: int = 3
+    num_cpus: float | None = None
+    num_gpus: float | None = None
+    accelerator_type: str | None = None
+    resources: Mapping[str, float] | None = None
+    runtime_env: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "max_concurrent_batches", "max_tasks_in_flight_per_actor"):
+            if (value := getattr(self, name)) is not None:
+                _check_count(name, value, 1)
+        _check_count("max_batch_retries", self.max_batch_retries, 0)
+        if self.actors is not None:
+            for count in self.actors:
+                _check_count("concurrency", count, 1)
+            if len(self.actors) != 2 or self.actors[0] > self.actors[1]:
+                raise ConfigError(f"concurrency must be n or (min, max), not {self.concurrency!r}")
+        if not isinstance(self.group_by_adapter, bool | None):
+            raise ConfigError(
+                f"group_by_adapter must be True, False or None, not {self.group_by_adapter!r}"
+            )
+        for name in ("num_cpus", "num_gpus"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+                raise ConfigError(f"{name} must be a number, 0 or more, not {value!r}")
+        if (self.num_gpus or 0) > 1:
+            raise ConfigError(
+                f"num_gpus={self.num_gpus} cannot be honoured: an engine runs on one GPU; "
+                "use concurrency for more engines"
+            )
+
+    @property
+    def actors(self) -> Any:
+        """(min, max), or None."""
+        count = self.concurrency
+        return count if isinstance(count, tuple | list | None) else (count, count)
+
+
+def infer(
+    ds: Dataset,
+    model: str | os.PathLike[str],
+    *,
+    concurrency: int | tuple[int, int] | None = None,
+    batch_size: int | None = None,
+    group_by_adapter: bool | None = None,
+    **arguments: Any,
+) -> Dataset:
+    """Adds each row's result, computed with the adapter that its `model` column names.
+
+    `arguments` are the stage's, and the other fields of `PipelineSettings`; docs/stage.md lists
+    both. All are checked here, before any actor starts. Rows may come out in another order.
+    """
+    names = tuple(field.name for field in fields(PipelineSettings))
+    own = {name: arguments.pop(name) for name in names if name in arguments}
+    check_argument_names(arguments, names)
+    pipeline = PipelineSettings(concurrency, batch_size, group_by_adapter, **own)
+    return add_stage(ds, LoRAEngineActor, StageSettings(model, **arguments), pipeline)
+
+
+def add_stage(
+    ds: Dataset, actor: type[LoRAEngineActor], stage: StageSettings, pipeline: PipelineSettings
+) -> Dataset:
+    if not isinstance(ds, Dataset):
+        raise ConfigError(
+            f"infer takes a ray.data.Dataset, not {type(ds).__name__}; ray.data.from_items, "
+            "from_pandas and read_parquet make one"
+        )
+    _check_columns(ds, stage)
+    engine = stage.engine_config()
+    placement = _place(engine.device, pipeline)
+
+    usual = _BATCH_SIZES[stage.task_type == "generate", bool(placement.reserved_gpus)]
+    batch_size = pipeline.batch_size or usual
+    rows = max(usual * _BATCHES_IN_FLIGHT, (engine.max_num_seqs or 0) * _ROWS_PER_RUNNING_REQUEST)
+    calls = pipeline.max_concurrent_batches or min(
+        max(2, math.ceil(rows / batch_size)), _MAX_CONCURRENT_BATCHES
+    )
+    # With several actors, any block of more than one batch is shared out among them.
+    seen_whole = batch_size * (calls if placement.max_actors == 1 else 1)
+    ds = _grouped(ds, pipeline.group_by_adapter, seen_whole)
+
+    avoid = ",".join(placement.nodes_to_avoid)
+    # One block is one call, and only separate calls overlap or go to separate actors.
+    return ds.repartition(target_num_rows_per_block=batch_size).map_batches(
+        actor,
+        fn_constructor_args=(vars(stage), placement, pipeline.max_batch_retries),
+        batch_size=batch_size,
+        batch_format="pyarrow",
+        compute=ActorPoolStrategy(
+            min_size=placement.min_actors,
+            max_size=placement.max_actors,
+            max_concurrent_calls_per_actor=calls,
+            # Ray's default, twice `calls`, lets the first actor to start take a small job whole.
+            max_tasks_in_flight_per_actor=pipeline.max_tasks_in_flight_per_actor or calls + 2,
+        ),
+        num_cpus=placement.reserved_cpus,
+        num_gpus=placement.reserved_gpus,
+        memory=placement.reserved_memory,
+        accelerator_type=pipeline.accelerator_type,
+        resources=pipeline.resources and dict(pipeline.resources),
+        runtime_env=pipeline.runtime_env and dict(pipeline.runtime_env),
+        label_selector={"ray.io/node-id": f"!in({avoid})"} if avoid else None,
+    )
+
+
+def _check_count(name: str, value: Any, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise ConfigError(f"{name} must be a whole number, at least {least}, not {value!r}")
+
+
+def _check_columns(ds: Dataset, stage: StageSettings) -> None:
+    """Only where the schema is known already: fetching it would run the job's first part."""
+    schema = ds.schema(fetch_if_missing=False)
+    if schema is not None and schema.names:
+        try:
+            RowReader(stage).check_columns(schema.names)
+        except RayLoRAError as error:
+            raise ConfigError(str(error)) from None
+
+
+def _place(device: str, pipeline: PipelineSettings) -> Placement:
+    if not ray.is_initialized():
+        ray.init()
+    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    num_gpus = pipeline.num_gpus
+    if pipeline.accelerator_type is not None:
+        num_gpus = 1 if num_gpus is None else num_gpus
+        kind = f"accelerator_type:{pipeline.accelerator_type}"
+        nodes = {name: node if kind in node else {**node, "GPU": 0} for name, node in nodes.items()}
+    return plan_placement(nodes, device, pipeline.actors, pipeline.num_cpus, num_gpus)
+
+
+def _grouped(ds: Dataset, group_by_adapter: bool | None, seen_whole: int) -> Dataset:
+    if group_by_adapter:
+        return ds.sort("model")
+    if group_by_adapter is False or ds.context.execution_options.preserve_order:
+        return ds
+    return ds.map_batches(
+        group_block, fn_args=(seen_whole,), batch_size=None, batch_format="pyarrow"
+    )

@@ -1,0 +1,197 @@
+"""A job from files to files, which the same command finishes however often it is stopped."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, BinaryIO, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from raylora.config import Task
+from raylora.errors import ConfigError, RayLoRAError
+from raylora.pipeline.files.location import Location, absolute, public_name
+from raylora.pipeline.files.openai_answers import answers
+from raylora.pipeline.files.options import ReadOptions
+from raylora.pipeline.files.reading import Note, Source, survey
+from raylora.pipeline.files.stage_rows import PARAM_HOMES
+from raylora.pipeline.files.writing import plain_rows, write_jsonl, write_parquet
+from raylora.pipeline.job_rows import JobRows
+from raylora.pipeline.resume.committer import Committer
+from raylora.pipeline.resume.identity import changed_adapters, identify
+from raylora.pipeline.resume.output import OpenOutput, Output, Writer
+from raylora.pipeline.resume.parts import Progress
+from raylora.pipeline.resume.summary import Summary, has_failed
+from raylora.stage.settings import StageSettings
+
+
+@dataclass(frozen=True)
+class Job:
+    input: str
+    output: str
+    model: str
+    # None: an OpenAI batch has its own, and any other input generates.
+    task: Task | None = None
+    read_options: ReadOptions = field(default_factory=ReadOptions)
+    stage_arguments: Mapping[str, Any] = field(default_factory=dict)
+    # The rest of `infer`'s arguments. They have no bearing on results.
+    tuning: Mapping[str, Any] = field(default_factory=dict)
+    retry_failed: bool = False
+    redo_changed_adapters: bool = False
+    commit_seconds: float = 60.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    whole_job: Summary
+    this_run: Summary
+    # From asking for the engines to the last commit.
+    seconds: float
+    summary_file: str
+
+
+class Watcher(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def phase(self, text: str) -> None: ...
+
+    def progress(self, done: int, failed: int, total: int) -> None: ...
+
+
+def run_job(
+    job: Job, connect: Callable[[], AbstractContextManager[Any]], watcher: Watcher
+) -> Outcome:
+    """`connect` gives a Ray, and is called only if there are rows to compute."""
+    output = Output(job.output)
+    _check_apart(Location.parse(job.input), output.location)
+    if job.task:
+        # A survey can take minutes, and a typo should not wait for it.
+        StageSettings(job.model, job.task, **job.stage_arguments)
+    watcher.phase("reading the input")
+    source, arguments = _plan(job, survey(job.input, job.read_options, job.task, watcher.note))
+    settings = StageSettings(absolute(job.model), **arguments)
+    _check_fit(source, settings)
+    rows = JobRows(source)
+    for name, new_name in rows.renamed.items():
+        watcher.note(f"the input's column {name!r} has a result's name, so it is {new_name!r}")
+    if not source.num_rows:
+        watcher.note(f"{source.name} holds no rows")
+    watcher.phase("checking for earlier results")
+    identity = identify(source, settings)
+    with _resumable(output), output.open(identity) as opened:
+        pending, summary = _resume(job, source, settings, output, opened, watcher.note)
+        this_run, seconds = Summary(), 0.0
+        if pending.any():
+            # Importing Ray takes seconds, and a refusal or a finished job has no need of it.
+            from raylora.pipeline.job_dataset import results
+
+            if summary.rows:
+                watcher.note(f"resuming: {summary.rows:,} of {source.num_rows:,} rows are done")
+            watcher.phase("starting")
+            everything = {"model": settings.model, **arguments, **job.tuning}
+            with connect():
+                started = time.monotonic()
+                tables = results(source, pending, output.file_kind == "jsonl", everything)
+                with closing(tables), Committer(opened.parts.commit, job.commit_seconds) as commits:
+                    for table in tables:
+                        commits.add(table)
+                        this_run.add(table)
+                        failed = summary.failed_rows + this_run.failed_rows
+                        watcher.progress(summary.rows + this_run.rows, failed, source.num_rows)
+                seconds = time.monotonic() - started
+            pending, summary = opened.parts.progress(source.num_rows)
+            if pending.any():
+                raise RayLoRAError(f"{pending.sum():,} rows have no result; rerun the command")
+        watcher.phase("writing the output")
+        opened.finish(summary, rows.schema, _writer(output, source, rows.schema, job.model))
+    return Outcome(summary, this_run, seconds, str(output.state / "summary.json"))
+
+
+def _plan(job: Job, source: Source) -> tuple[Source, dict[str, Any]]:
+    """The source and the stage's arguments, now that the input's kind is known."""
+    arguments = {**job.stage_arguments, "task_type": source.task, "should_continue_on_error": True}
+    if source.is_openai and source.task == "generate":
+        defaults = arguments.get("sampling_params") or {}
+        source = replace(source, job_limits_tokens="max_tokens" in defaults)
+        # In that format, a chat request that sets no limit has none.
+        arguments["sampling_params"] = {"max_tokens": None, **defaults}
+    return replace(source, base_name=job.model), arguments
+
+
+def _check_apart(input: Location, output: Location) -> None:
+    if input.filesystem.type_name == output.filesystem.type_name:
+        resolve = os.path.realpath if input.is_local else str
+        if f"{resolve(output.path)}/".startswith(f"{resolve(input.path)}/"):
+            raise ConfigError(f"the output {output} is inside the input, which a rerun would read")
+
+
+def _check_fit(source: Source, settings: StageSettings) -> None:
+    needs_names = settings.adapter_names().configured or settings.require_adapter
+    if needs_names and source.num_rows and not source.names_adapters:
+        raise ConfigError(
+            f"{source.name} has no 'model' column to say which adapter each row needs; its columns "
+            f"are {', '.join(map(repr, source.schema.names[:50]))}. Name one with --model-column"
+        )
+    for param in source.options.param_columns:
+        if PARAM_HOMES[param] != settings.params_column:
+            raise ConfigError(f"{param} has no meaning for the task {source.task}")
+
+
+def _resume(
+    job: Job,
+    source: Source,
+    settings: StageSettings,
+    output: Output,
+    opened: OpenOutput,
+    note: Note,
+) -> Progress:
+    """What is done, once the results that are to be computed again have been discarded."""
+    if opened.published:
+        progress = Progress(np.zeros(source.num_rows, bool), opened.published)
+    else:
+        progress = opened.parts.progress(source.num_rows)
+    changed = changed_adapters(progress.summary, settings)
+    if changed and not job.redo_changed_adapters:
+        remedy = "Put it back, pass --redo-changed-adapters"
+        raise output.refusal([change.description for change in changed.values()], remedy)
+    # Rows that cannot be computed again are kept: the store may only be down.
+    for label, change in list(changed.items()):
+        if not change.readable:
+            note(f"{change.description}; its finished rows are kept")
+            del changed[label]
+    if not changed and not (job.retry_failed and progress.summary.failed_rows):
+        return progress
+
+    def unwanted(table: pa.Table) -> pa.Array:
+        labels = zip(table["lora_name"].to_pylist(), table["lora_digest"].to_pylist(), strict=True)
+        stale = np.array([label in changed for label in labels], bool)
+        return pa.array(stale | (has_failed(table).to_numpy() & job.retry_failed))
+
+    opened.reopen()
+    opened.parts.discard(unwanted)
+    return opened.parts.progress(source.num_rows)
+
+
+def _writer(output: Output, source: Source, schema: pa.Schema, model: str) -> Writer:
+    def write(tables: Iterable[pa.Table], file: BinaryIO) -> None:
+        if output.file_kind == "parquet":
+            write_parquet(tables, schema, file)
+        elif source.is_openai:
+            write_jsonl(answers(plain_rows(tables), public_name(model)), file)
+        else:
+            write_jsonl(plain_rows(tables), file)
+
+    return write
+
+
+@contextmanager
+def _resumable(output: Output) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RayLoRAError(
+            f"cannot write {output.location}: {error}. What was committed is safe; mend the "
+            "cause and run the same command to carry on"
+        ) from None

@@ -1,0 +1,50 @@
+"""The columns of a file job's rows, on the way to the stage and on the way back.
+
+The input's own columns travel under a prefix, so they come out as they went in, whatever they are
+called and whichever of them the request was built from.
+"""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raylora.pipeline.files.reading import READ_ERROR, ROW, Chunk, Source
+from raylora.stage.schema import ERROR_COLUMN, output_schema
+
+_PREFIX = "input:"
+# The summary reads these by name, whatever the task.
+_ALWAYS_RESERVED = {ROW, "outputs", "num_generated_tokens"}
+
+
+class JobRows:
+    def __init__(self, source: Source) -> None:
+        self._inputs, self._base_name = source.schema.names, source.base_name
+        self._results = output_schema(source.task)
+        reserved = _ALWAYS_RESERVED | set(self._results.names)
+        # An input column that has a result's name, such as a gold `label`, is kept beside it.
+        self.renamed: dict[str, str] = {}
+        for name in filter(reserved.__contains__, self._inputs):
+            self.renamed[name] = f"input_{name}"
+            while self.renamed[name] in (*self._inputs, *list(self.renamed.values())[:-1]):
+                self.renamed[name] += "_"
+        inputs = (
+            field.with_name(self.renamed.get(field.name, field.name)) for field in source.schema
+        )
+        self.schema = pa.schema([*inputs, *self._results, (ROW, pa.int64())])
+
+    def for_stage(self, chunk: Chunk) -> pa.Table:
+        columns = dict(zip(chunk.requests.column_names, chunk.requests.columns, strict=True))
+        if self._base_name:
+            is_base = pc.equal(columns["model"], self._base_name)
+            columns["model"] = pc.if_else(is_base, None, columns["model"])
+        return pa.table({_PREFIX + name: chunk.inputs[name] for name in self._inputs} | columns)
+
+    def from_stage(self, table: pa.Table) -> pa.Table:
+        """A malformed row reaches the stage with no prompt and fails. This says why it had none."""
+        malformed = pc.binary_join_element_wise("RequestError", table[READ_ERROR], ": ")
+        errors = pc.coalesce(malformed, table[ERROR_COLUMN])
+        columns = [
+            *(table[_PREFIX + name] for name in self._inputs),
+            *(errors if name == ERROR_COLUMN else table[name] for name in self._results.names),
+            table[ROW],
+        ]
+        return pa.Table.from_arrays(columns, schema=self.schema)

@@ -1,0 +1,68 @@
+"""raylora as an engine of `ray.data.llm`. Importing this module registers it."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ray.data import Dataset
+from ray.data.llm import Processor, vLLMEngineProcessorConfig
+
+from raylora.pipeline import ray_internals
+from raylora.pipeline.infer import add_stage
+from raylora.pipeline.plugin_rows import (
+    LoRAEngineProcessorActor,
+    PlainPromptActor,
+    RowFunction,
+    with_postprocess,
+    with_preprocess,
+)
+from raylora.pipeline.plugin_settings import read_config, stage_options
+from raylora.stage.batch import INPUT_COLUMNS
+
+
+class LoRAEngineProcessorConfig(vLLMEngineProcessorConfig):
+    """Takes `vLLMEngineProcessorConfig`'s fields, and three of `raylora.infer`'s arguments.
+
+    `build_processor` refuses, by name, any setting that raylora cannot honour.
+    """
+
+    lora_modules: dict[Any, Any] | None = None
+    require_adapter: bool = False
+    group_by_adapter: bool | None = None
+
+
+class LoRAEngineProcessor(Processor):
+    def __init__(
+        self,
+        config: LoRAEngineProcessorConfig,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        preprocess: RowFunction | None = None,
+        postprocess: RowFunction | None = None,
+        preprocess_map_kwargs: dict[str, Any] | None = None,
+        postprocess_map_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        self._stage, self._pipeline = read_config(config, chat_template_kwargs)
+        chat = stage_options(config, "chat_template_stage") is not None
+        self._actor = LoRAEngineProcessorActor if chat else PlainPromptActor
+        super().__init__(config, [], None, None, preprocess_map_kwargs, postprocess_map_kwargs)
+        # Ray's own wrappers nest each row in one column. Here columns stay columns.
+        self.preprocess = preprocess and with_preprocess(preprocess)
+        self.postprocess = postprocess and with_postprocess(
+            postprocess, self._stage.task_type == "generate", config.should_continue_on_error
+        )
+
+    def __call__(self, dataset: Dataset) -> Dataset:
+        if self.preprocess is not None:
+            dataset = dataset.map(self.preprocess, **self.preprocess_map_kwargs)
+        dataset = add_stage(dataset, self._actor, self._stage, self._pipeline)
+        if self.postprocess is not None:
+            dataset = dataset.map(self.postprocess, **self.postprocess_map_kwargs)
+        return dataset
+
+    def log_input_column_names(self) -> None:
+        logging.getLogger("ray.data").info(
+            "raylora reads these input columns: %s", ", ".join(INPUT_COLUMNS)
+        )
+
+
+ray_internals.register_processor(LoRAEngineProcessorConfig, LoRAEngineProcessor)

@@ -1,0 +1,126 @@
+"""Rows as a job written for `ray.data.llm` expects them. Workers need no part of that package."""
+
+import itertools
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raylora.pipeline.actor import LoRAEngineActor
+from raylora.stage.batch import Batch
+from raylora.stage.results import column, vector
+from raylora.stage.rows import RowRequest
+from raylora.stage.schema import ERROR_COLUMN, TOKEN_IDS, VECTOR
+from raylora.stage.stage import Row
+
+RowFunction = Callable[[dict[str, Any]], dict[str, Any]]
+
+# Ray's stage writes no such column, so to `postprocess` one of these in the input is the user's.
+_NOT_RAYS = ("finish_reason", "outputs", "probs", "label", "score")
+_request_ids = itertools.count()
+
+
+class LoRAEngineProcessorActor(LoRAEngineActor):
+    """Adds the columns of Ray's vLLM stage to raylora's own."""
+
+    def _new_rows(self, batch: Batch) -> list[Row]:
+        # A row that failed in an earlier processor keeps that error and is not computed.
+        return [Row(error=error or "") for error in batch.cells(ERROR_COLUMN)]
+
+    def _requests(self, batch: Batch) -> Callable[[int], RowRequest]:
+        read = super()._requests(batch)
+        return lambda index: _continuing_open_turn(read(index))
+
+    def _results(self, batch: Batch, rows: list[Row]) -> pa.Table:
+        results = super()._results(batch, rows)
+        results = results.drop_columns(
+            [name for name in _NOT_RAYS if name in batch.names and name in results.column_names]
+        )
+        outputs = [row.output for row in rows]
+        done = [None if row.output is None else row for row in rows]
+        added = {
+            "prompt": pa.array(map(_prompt_text, outputs, batch.cells("prompt")), pa.string()),
+            "prompt_token_ids": column(outputs, lambda output: output.prompt_token_ids, TOKEN_IDS),
+            "metrics": pa.nulls(len(rows), pa.map_(pa.string(), pa.float64())),
+            "params": column(done, lambda row: str(row.request.params), pa.string()),
+            "request_id": column(done, lambda row: next(_request_ids), pa.int64()),
+            "batch_uuid": pa.array([uuid.uuid4().hex] * len(rows), pa.string()),
+            "time_taken_llm": column(done, lambda row: row.seconds, pa.float64()),
+        }
+        if self._settings.task_type in ("classify", "score"):
+            added["embeddings"] = column(outputs, vector, VECTOR)
+        for name, values in added.items():
+            results = results.append_column(name, values)
+        return results
+
+    def _replaced(self, batch: Batch, results: pa.Table) -> set[str]:
+        # Ray's stage overwrites input columns that have its results' names.
+        rays = set(results.column_names) - {"lora_name", "lora_digest"}
+        return rays | super()._replaced(batch, results)
+
+
+class PlainPromptActor(LoRAEngineProcessorActor):
+    """For `chat_template_stage=False`, where a `messages` column is only passed through."""
+
+    def _requests(self, batch: Batch) -> Callable[[int], RowRequest]:
+        return self._reader.over(batch, ignore=("messages",))
+
+
+def _continuing_open_turn(request: RowRequest) -> RowRequest:
+    """As in Ray's stage, a chat that ends on the assistant's turn goes on with that turn."""
+    prompt = request.prompt
+    turns = prompt.get("messages") if isinstance(prompt, dict) else None
+    last = turns[-1] if isinstance(turns, list) and turns else None
+    if not (
+        isinstance(prompt, dict) and isinstance(last, dict) and last.get("role") == "assistant"
+    ):
+        return request
+    options = {"continue_final_message": True, **(prompt["chat_template_kwargs"] or {})}
+    return request._replace(prompt={**prompt, "chat_template_kwargs": options})
+
+
+def _prompt_text(output: Any, given: Any) -> str | None:
+    """The templated text where the engine reports it, and otherwise the row's own."""
+    text = getattr(output, "prompt", None) or given
+    return None if text is None else str(text).encode(errors="backslashreplace").decode()
+
+
+def with_preprocess(preprocess: RowFunction) -> RowFunction:
+    def _preprocess(row: dict[str, Any]) -> dict[str, Any]:
+        row.update(preprocess(row))
+        return row
+
+    return _preprocess
+
+
+def with_postprocess(
+    postprocess: RowFunction, generating: bool, keep_error_column: bool
+) -> RowFunction:
+    def _postprocess(row: dict[str, Any]) -> dict[str, Any]:
+        if row[ERROR_COLUMN]:
+            return row
+        result = postprocess(_in_rays_shapes(row, generating))
+        return {**result, ERROR_COLUMN: ""} if keep_error_column else result
+
+    return _postprocess
+
+
+def _in_rays_shapes(row: dict[str, Any], generating: bool) -> dict[str, Any]:
+    if generating:
+        row = {"embeddings": None, **row}
+        for name in ("logprobs", "prompt_logprobs"):
+            if row[name] is not None:
+                row[name] = [None if at is None else _by_token_id(at) for at in row[name]]
+        return row
+    blank = {"generated_text": "", "generated_tokens": [], "num_generated_tokens": 0}
+    vector = np.asarray(row["embeddings"], dtype=np.float32)
+    return {**blank, "logprobs": None, "prompt_logprobs": None, **row, "embeddings": vector}
+
+
+def _by_token_id(candidates: Any) -> dict[int, dict[str, Any]]:
+    return {
+        candidate["token_id"]: {key: candidate[key] for key in ("logprob", "rank", "decoded_token")}
+        for candidate in candidates
+    }

@@ -1,0 +1,1 @@
+"""What lets a job be run again: its identity, its committed parts and its lock."""

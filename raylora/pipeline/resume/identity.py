@@ -1,0 +1,181 @@
+"""What makes a job this job: its input, its model, and the settings that bear on results.
+
+The input, the model and the adapters are known by their content, so a new machine with fresh
+copies can take a job over.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from raylora.adapters.sources import AdapterSources
+from raylora.adapters.sources.location import is_uri
+from raylora.errors import AdapterError, ConfigError
+from raylora.pipeline.files.location import Location, public_name
+from raylora.pipeline.files.reading import Source
+from raylora.pipeline.resume.summary import Summary
+from raylora.stage.settings import StageSettings
+from raylora.values import shown
+
+Identity = dict[str, Any]
+
+# The other engine settings change speed and memory only, so a rerun is free to change them.
+_ENGINE_SETTINGS = ("dtype", "max_model_len", "seed", "revision", "tokenizer", "trust_remote_code")
+_OPTIONS = ("sampling_params", "pooling_params", "tokenization_kwargs", "chat_template_kwargs")
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
+_WHOLE_FILE_BYTES = 64 << 20
+_SAMPLES, _SAMPLE_BYTES = 256, 16 << 10
+_NAMED_FILES = 3
+
+
+class Change(NamedTuple):
+    description: str
+    readable: bool
+
+
+def identify(source: Source, settings: StageSettings) -> Identity:
+    engine = settings.engine_config()
+    root = settings.dynamic_lora_loading_path
+    values = {
+        "task": settings.task_type,
+        "adapters": root and public_name(os.fspath(root)),
+        "require_adapter": settings.require_adapter,
+        **{f"input.{name}": value for name, value in asdict(source.options).items()},
+        **{name: getattr(engine, name) for name in _ENGINE_SETTINGS},
+        **{
+            f"{group}.{name}": value
+            for group in _OPTIONS
+            for name, value in settings.defaults(group).items()
+        },
+    }
+    files = [
+        {"name": file.name, "sha256": file.digest, "partition": file.partition, "rows": rows}
+        for file, rows in zip(source.files, source.counts, strict=True)
+    ]
+    modules = settings.lora_modules or {}
+    identity = {
+        "input": {"name": source.name, "files": files},
+        "model": {
+            "name": public_name(engine.model),
+            "content": _model_content(engine.model, engine.revision),
+        },
+        "settings": values,
+        "lora_modules": {name: public_name(os.fspath(at)) for name, at in modules.items()},
+    }
+    # As it will be once it has been saved and read again.
+    return json.loads(json.dumps(identity))
+
+
+def differences(was: Identity, now: Identity) -> list[str]:
+    found = _input_differences(was["input"], now["input"])
+    if was["model"]["content"] != now["model"]["content"]:
+        old, new = was["model"]["name"], now["model"]["name"]
+        found.append(
+            f"the model {new} has changed" if old == new else f"the model was {old} and is {new}"
+        )
+    for name in sorted(was["settings"].keys() | now["settings"].keys()):
+        old, new = was["settings"].get(name), now["settings"].get(name)
+        if old != new:
+            found.append(f"{name} was {_setting(old)} and is {_setting(new)}")
+    # A new name is allowed: it is how rows that failed for want of it get retried.
+    for name, old in was["lora_modules"].items():
+        if old != (new := now["lora_modules"].get(name)):
+            found.append(f"the adapter {name!r} was {_setting(old)} and is {_setting(new)}")
+    return found
+
+
+def changed_adapters(summary: Summary, settings: StageSettings) -> dict[tuple[str, str], Change]:
+    """The (name, digest) pairs on committed rows that no longer hold, and what became of each."""
+    used = sorted((name, digest) for name, digest in summary.adapters if name and digest)
+    if not used:
+        return {}
+    names, engine = settings.adapter_names(), settings.engine_config()
+    sources = AdapterSources(engine.lora_cache_dir, engine.lora_disk_bytes)
+
+    def change(label: tuple[str, str]) -> Change | None:
+        name, digest = label
+        try:
+            request = names.resolve(name)
+            now = sources.digest(request.lora_path) if request else "the base model"
+        except AdapterError as error:
+            return Change(f"the adapter {name!r} can no longer be read ({error})", readable=False)
+        if now == digest:
+            return None
+        digests = f"its digest was {digest[:12]} and is {now[:12]}"
+        return Change(f"the adapter {name!r} has changed ({digests})", readable=True)
+
+    with ThreadPoolExecutor(4) as pool:
+        changes = zip(used, pool.map(change, used), strict=True)
+        return {label: what for label, what in changes if what}
+
+
+def _setting(value: Any) -> str:
+    return "not set" if value is None else repr(value) if isinstance(value, str) else shown(value)
+
+
+def _input_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    def content(file: Mapping[str, Any] | None) -> Any:
+        return file and (file["sha256"], file["partition"], file["rows"])
+
+    if list(map(content, was["files"])) == list(map(content, now["files"])):
+        return []
+    if was["name"] != now["name"]:
+        return [f"the input was {was['name']} and is {now['name']}, which has other content"]
+    old, new = ({file["name"]: file for file in each["files"]} for each in (was, now))
+    found = [
+        f"the input file {name} "
+        + ("is new" if name not in old else "is gone" if name not in new else "has changed")
+        for name in sorted(old.keys() | new.keys())
+        if content(old.get(name)) != content(new.get(name))
+    ]
+    rest = len(found) - _NAMED_FILES
+    return found[:_NAMED_FILES] + ([f"{rest} more input file(s) differ"] if rest > 0 else [])
+
+
+def _model_content(model: str, revision: str | None) -> str:
+    if not is_uri(model) and not os.path.isdir(model):
+        return _hub_commit(model, revision)
+    folder = Location.parse(model)
+    files = [
+        folder / entry.base_name
+        for entry in folder.entries()
+        if entry.is_file and entry.base_name.endswith(_MODEL_FILES)
+    ]
+    if not files:
+        raise ConfigError(f"{folder} holds no model")
+    with ThreadPoolExecutor(8) as pool:
+        digests = list(pool.map(_file_content, files))
+    return f"sha256:{hashlib.sha256(''.join(digests).encode()).hexdigest()}"
+
+
+def _file_content(location: Location) -> str:
+    """Large weights are sampled: training moves nearly every number of the tensors it touches."""
+    with location.open() as file:
+        size = file.size()
+        digest = hashlib.sha256(f"{location.name} {size}".encode())
+        if size <= _WHOLE_FILE_BYTES:
+            digest.update(file.read())
+        else:
+            for sample in range(_SAMPLES):
+                offset = sample * (size - _SAMPLE_BYTES) // (_SAMPLES - 1)
+                digest.update(file.read_at(_SAMPLE_BYTES, offset))
+    return digest.hexdigest()
+
+
+def _hub_commit(model: str, revision: str | None) -> str:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        path = hf_hub_download(model, "config.json", revision=revision)
+    # The client's errors share no base class.
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"the model {model!r} is neither a folder nor a readable Hub repository: {cause}"
+        ) from None
+    return f"commit:{Path(path).parent.name}"
