@@ -1,0 +1,174 @@
+"""Load an adapter with PEFT, doing by rule what its users do by hand.
+
+They resize the vocabulary, pass `num_labels`, and rename keys that were saved under another
+wrapper. PEFT only warns about a key that it cannot place; here that is an error.
+"""
+
+import dataclasses
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from raylora.config import Task
+from raylora.errors import AdapterError, ConfigError
+
+Tensors = dict[str, torch.Tensor]
+
+_PEFT_PREFIX = "base_model.model."
+# Where a key's module path ends and PEFT's own part begins.
+_PEFT_PART = re.compile(
+    r"\.(lora_\w+|base_layer|token_adapter|original_module|modules_to_save|weight|bias)(\.|$)"
+)
+_LABEL_WEIGHT = re.compile(r"(^|\.)(score|classifier|classifier\.out_proj)(\.base_layer)?\.weight$")
+
+
+def require_peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise ConfigError(
+            "the reference needs PEFT, which is not installed: pip install peft~=0.22.0"
+        ) from error
+    return peft
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence the libraries' load reports: whatever matters in them is checked here."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.simplefilter("ignore")
+            torch.manual_seed(0)
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def load_model(
+    base: str, revision: str | None, adapter: Path | None, task: Task, dtype: torch.dtype
+) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that the base's checkpoint left random."""
+    tensors = {} if adapter is None else _read_tensors(adapter)
+    # Of the attention implementations, only the eager one applies Gemma 2's softcap.
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager"}
+    if task == "generate":
+        auto = transformers.AutoModelForCausalLM
+    elif task == "embed":
+        auto = transformers.AutoModel
+    else:
+        auto = transformers.AutoModelForSequenceClassification
+        if labels := [len(t) for key, t in tensors.items() if _LABEL_WEIGHT.search(key)]:
+            options |= {"num_labels": labels[0], "ignore_mismatched_sizes": True}
+    model, report = auto.from_pretrained(
+        base, revision=revision, output_loading_info=True, **options
+    )
+    model.config.use_cache = False
+    if adapter is not None:
+        _apply(model, json.loads((adapter / "adapter_config.json").read_bytes()), tensors)
+    return model, set(report["missing_keys"])
+
+
+def _read_tensors(folder: Path) -> Tensors:
+    if (folder / "adapter_model.safetensors").exists():
+        tensors = load_file(folder / "adapter_model.safetensors")
+    else:
+        tensors = torch.load(folder / "adapter_model.bin", map_location="cpu", weights_only=True)
+    noise = re.compile(r"\.default(?=\.|$)|(_orig_mod|_checkpoint_wrapped_module)\.")
+    tensors = {noise.sub("", key): tensor for key, tensor in tensors.items()}
+    # A raw state dict has a saved module only under its wrapper's name.
+    return {key.replace(".modules_to_save.", "."): t for key, t in tensors.items()} | tensors
+
+
+def _apply(model: Any, settings: dict[str, Any], saved: Tensors) -> None:
+    """Inject the adapter into `model`, in place."""
+    peft = require_peft()
+    modules = dict(model.named_modules())
+    tensors, renamed = {}, {}
+    for key, tensor in saved.items():
+        found = _PEFT_PART.search(key)
+        cut = found.start() if found else len(key)
+        old = key[:cut].removeprefix(_PEFT_PREFIX)
+        new = _own_name(old, modules, model.base_model_prefix)
+        if new is None and "pooler.dense" in old:  # RoBERTa's classifier has no use for it.
+            continue
+        if new is None:
+            raise AdapterError(f"PEFT has no place for the tensor {key}")
+        tensors[new + key[cut:]] = tensor
+        if ".lora_" in key:
+            renamed[old] = new
+    _resize_vocabulary(model, tensors, settings.get("trainable_token_indices") or [])
+
+    fields = {field.name for field in dataclasses.fields(peft.LoraConfig)} - {"runtime_config"}
+    options = {key: value for key, value in settings.items() if key in fields and value is not None}
+    options["task_type"] = None  # Often wrong, and it only picks a wrapper class.
+    options.setdefault("r", next((len(t) for k, t in tensors.items() if ".lora_A." in k), 8))
+    if any(old != new for old, new in renamed.items()) or "target_modules" not in options:
+        _retarget(options, renamed)
+    wrapped = peft.PeftModel(model, peft.LoraConfig(**options))
+
+    known = wrapped.state_dict()
+    state = {}
+    for key, tensor in tensors.items():
+        module, _, leaf = (_PEFT_PREFIX + key).rpartition(".")
+        # Old versions saved a LoRA layer's bias as if the layer were not wrapped.
+        inner = f"{module}.base_layer.{leaf}"
+        state[inner if inner in known else f"{module}.{leaf}"] = tensor
+    result = peft.set_peft_model_state_dict(wrapped, state)
+    # With a resized vocabulary, PEFT saves second copies under names that it does not read.
+    copies = re.compile(r"\.(modules_to_save|token_adapter)\.")
+    if ignored := [key for key in result.unexpected_keys if not copies.search(key)]:
+        raise AdapterError(f"PEFT has no place for the tensors {', '.join(ignored[:5])}")
+
+
+def _own_name(path: str, modules: dict[str, Any], prefix: str) -> str | None:
+    """The model's name for the longest tail of `path` that it has."""
+    parts = path.split(".")
+    for start in range(len(parts)):
+        tail = ".".join(parts[start:])
+        for name in (tail, f"{prefix}.{tail}"):
+            if name in modules:
+                return name
+    return None
+
+
+def _retarget(options: dict[str, Any], renamed: dict[str, str]) -> None:
+    """Restate the targets and patterns, which were written for the old names, module by module."""
+    from peft.utils.other import get_pattern_key
+
+    options["target_modules"] = list(renamed.values())
+    for name in ("exclude_modules", "layers_to_transform", "layers_pattern"):
+        options.pop(name, None)
+    for name in ("rank_pattern", "alpha_pattern"):
+        patterns, restated = options.get(name, {}), {}
+        for old, new in renamed.items():
+            keys = [get_pattern_key(patterns, spelling) for spelling in (old, new)]
+            if values := [patterns[key] for key in keys if key in patterns]:
+                restated[f"^{re.escape(new)}"] = values[0]
+        options[name] = restated
+
+
+def _resize_vocabulary(
+    model: Any, tensors: Tensors, trained: list[int] | dict[str, list[int]]
+) -> None:
+    embedding = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embedding)
+    for key, tensor in tensors.items():
+        full = key.endswith(".weight") and ".lora_" not in key
+        if full and key.startswith((f"{name}.", "lm_head.")):
+            model.resize_token_embeddings(len(tensor), mean_resizing=False)
+            return
+    # Saved without its embeddings, it brings added tokens as trained rows.
+    lists = trained.values() if isinstance(trained, dict) else [trained]
+    size = max((token + 1 for tokens in lists for token in tokens), default=0)
+    if size > embedding.num_embeddings:
+        model.resize_token_embeddings(size, mean_resizing=False)
