@@ -1,0 +1,76 @@
+"""The flags that `run` and `verify` share: the weights, and how to read the input."""
+
+import argparse
+
+from raylora.errors import ConfigError, unknown_name
+from raylora.pipeline.files.options import FORMATS, STAGE_COLUMNS, ReadOptions
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="the base model: a Hub id, folder or URI")
+    parser.add_argument("--adapters", metavar="ROOT", help="holds one folder for each adapter")
+    parser.add_argument(
+        "--lora-module",
+        action="append",
+        default=[],
+        metavar="NAME=LOCATION",
+        help="one adapter, by path, URI or Hub id; repeatable",
+    )
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading the input")
+    group.add_argument("--format", choices=FORMATS, help="default: from the file's extension")
+    group.add_argument("--encoding", help="default: UTF-8, UTF-16 or Windows-1252, as found")
+    group.add_argument("--delimiter", metavar="CHARACTER", help="CSV; default: from the header")
+    group.add_argument("--no-quoting", action="store_true", help='CSV: treat " as plain text')
+    group.add_argument("--prompt-column", metavar="COLUMN", help="default: prompt")
+    group.add_argument("--model-column", metavar="COLUMN", help="names each row's adapter")
+    group.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="NAME=COLUMN",
+        help=f"read one of {', '.join(STAGE_COLUMNS)} from another column; repeatable",
+    )
+    group.add_argument(
+        "--param-column",
+        action="append",
+        default=[],
+        metavar="PARAM[=COLUMN]",
+        help="take a sampling or pooling parameter, such as max_tokens, from a column; repeatable",
+    )
+
+
+def read_options(args: argparse.Namespace) -> ReadOptions:
+    from raylora.pipeline.files.stage_rows import PARAM_HOMES
+
+    columns = named_values("--column", args.column)
+    for name, column in (("prompt", args.prompt_column), ("model", args.model_column)):
+        if column is not None:
+            columns[name] = column
+    pairs = [entry if "=" in entry else f"{entry}={entry}" for entry in args.param_column]
+    param_columns = named_values("--param-column", pairs)
+    for param in param_columns:
+        if param not in PARAM_HOMES:
+            raise ConfigError(unknown_name("parameter", param, PARAM_HOMES))
+    return ReadOptions(
+        format=args.format,
+        encoding=args.encoding,
+        delimiter="\t" if args.delimiter in ("\\t", "tab") else args.delimiter,
+        quoting=not args.no_quoting,
+        columns=columns,
+        param_columns=param_columns,
+    )
+
+
+def named_values(flag: str, entries: list[str]) -> dict[str, str]:
+    """The values of a repeatable NAME=VALUE flag."""
+    values: dict[str, str] = {}
+    for entry in entries:
+        name, _, value = entry.partition("=")
+        if not name or not value:
+            raise ConfigError(f"{flag} takes NAME=VALUE, not {entry!r}")
+        if values.setdefault(name, value) != value:
+            raise ConfigError(f"{flag} gives {name!r} two values")
+    return values

@@ -1,0 +1,136 @@
+"""Prove on your own rows that results reflect their adapters.
+
+A few rows per adapter go through the engine in mixed batches, through transformers + PEFT, and
+through the base model. Needs PEFT, which comes with raylora's `verify` extra.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from raylora.cli.input_options import (
+    add_input_arguments,
+    add_model_arguments,
+    named_values,
+    read_options,
+)
+from raylora.config import TASKS
+from raylora.errors import ConfigError
+
+if TYPE_CHECKING:
+    from raylora.audit.verify import Comparison
+
+_BASE = "(base model)"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", metavar="INPUT", help="the rows, as for `raylora run`")
+    add_model_arguments(parser)
+    parser.add_argument("--task", choices=TASKS, help="default: generate, or an OpenAI batch's own")
+    parser.add_argument("--json", action="store_true", help="print a JSON list, not a table")
+    group = parser.add_argument_group("what to compare")
+    group.add_argument("--rows", type=_count, default=4, help="per adapter; default: 4")
+    group.add_argument("--max-adapters", type=_count, metavar="N", help="default: all of them")
+    group.add_argument("--max-tokens", type=_count, default=8, metavar="N", help="default: 8")
+    group.add_argument("--seed", type=int, default=0, help="picks the rows; default: 0")
+    group.add_argument("--reference-device", default="cpu", metavar="DEVICE", help="default: cpu")
+    add_input_arguments(parser)
+    group = parser.add_argument_group("the engine")
+    group.add_argument("--device", metavar="cpu|cuda", help="default: cuda, if there is one")
+    group.add_argument("--dtype", metavar="TYPE", help="float32, float16 or bfloat16")
+    group.add_argument("--revision", help="of a model on the Hub")
+    group.add_argument(
+        "--engine-kwargs", type=_json_object, default={}, metavar="JSON", help="any other setting"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from raylora.reference.peft_loading import require_peft
+
+    require_peft()
+
+    import transformers
+
+    from raylora.audit.samples import draw_samples
+    from raylora.audit.verify import verify
+    from raylora.pipeline.files.reading import survey
+    from raylora.stage.settings import StageSettings
+
+    transformers.utils.logging.disable_progress_bar()
+    source = survey(args.input, read_options(args), args.task, _note)
+    flags = {name: getattr(args, name) for name in ("device", "dtype", "revision")}
+    settings = StageSettings(
+        args.model,
+        source.task,
+        dynamic_lora_loading_path=args.adapters,
+        lora_modules=named_values("--lora-module", args.lora_module) or None,
+        engine_kwargs=args.engine_kwargs | {name: value for name, value in flags.items() if value},
+    )
+    tables = (chunk.requests for chunk in source.chunks())
+    samples = draw_samples(tables, settings, args.rows, args.max_adapters, args.seed, _note)
+    if all(sample.name is None for sample in samples):
+        raise ConfigError(
+            f"no readable row of {args.input} names an adapter, so there is nothing to verify; "
+            "name the column that does with --model-column"
+        )
+
+    comparisons = []
+    for comparison in verify(samples, settings, args.max_tokens, args.reference_device):
+        comparisons.append(comparison)
+        if sys.stderr.isatty():
+            print(f"compared {len(comparisons)} of {len(samples)}", end="\r", file=sys.stderr)
+    if args.json:
+        print(json.dumps([asdict(comparison) for comparison in comparisons], indent=2))
+    else:
+        _print_table(comparisons)
+    return 0 if all(comparison.verdict == "ok" for comparison in comparisons) else 1
+
+
+def _note(text: str) -> None:
+    from raylora.cli.terminal import printable
+
+    print(printable(text), file=sys.stderr)
+
+
+def _print_table(comparisons: list[Comparison]) -> None:
+    from raylora.cli.verdicts import print_verdicts
+
+    rows = [
+        (
+            each.name or _BASE,
+            (each.digest or "")[:12],
+            str(each.rows),
+            _number(each.distance_from_reference),
+            _number(each.tolerance),
+            _number(each.distance_from_base),
+            each.verdict,
+        )
+        for each in comparisons
+    ]
+    notes = [(each.name or _BASE, note) for each in comparisons for note in each.notes]
+    headers = ("adapter", "digest", "rows", "from PEFT", "tolerance", "from base", "verdict")
+    print_verdicts(headers, rows, notes)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}"
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise argparse.ArgumentTypeError("takes a JSON object")
+    return values
+
+
+def _count(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
