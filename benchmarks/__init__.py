@@ -1,0 +1,1 @@
+"""Benchmarks. Each compares contenders in one run, after checking their outputs."""

@@ -1,0 +1,37 @@
+"""Draws the README's chart: `python -m benchmarks.chart reports/cpu.json docs/throughput.png`."""
+
+import json
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+_PANELS = {
+    "generate": "generate, SmolLM2-135M (tokens/s)",
+    "embed": "embed, MiniLM-L6 (rows/s)",
+}
+
+
+def draw(report: Path, image: Path) -> None:
+    results = json.loads(report.read_text())
+    bars = [len(results[workload]) for workload in _PANELS]
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    figure.suptitle(
+        "16 adapters, float32, on CPU. The GPU path has not been run on a GPU.", size=10
+    )
+    panels = figure.subplots(len(_PANELS), height_ratios=bars)
+    for axes, (workload, title) in zip(panels, _PANELS.items(), strict=True):
+        rates = {name: figures["rate"] for name, figures in results[workload].items()}
+        names = sorted(rates, key=rates.__getitem__)
+        colours = ["#1f6feb" if name.startswith("raylora") else "#9aa4b2" for name in names]
+        drawn = axes.barh(names, [rates[name] for name in names], color=colours)
+        axes.bar_label(drawn, fmt="%.0f", padding=3)
+        axes.set_title(title, loc="left", size=10, weight="bold")
+        axes.set_xticks([])
+        axes.margins(x=0.08)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(image, dpi=120)
+
+
+if __name__ == "__main__":
+    draw(*map(Path, sys.argv[1:]))
