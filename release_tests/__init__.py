@@ -1,0 +1,1 @@
+"""End-to-end tests on real models through Ray. Start with `python -m release_tests list`."""

@@ -1,0 +1,1 @@
+"""The seeded script, and its data, behind release_tests/adapters."""
