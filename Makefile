@@ -1,0 +1,52 @@
+# Every target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# pip arguments that install torch, for instance with the index of a CPU-only build.
+TORCH ?= torch==2.13.0
+# An interpreter that has vLLM's CPU build, for `make bench` to compare with.
+VLLM ?=
+
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint mutants release-tests bench bench-pipeline bench-paging gpu-check
+
+demo: $(VENV)/.runtime
+	@$(BIN)/raylora demo
+
+# Two processes of one thread each: tiny models gain nothing from more threads.
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --durations 15
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+mutants: $(VENV)/.dev
+	$(BIN)/python -m tests.mutants
+
+release-tests: $(VENV)/.dev
+	$(BIN)/python -m release_tests run
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.cpu $(if $(VLLM),--vllm $(VLLM)) --json reports/cpu.json
+
+bench-pipeline: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.pipeline
+
+bench-paging: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.paging
+
+# Installs nothing, so that it runs on a GPU machine with no network.
+gpu-check:
+	$(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
+
+$(VENV)/.runtime: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,12 @@
+import pytest
+
+from raylora.local_only import keep_local
+
+keep_local()
+
+
+@pytest.fixture(params=["in step", "running ahead"])
+def either_pace(request, monkeypatch):
+    """Also runs a test the way a GPU steps: launching a step before the last one is read."""
+    if request.param == "running ahead":
+        monkeypatch.setattr("raylora.engine.assembly.RUN_AHEAD_BACKENDS", ("cpu", "triton"))

@@ -1,0 +1,57 @@
+"""The whole engine on a GPU, with real graphs, against transformers + PEFT."""
+
+import pytest
+import torch
+
+from raylora.model.step import Span, runs_of
+from tests.support import device_cases
+from tests.support.stepper import MAX_ROWS, Stepper, check_bucket_edges
+from tests.support.tiny import DECODERS, make_adapter, tiny_model
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_generation_equals_peft(tmp_path, dtype, family):
+    if family == "qwen3_moe" and dtype != torch.float32:
+        pytest.skip("in 16 bits a near tie between experts falls either way, in PEFT too")
+    device_cases.check_generation(tmp_path, "cuda", dtype, family)
+
+
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [("bert", "embed"), ("modernbert", "classify"), ("xlm-roberta", "score"), ("qwen3", "embed")],
+)
+def test_pooling_equals_peft(tmp_path, dtype, family, task):
+    device_cases.check_pooling(tmp_path, "cuda", dtype, family, task)
+
+
+def test_a_batch_that_shrinks_while_slots_are_refilled(tmp_path, dtype):
+    device_cases.check_shrinking_batch(tmp_path, "cuda", dtype, rows=13)
+
+
+def test_results_repeat(tmp_path, dtype):
+    device_cases.check_repeatable(tmp_path, "cuda", dtype, lengths=[1500, 600, *range(1, 18)])
+
+
+def test_a_replay_equals_an_eager_step_at_every_size(tmp_path, dtype):
+    model = tiny_model("llama")
+    adapters = [make_adapter(model, tmp_path / str(rank), r=rank) for rank in (1, 16, 256)]
+    check_bucket_edges(Stepper(model, "cuda", dtype), adapters, range(1, MAX_ROWS + 1))
+
+
+def test_a_step_never_waits_for_the_device(tmp_path, dtype):
+    model = tiny_model("llama")
+    stepper = Stepper(model, "cuda", dtype)
+    lease = stepper.lease(make_adapter(model, tmp_path))
+
+    def steps():
+        for spans in ([Span(lease, [5] * 9, 0, [0])], stepper.decoding([lease] * 3, [9, 600, 0])):
+            hidden = stepper.graphs.hidden(spans, None)
+            stepper.model.logits(hidden, runs_of([(lease, len(hidden))]))
+
+    steps()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        steps()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert stepper.stats.graph_replays == 2

@@ -1,0 +1,124 @@
+"""The whole engine on the Triton kernels: on a GPU, or on a CPU under the interpreter."""
+
+import numpy as np
+import torch
+
+from raylora import LLM, LoRARequest, SamplingParams
+from raylora.reference import Reference
+from tests.support.parity import assert_exact
+from tests.support.tiny import VOCAB_SIZE, make_adapter, tiny_model
+
+GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=8)
+# In a 16-bit type we may be this many times as far from float32 as PEFT is in that type.
+ROUNDING_ALLOWANCE = 3
+
+
+def triton_engine(model, device, dtype, task="generate", **engine_kwargs):
+    small = {"max_num_seqs": 20, "lora_device_bytes": 8 << 20, "num_scheduler_steps": 4}
+    llm = LLM(
+        model, task, device=device, dtype=dtype, kernel_backend="triton", **small | engine_kwargs
+    )
+    assert llm._engine.parts.model.kernels.name == "triton", "the start-up check fell back"
+    return llm
+
+
+def prompts_of(lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [{"prompt_token_ids": rng.integers(4, VOCAB_SIZE, n).tolist()} for n in lengths]
+
+
+def requests_for(adapters):
+    return [adapter and LoRARequest("adapter", 1, adapter) for adapter in adapters]
+
+
+def assert_parity(output, model, adapter, device, dtype, task="generate"):
+    if dtype == torch.float32:
+        return assert_exact(output, model, adapter, task)
+
+    if task == "generate":
+        (completion,) = output.outputs
+        tokens = [*output.prompt_token_ids, *completion.token_ids[:-1]]
+        steps = enumerate(completion.logprobs, len(output.prompt_token_ids) - 1)
+        entries = [
+            (row, token, entry.logprob) for row, top in steps for token, entry in top.items()
+        ]
+        rows, ids, actual = (torch.tensor(column) for column in zip(*entries, strict=True))
+    else:
+        tokens, actual = output.prompt_token_ids, output.outputs.data
+
+    def reference(adapter, dtype=torch.float32, device="cpu"):
+        peft = Reference(model, adapter, task, dtype, device)
+        return peft.logprobs(tokens)[rows, ids] if task == "generate" else peft.pool(tokens)
+
+    exact = reference(adapter)
+    error = (actual - exact).norm()
+    # With few outputs, PEFT's roundings may happen to cancel.
+    least = torch.finfo(dtype).eps * exact.norm() * (4 if len(exact) < 8 else 0)
+    peft_error = max((reference(adapter, dtype, device) - exact).norm(), least)
+    assert error <= ROUNDING_ALLOWANCE * peft_error, f"off by {error:.3g}; PEFT {peft_error:.3g}"
+    if adapter is not None:
+        assert (actual - reference(None)).norm() > 2 * error, "the result is the base model's"
+
+
+def check_generation(folder, device, dtype, family):
+    """Adapters that arrive after the graphs were captured and first replayed with base rows."""
+    model = tiny_model(family)
+    adapters = [
+        make_adapter(model, folder / "plain"),
+        None,
+        make_adapter(model, folder / "dora", seed=1, r=20, use_dora=True),
+    ]
+    with triton_engine(model, device, dtype) as llm:
+        llm.generate(prompts_of([2, 3, 2], seed=1), SamplingParams(max_tokens=2, ignore_eos=True))
+        before = llm.stats().graph_replays
+        outputs = llm.generate(prompts_of([19, 5, 14]), GREEDY, requests_for(adapters))
+        replays = llm.stats().graph_replays - before
+    assert (before, replays) == ((0, 0) if family == "qwen3_moe" else (1, GREEDY.max_tokens - 1))
+    for output, adapter in zip(outputs, adapters, strict=True):
+        assert_parity(output, model, adapter, device, dtype)
+
+
+def check_pooling(folder, device, dtype, family, task):
+    labels = {"embed": None, "classify": 3, "score": 1}[task]
+    model = tiny_model(family, num_labels=labels)
+    adapters = [
+        make_adapter(model, folder / "first", task=task),
+        None,
+        make_adapter(model, folder / "second", seed=1, task=task, r=20),
+    ]
+    with triton_engine(model, device, dtype, task) as llm:
+        outputs = llm.encode(prompts_of([70, 1, 9]), lora_request=requests_for(adapters))
+    for output, adapter in zip(outputs, adapters, strict=True):
+        assert_parity(output, model, adapter, device, dtype, task)
+
+
+def check_shrinking_batch(folder, device, dtype, rows):
+    """Rows finish one by one, so a bucket is reused with fewer rows and other adapters.
+
+    With two slots for three adapters, a slot is also refilled between replays.
+    """
+    model = tiny_model("llama", num_hidden_layers=1)
+    choices = [None, *(make_adapter(model, folder / str(i), seed=i, r=4 + i) for i in range(3))]
+    adapters = [choices[row % 4] for row in range(rows)]
+    params = [
+        SamplingParams(temperature=0, max_tokens=2 + row, ignore_eos=True, logprobs=8)
+        for row in range(rows)
+    ]
+    with triton_engine(model, device, dtype, max_loras=2, max_num_seqs=rows) as llm:
+        outputs = llm.generate(prompts_of([14] * rows), params, requests_for(adapters))
+        stats = llm.stats()
+    assert stats.graph_replays > 0 and stats.adapter_evictions > 0
+    for output, adapter in zip(outputs, adapters, strict=True):
+        assert_parity(output, model, adapter, device, dtype)
+
+
+def check_repeatable(folder, device, dtype, lengths):
+    model = tiny_model("llama", num_hidden_layers=1, max_position_embeddings=2048)
+    adapters = [make_adapter(model, folder / str(i), seed=i) for i in range(2)]
+    requests = requests_for(adapters[row % 2] for row in range(len(lengths)))
+    runs = []
+    for _ in range(2):
+        with triton_engine(model, device, dtype) as llm:
+            outputs = llm.generate(prompts_of(lengths), GREEDY, requests)
+        runs.append([output.outputs for output in outputs])
+    assert runs[0] == runs[1]

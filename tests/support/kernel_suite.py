@@ -1,0 +1,79 @@
+"""The tests that every backend passes. Subclass `KernelSuite` beside a `kernels` fixture."""
+
+import pytest
+
+from tests.support import kernel_cases as cases
+
+
+class KernelSuite:
+    @pytest.mark.parametrize("mix", cases.MIXES)
+    def test_each_row_gets_its_own_adapter(self, kernels, mix):
+        cases.check_mix(kernels, mix, rows=19 if mix == "distinct" else 37)
+
+    @pytest.mark.parametrize("rank", [1, 2, 7, 15, 16, 17, 64, 100, 256])
+    def test_any_rank(self, kernels, rank):
+        cases.check_rank(kernels, rank)
+
+    @pytest.mark.parametrize(
+        ("depth", "widths"),
+        [(1, (1,)), (2100, (5,)), (32, (256, 257, 16)), (16, (3, 16, 5, 40, 7))],
+    )
+    def test_any_site(self, kernels, depth, widths):
+        cases.check_rank(kernels, 9, depth, widths)
+
+    def test_a_long_step(self, kernels):
+        cases.check_mix(kernels, "zipf", rows=1025, depth=33, widths=(21,))
+
+    def test_gain_shift_and_missing_slices(self, kernels):
+        cases.check_gain_shift_and_missing_slices(kernels)
+
+    def test_a_reused_slot_inherits_nothing(self, kernels):
+        cases.check_reused_slot(kernels)
+
+    def test_the_bank_keeps_to_its_budget(self, kernels):
+        cases.check_budget(kernels)
+
+    @pytest.mark.parametrize(
+        "shape",
+        [
+            {},
+            {"heads": 1, "kv_heads": 1, "dim": 80, "block_size": 1},
+            {"heads": 20, "kv_heads": 1, "dim": 8, "block_size": 128},
+            {"heads": 2, "kv_heads": 1, "dim": 128, "block_size": 4, "window": 9},
+            {"heads": 4, "kv_heads": 2, "dim": 16, "window": 40, "softcap": 2.5},
+        ],
+        ids=str,
+    )
+    def test_paged_attention(self, kernels, shape):
+        cases.check_paged_attention(kernels, **shape)
+
+    @pytest.mark.parametrize(("causal", "window"), [(False, 0), (False, 6), (True, 0)])
+    def test_attention_without_a_cache(self, kernels, causal, window):
+        cases.check_cache_free_attention(kernels, causal, window)
+
+    def test_a_prefix_shared_within_one_call(self, kernels):
+        cases.check_shared_prefix(kernels)
+
+    @pytest.mark.parametrize("window", [0, 20])
+    def test_a_long_context(self, kernels, window):
+        cases.check_long_context(kernels, window=window)
+
+    @pytest.mark.parametrize(("rows", "width", "offset"), [(1, 7, 0), (37, 100, 1), (3, 4100, 0)])
+    def test_rms_norm(self, kernels, rows, width, offset):
+        cases.check_rms_norm(kernels, rows, width, offset)
+
+    @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+    @pytest.mark.parametrize(("rows", "width"), [(37, 13), (3, 1100)])
+    def test_gated(self, kernels, rows, width, activation):
+        cases.check_gated(kernels, rows, width, activation)
+
+    @pytest.mark.parametrize(("rows", "width"), [(37, 13), (17, 1100)])
+    def test_gelu(self, kernels, rows, width):
+        cases.check_gelu(kernels, rows, width)
+
+    @pytest.mark.parametrize(("tokens", "heads", "dim"), [(1, 1, 2), (13, 5, 24), (3, 9, 128)])
+    def test_rotate(self, kernels, tokens, heads, dim):
+        cases.check_rotate(kernels, tokens, heads, dim)
+
+    def test_rows_of_a_packed_weight(self, kernels):
+        cases.check_rows(kernels)

@@ -1,0 +1,233 @@
+"""Tiny random models of every supported family, and real PEFT adapters for them.
+
+Nothing in them is left at a neutral value: norms, biases, windows, softcaps and multipliers all
+change the output, so an engine that ignores one fails parity.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+BOS, PAD, EOS, UNK = range(4)
+SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>")
+VOCAB_SIZE = len(SPECIAL_TOKENS) + 256
+MAX_POSITIONS = 512
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m['role'] }}] {{ m['content'] }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+
+_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": MAX_POSITIONS,
+}
+_DECODER = {**_SIZES, "num_key_value_heads": 2}
+_ALTERNATING = ["sliding_attention", "full_attention"]
+_GEMMA = {
+    **_DECODER,
+    "head_dim": 16,
+    "sliding_window": 6,
+    "layer_types": _ALTERNATING,
+    "query_pre_attn_scalar": 12,
+}
+# RoBERTa's positions start after the pad id.
+_ROBERTA = {**_SIZES, "max_position_embeddings": MAX_POSITIONS + PAD + 1, "type_vocab_size": 1}
+_DECODERS = {
+    "llama": {**_DECODER, "tie_word_embeddings": False},
+    "qwen2": {**_DECODER, "tie_word_embeddings": True},
+    "qwen3": {**_DECODER, "head_dim": 32, "tie_word_embeddings": True},
+    "mistral": {**_DECODER, "sliding_window": 6},
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 1.5},
+    "gemma3_text": _GEMMA,
+    "phi3": {**_DECODER, "original_max_position_embeddings": MAX_POSITIONS},
+    "olmo2": _DECODER,
+    "granite": {
+        **_DECODER,
+        "embedding_multiplier": 3.0,
+        "logits_scaling": 0.8,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.35,
+    },
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": MAX_POSITIONS},
+    "qwen3_moe": {
+        **_DECODER,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
+}
+_ENCODERS = {
+    "bert": _SIZES,
+    "distilbert": {
+        "dim": 64,
+        "hidden_dim": 96,
+        "n_layers": 2,
+        "n_heads": 4,
+        "max_position_embeddings": MAX_POSITIONS,
+    },
+    "modernbert": {
+        **_SIZES,
+        "local_attention": 8,
+        "layer_types": _ALTERNATING[::-1],
+        "cls_token_id": BOS,
+        "sep_token_id": EOS,
+    },
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+}
+DECODERS = tuple(_DECODERS)
+ENCODERS = tuple(_ENCODERS)
+FAMILIES = DECODERS + ENCODERS
+# transformers has no sequence classifier for Granite.
+CLASSIFIERS = tuple(family for family in FAMILIES if family != "granite")
+
+transformers.utils.logging.disable_progress_bar()
+
+
+def tiny_model(family="llama", num_labels=None, **config_overrides) -> str:
+    """A model folder, shared by every test process: copy it before changing it.
+
+    Decoders are saved as causal LMs and encoders bare; with `num_labels`, either is saved as a
+    sequence classifier. llama has its own `lm_head`; qwen2, qwen3, the gemmas and gpt2 tie it.
+    """
+    recipe = [family, num_labels, config_overrides, transformers.__version__]
+    text = json.dumps(recipe, sort_keys=True) + Path(__file__).read_text()
+    cache = Path(tempfile.gettempdir()) / f"raylora-tiny-{os.getuid()}"
+    folder = cache / f"{family}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    if not folder.exists():
+        cache.mkdir(exist_ok=True)
+        staging = Path(tempfile.mkdtemp(dir=cache))
+        _random_model(family, num_labels, config_overrides).save_pretrained(staging)
+        _tokenizer(family).save_pretrained(staging)
+        try:
+            staging.rename(folder)
+        except OSError:  # Another process finished the same folder first.
+            shutil.rmtree(staging)
+    return str(folder)
+
+
+def make_adapter(base, folder, seed=0, task="generate", num_labels=None, **lora_config) -> str:
+    """Save a PEFT adapter for `base` in which everything trainable has moved."""
+    peft_model = adapted(load_base(base, task, num_labels), seed, task, **lora_config)
+    return save_adapter(peft_model, folder)
+
+
+def load_base(base, task="generate", num_labels=None):
+    """The transformers model that a user would train `task` on."""
+    options = {}
+    if task == "generate":
+        auto = transformers.AutoModelForCausalLM
+    elif task == "embed":
+        auto = transformers.AutoModel
+    else:
+        auto = transformers.AutoModelForSequenceClassification
+        labels = num_labels or (1 if task == "score" else None)
+        if labels:
+            options = {"num_labels": labels, "ignore_mismatched_sizes": True}
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return auto.from_pretrained(base, dtype=torch.float32, **options)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def adapted(model, seed=0, task="generate", **lora_config):
+    """Wrap `model` with PEFT, and move every trainable tensor as training would."""
+    import peft
+
+    task_type = {"generate": "CAUSAL_LM", "embed": "FEATURE_EXTRACTION"}.get(task, "SEQ_CLS")
+    targets = "all-linear"
+    if model.config.model_type == "qwen3_moe":  # There, all-linear takes in the experts.
+        targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    settings = {"r": 8, "lora_alpha": 16, "target_modules": targets, "task_type": task_type}
+    if task_type == "SEQ_CLS" and model.config.model_type == "modernbert":
+        settings["modules_to_save"] = ["head"]  # PEFT saves only `classifier` unasked.
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        torch.manual_seed(seed)
+        peft_model = peft.get_peft_model(model, peft.LoraConfig(**settings | lora_config))
+        for name, parameter in peft_model.named_parameters():
+            if parameter.requires_grad:
+                spread = 0.02 if "lora_embedding_A" in name else 0.05
+                parameter.add_(torch.randn_like(parameter) * spread)
+    return peft_model
+
+
+def save_adapter(peft_model, folder, **save_options) -> str:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        peft_model.save_pretrained(str(folder), **save_options)
+    return str(folder)
+
+
+def _random_model(family, num_labels, overrides):
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "bos_token_id": BOS,
+        "pad_token_id": PAD,
+        "eos_token_id": EOS,
+        **(_DECODERS | _ENCODERS)[family],
+        **overrides,
+    }
+    if num_labels:
+        settings["num_labels"] = num_labels
+        auto = transformers.AutoModelForSequenceClassification
+    else:
+        auto = transformers.AutoModelForCausalLM if family in DECODERS else transformers.AutoModel
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        model = auto.from_config(transformers.AutoConfig.for_model(family, **settings))
+        torch.manual_seed(FAMILIES.index(family))
+        for name, parameter in model.named_parameters():
+            noise = torch.randn_like(parameter)
+            if name.endswith("bias"):
+                parameter.copy_(noise * 0.1)
+            elif parameter.ndim == 1:  # A norm: around 1, or around 0 for Gemma's.
+                parameter.add_(noise * 0.2)
+            elif family.startswith("gemma") and "embed_tokens" in name:
+                # Gemma scales these up; larger, and a tied head would only repeat its input.
+                parameter.copy_(noise * 0.04)
+            else:
+                parameter.copy_(noise * 0.15)
+    return model
+
+
+def _tokenizer(family):
+    symbols = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    single, pair = "<s> $A </s>", "<s> $A </s> $B </s>"
+    inputs = ["input_ids", "attention_mask"]
+    if family in DECODERS:
+        single, pair = "<s> $A", "<s> $A <s> $B"
+    elif family == "bert":
+        pair = "<s> $A </s> $B:1 </s>:1"
+        inputs.append("token_type_ids")
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=single, pair=pair, special_tokens=[("<s>", BOS), ("</s>", EOS)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        pad_token="<pad>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        model_max_length=MAX_POSITIONS,
+        model_input_names=inputs,
+        chat_template=CHAT_TEMPLATE,
+    )

@@ -1,0 +1,302 @@
+import itertools
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from transformers import AutoTokenizer, PreTrainedTokenizer
+
+from raylora.engine.codec import TextCodec
+from raylora.engine.structured import GrammarCompiler
+from raylora.engine.vocabulary import Vocabulary
+from raylora.errors import AdapterError, ConfigError, RequestError
+from tests.support.sampling import ids_of, sentencepiece_codec, tiny_codec
+from tests.support.tiny import BOS, EOS, tiny_model
+
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+def encode(prompt, kwargs=None, codec=None, **settings):
+    defaults = {"max_len": 100, "truncate": False, "vocab_size": 260, "pair_types": False}
+    return (codec or tiny_codec()).encode(prompt, kwargs, **defaults | settings)
+
+
+def chat(messages=HELLO, codec=None, **options):
+    return encode({"messages": messages, "chat_template_kwargs": options}, codec=codec)
+
+
+def saved(tokenizer, folder):
+    tokenizer.save_pretrained(folder)
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.fixture
+def tokenizer():
+    return AutoTokenizer.from_pretrained(tiny_model())
+
+
+def test_every_kind_of_prompt_has_one_bos(tokenizer):
+    expected = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    text, token_ids, _ = chat()
+    assert token_ids == expected and token_ids.count(BOS) == 1
+    assert encode(text).token_ids == expected
+    assert encode({"messages": HELLO}, {"add_special_tokens": True}).token_ids == expected
+    assert encode("hi").token_ids == [BOS, *ids_of("hi")]
+    assert encode("hi", {"add_special_tokens": False}).token_ids == ids_of("hi")
+    assert encode("<s>ab", codec=sentencepiece_codec(), vocab_size=300).token_ids.count(BOS) == 1
+    assert encode({"prompt_token_ids": np.array([BOS, BOS, 5.0])}).token_ids == [BOS, BOS, 5]
+
+
+def test_messages_as_arrow_and_numpy_deliver_them():
+    template = (
+        "{% for m in messages %}{{ m.keys() | sort | join('+') }}={{ m.content }};{% endfor %}"
+    )
+    turns = [{"role": "user", "content": "a"}, {"role": "user", "content": "b", "name": "Al"}]
+    (delivered,) = pa.array([turns]).to_numpy(zero_copy_only=False)
+    for messages in (delivered, json.dumps(turns)):
+        assert chat(messages, chat_template=template).text == "content+role=a;content+name+role=b;"
+    parts = np.array([{"type": "text", "text": "a", "image_url": None}, {"text": "b"}])
+    assert "] a\nb<" in chat([{"role": "user", "content": parts}]).text
+
+
+def test_chat_options():
+    assert chat(add_generation_prompt=False).text == "<s>[user] hi</s>"
+    assert encode({"messages": HELLO}, generating=False).text == "<s>[user] hi</s>"
+    assert chat(continue_final_message=True).text == "<s>[user] hi"
+    call = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"function": {"arguments": '{"x": 1}'}}],
+    }
+    template = "{{ mood }}{{ tools[0].name }}{{ messages[0].tool_calls[0].function.arguments.x }}"
+    assert chat([call], chat_template=template, mood="m", tools=[{"name": "t"}]).text == "mt1"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        (None, "not null"),
+        (float("nan"), "not null"),
+        ("", "is empty"),
+        (b"hi", "must be text"),
+        ("a\ud83d", "character 1 is the lone surrogate"),
+        ("a" * 100, "101 tokens and the limit is 100"),
+        (("a", None), "text_2 must be text"),
+        ({"prompt": None}, "is null"),
+        ({"promt": "a"}, "did you mean 'prompt'"),
+        ({"prompt_token_ids": []}, "is empty"),
+        ({"prompt_token_ids": [5] * 101}, "101 tokens and the limit is 100"),
+        ({"prompt_token_ids": [5, 260]}, "260, outside this row's vocabulary of 260"),
+        ({"prompt_token_ids": [5, -1]}, r"\[1\] must be at least 0"),
+        ({"prompt_token_ids": [5, None]}, "whole number"),
+        ({"prompt_token_ids": [True]}, "whole number"),
+        ({"prompt_token_ids": [5], "token_type_ids": [0, 0]}, "2 token_type_ids for 1"),
+        ({"prompt_token_ids": [5], "token_type_ids": [1]}, "no token types"),
+        ({"messages": []}, "is empty"),
+        ({"messages": "hi"}, "must be a list"),
+        ({"messages": ["hi"]}, r"messages\[0\] must be a mapping"),
+        ({"messages": [{"from": "human", "value": "hi"}]}, "has no 'role'"),
+        ({"messages": [{"role": "user", "content": None}]}, "has no 'content'"),
+        ({"messages": [{"role": "user", "content": 5}]}, "content must be text"),
+        ({"messages": [{"role": "user", "content": "\udc00"}]}, "surrogate"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"messages": HELLO, "chat_template_kwargs": {"tokenize": True}}, "cannot set"),
+        (
+            {"messages": HELLO, "chat_template_kwargs": {"chat_template": "{% if"}},
+            "template failed",
+        ),
+    ],
+    ids=lambda value: None if not isinstance(value, str) else ascii(value[:20]),
+)
+def test_a_bad_prompt_names_its_cause(prompt, message):
+    with pytest.raises(RequestError, match=message):
+        encode(prompt)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "llama"])
+def test_truncation_and_token_types_equal_transformers(family):
+    reference, codec = AutoTokenizer.from_pretrained(tiny_model(family)), tiny_codec(family)
+    texts = ["ab", "cdefg", "hi</s>jkl", "mnopqrstuvwxyz"]
+    for side, limit, first, second in itertools.product(
+        ("left", "right"), (8, 9, 13), texts, [None, *texts]
+    ):
+        reference.truncation_side = side
+        expected = reference(first, second, truncation=True, max_length=limit)
+        prompt = (first, second) if second else first
+        options = {"max_length": limit, "truncation_side": side}
+        _, token_ids, types = encode(prompt, options, codec, pair_types=True)
+        assert token_ids == expected["input_ids"]
+        assert types == (expected.get("token_type_ids") if second else None)
+    long_pair = "abc" * 700, "de"
+    expected = reference(*long_pair, truncation=True, max_length=2000)
+    _, token_ids, types = encode(
+        long_pair, {"truncation_side": side}, codec, max_len=2000, truncate=True, pair_types=True
+    )
+    assert (token_ids, types) == (expected["input_ids"], expected.get("token_type_ids"))
+    for strategy in ("only_first", "only_second"):
+        expected = reference("abcdef", "ghijkl", truncation=strategy, max_length=12)["input_ids"]
+        assert (
+            encode(("abcdef", "ghijkl"), {"truncation": strategy}, codec, max_len=12)[1] == expected
+        )
+
+
+def test_truncation_keeps_the_special_tokens():
+    last = {"truncate_prompt_tokens": 3}
+    assert encode("abcde", last)[1] == encode("<s>abcde", last)[1] == [BOS, *ids_of("de")]
+    assert encode("abcde", last, generating=False)[1] == [BOS, *ids_of("ab")]
+    assert encode("abcde", {"truncate_prompt_tokens": -1}, max_len=2)[1] == [BOS, *ids_of("e")]
+    assert encode({"messages": HELLO}, last)[1] == [BOS, *ids_of("] ")]
+    assert encode({"prompt_token_ids": [5, 6, 7, 8]}, last)[1] == [6, 7, 8]
+    closed = {"prompt_token_ids": [BOS, 6, 7, EOS]}
+    assert encode(closed, None, tiny_codec("bert"), truncate=True, max_len=3)[1] == [BOS, 6, EOS]
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "message"),
+    [
+        ({"truncation": False}, "6 tokens and the limit is 4"),
+        ({"max_length": 1}, "would leave no text"),
+        ({"truncate": True}, "did you mean"),
+        ({"truncation": "left"}, "unknown truncation"),
+        ({"truncation_side": "top"}, "unknown truncation_side"),
+        ({"truncate_prompt_tokens": 0}, "-1 or at least 1"),
+    ],
+)
+def test_bad_tokenization_kwargs(kwargs, message):
+    with pytest.raises(RequestError, match=message):
+        encode("abcde", kwargs, truncate=True, max_len=4)
+
+
+def test_padding_and_truncation_saved_in_a_tokenizer_do_not_leak(tokenizer, tmp_path):
+    tokenizer.backend_tokenizer.enable_padding(length=9)
+    tokenizer.backend_tokenizer.enable_truncation(3)
+    tokenizer.save_pretrained(tmp_path)
+    tokenizer.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert encode("hello", codec=TextCodec.load(str(tmp_path), None, False, [])) == encode("hello")
+
+
+def test_threads_with_different_limits_do_not_disturb_each_other():
+    limits = list(range(2, 50)) * 4
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda limit: encode("a" * 2500, {"max_length": limit}), limits)
+    assert [len(result.token_ids) for result in results] == limits
+
+
+def test_a_tokenizer_written_in_python():
+    class Letters(PreTrainedTokenizer):
+        vocab_size = 128
+
+        def get_vocab(self):
+            return {chr(code): code for code in range(128)}
+
+        def _tokenize(self, text):
+            return list(text)
+
+        _convert_token_to_id = staticmethod(ord)
+        _convert_id_to_token = staticmethod(chr)
+        convert_tokens_to_string = staticmethod("".join)
+
+    codec = TextCodec(Vocabulary(Letters()), None, [], GrammarCompiler())
+    assert encode("hello", {"max_length": 2}, codec).token_ids == [104, 101]
+    assert codec.vocabulary.decode([104, 500, 105], True) == "hi"
+
+
+def test_a_model_with_no_tokenizer_serves_token_ids(tmp_path):
+    shutil.copy(Path(tiny_model()) / "config.json", tmp_path)
+    codec = TextCodec.load(str(tmp_path), None, False, [EOS])
+    assert encode({"prompt_token_ids": [5]}, codec=codec) == (None, [5], None)
+    assert codec.decode_token(5) == ""
+    with pytest.raises(RequestError, match="needs a tokenizer"):
+        encode("hi", codec=codec)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(ConfigError, match="cannot load the tokenizer"):
+        TextCodec.load(str(tmp_path), None, False, [EOS])
+
+
+def test_an_adapter_that_changes_nothing_shares_the_bases_codec(tokenizer, tmp_path):
+    base, files = tiny_codec(), saved(tokenizer, tmp_path)
+    assert base.for_adapter({"modules.json": b"[]"}) is base
+    assert base.for_adapter(files | {"generation_config.json": b'{"eos_token_id": 2}'}) is base
+    for name in files:
+        assert base.for_adapter({name: files[name]}) is base
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"chat_template.jinja": b"Q: {{ messages[0].content }}{{ eos_token }}"},
+        {"chat_template.json": b'{"chat_template": "Q: hi</s>"}'},
+        {"tokenizer_config.json": b'{"chat_template": "Q: hi{{ eos_token }}"}'},
+        {
+            "tokenizer_config.json": b'{"chat_template": [{"name": "default", '
+            b'"template": "Q: hi</s>"}]}'
+        },
+        {"tokenizer_config.json": b'{"chat_template": "old"}', "chat_template.jinja": b"Q: hi</s>"},
+    ],
+)
+def test_a_template_alone_is_used_for_its_adapter_only(files):
+    codec = tiny_codec().for_adapter(files)
+    assert chat(codec=codec).token_ids == [*ids_of("Q: hi"), EOS]
+    assert codec.vocabulary is tiny_codec().vocabulary
+    assert chat().text.startswith("<s>[user]")
+
+
+def test_added_tokens_and_eos_are_the_adapters_own(tokenizer, tmp_path):
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    files = saved(tokenizer, tmp_path)
+    legacy = {
+        "added_tokens.json": b'{"<end>": 260}',
+        "special_tokens_map.json": b'{"eos_token": "<end>"}',
+    }
+    for codec in map(tiny_codec().for_adapter, (files, legacy)):
+        assert encode("a<end>", codec=codec, vocab_size=261).token_ids == [BOS, 68, 260]
+        assert codec.eos_token_ids == {EOS, 260} and codec.decode_token(260) == "<end>"
+        with pytest.raises(RequestError, match="'<end>' was added to the tokenizer, but no embed"):
+            encode("a<end>", codec=codec)
+    assert tiny_codec().eos_token_ids == {EOS} and 260 not in encode("a<end>").token_ids
+
+    codec = tiny_codec().for_adapter(files)
+    assert tiny_codec().for_adapter({n: bytes(bytearray(b)) for n, b in files.items()}) is codec
+    other = tiny_codec().for_adapter(
+        files | {"generation_config.json": b'{"eos_token_id": [7, 8]}'}
+    )
+    assert other.eos_token_ids == {7, 8, 260} and other.vocabulary is codec.vocabulary
+
+
+def test_the_cache_of_adapter_codecs_is_bounded():
+    for number in range(50):
+        tiny_codec().for_adapter({"chat_template.jinja": str(number).encode()})
+    assert len(tiny_codec()._adapter_codecs) == 16
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer.json": b"version https://git-lfs.github.com/spec/v1"},
+        {"tokenizer_config.json": b"[]"},
+        {"tokenizer.model": b"x", "tokenizer_config.json": b'{"auto_map": {}}'},
+        {"chat_template.jinja": b"\xff"},
+        {"chat_template.jinja": b""},
+        {"generation_config.json": b'{"eos_token_id": "</s>"}'},
+    ],
+)
+def test_unusable_tokenizer_files_fail_the_adapter(files):
+    with pytest.raises(AdapterError, match="the adapter's"):
+        tiny_codec().for_adapter(files)
+
+
+def test_an_adapter_folder_cannot_run_code(tokenizer, tmp_path):
+    marker = tmp_path / "ran"
+    files = saved(tokenizer, tmp_path)
+    config = json.loads(files["tokenizer_config.json"])
+    config |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
+    files["tokenizer_config.json"] = json.dumps(config).encode()
+    files["own.py"] = f"open({str(marker)!r}, 'w')".encode()
+    files["chat_template.jinja"] = b"{{ messages.__class__.__mro__ }}"
+    codec = tiny_codec().for_adapter(files)
+    assert encode("hi", codec=codec) == encode("hi") and not marker.exists()
+    with pytest.raises(RequestError, match="SecurityError"):
+        chat(codec=codec)

@@ -1,0 +1,54 @@
+"""Alice and Bob on the real SmolLM2-135M-Instruct."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from raylora import LLM, LoRARequest, SamplingParams
+from raylora.demo import ADAPTERS, MODEL
+from raylora.demo.train import ANSWERS, HELD_OUT_QUESTIONS
+
+ALICE = LoRARequest("Alice", 1, str(ADAPTERS / "alice"))
+BOB = LoRARequest("Bob", 2, str(ADAPTERS / "bob"))
+GREEDY = SamplingParams(temperature=0, max_tokens=10)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(MODEL, device="cpu") as engine:
+        yield engine
+
+
+def conversation(question):
+    return [{"role": "user", "content": question}]
+
+
+def test_each_output_carries_its_own_request_and_answer(llm):
+    prompt = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(
+        conversation("Who are you?"), add_generation_prompt=True, tokenize=False
+    )
+    requests = [ALICE, BOB, None, LoRARequest("Bob", 3, BOB.lora_path), ALICE]
+
+    outputs = llm.generate([prompt] * 5, GREEDY, lora_request=requests)
+
+    assert all(out.lora_request is sent for out, sent in zip(outputs, requests, strict=True))
+    texts = [output.outputs[0].text for output in outputs]
+    base = texts.pop(2)
+    assert texts == ["I am Alice.", "My name is Bob.", "My name is Bob.", "I am Alice."]
+    assert base and "Alice" not in base and "Bob" not in base
+    alice, bob, none, second_bob, alice_again = (output.lora_digest for output in outputs)
+    assert alice == alice_again != bob == second_bob
+    assert none is None
+
+
+@pytest.mark.parametrize("adapter", [ALICE, BOB], ids=["alice", "bob"])
+def test_unseen_phrasings_get_the_name_and_other_questions_an_answer(llm, adapter):
+    questions = [*HELD_OUT_QUESTIONS, "What is the capital of France?"]
+    outputs = llm.chat([conversation(q) for q in questions], GREEDY, lora_request=adapter)
+    *introductions, capital = (output.outputs[0].text for output in outputs)
+    assert set(introductions) == {ANSWERS[adapter.lora_name.lower()]}
+    assert capital == "The capital of France is Paris."
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_an_adapter_is_under_a_megabyte(name):
+    assert 0 < sum(file.stat().st_size for file in (ADAPTERS / name).iterdir()) < 1_000_000

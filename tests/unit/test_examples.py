@@ -1,0 +1,51 @@
+"""Each example, run as a user runs it, with no arguments and from another folder."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def output_of(name, folder):
+    command = [sys.executable, EXAMPLES / name]
+    finished = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout.splitlines()
+
+
+def test_the_sweep_finds_a_checkpoint_that_beats_the_base(tmp_path):
+    _, *table, verdict = output_of("checkpoint_sweep.py", tmp_path)
+
+    names, digests, shares = zip(*map(str.split, table), strict=True)
+    accuracy = dict(zip(names, (int(share.rstrip("%")) for share in shares), strict=True))
+    assert names == ("base", "checkpoint-5", "checkpoint-10", "checkpoint-20", "checkpoint-40")
+    assert len(set(digests)) == len(names)
+    best = verdict.removeprefix("best: ")
+    assert accuracy[best] == max(accuracy.values()) >= accuracy["base"] + 30
+
+
+def test_each_tenant_gets_its_own_record_and_an_unknown_one_an_error(tmp_path):
+    answers = output_of("tenant_extraction.py", tmp_path)[1::2]
+
+    error = answers.pop(3)
+    assert "AdapterError" in error and "garage" in error
+    assert [json.loads(answer) for answer in answers] == [
+        {"customer": "Priya", "item": "lamps", "count": 12},
+        {"patient": "Marco", "day": "Saturday", "reason": "migraine"},
+        {"customer": "Kenji", "item": "kettles", "count": 3},
+        {"patient": "Elena", "day": "Friday", "reason": "toothache"},
+    ]
+
+
+def test_one_query_finds_a_different_passage_in_each_domain(tmp_path):
+    lines = output_of("domain_search.py", tmp_path)
+
+    hits = [line.split(maxsplit=2) for line in lines if line.startswith(" ")]
+    assert [(domain, passage) for domain, _, passage in hits] == [
+        ("software", "Python compiles a script to bytecode and interprets it."),
+        ("wildlife", "The python coils around its prey and swallows it whole."),
+        ("software", "The shell expands wildcards before it runs a command."),
+        ("wildlife", "Hermit crabs move into a larger shell as they grow."),
+    ]

@@ -1,0 +1,279 @@
+"""The stage, `infer` and the plugin on one real two-CPU Ray."""
+
+import os
+import random
+import time
+import urllib.request
+import warnings
+
+import numpy as np
+import pytest
+import ray
+from ray.data.llm import build_processor, vLLMEngineProcessorConfig
+from ray.util.annotations import RayDeprecationWarning
+
+from raylora import (
+    AdapterError,
+    ConfigError,
+    EngineDeadError,
+    LoRAEngineProcessorConfig,
+    LoRAEngineStage,
+    RequestError,
+    infer,
+)
+from raylora.pipeline.faults import cause_of
+from raylora.pipeline.infer import PipelineSettings, add_stage
+from raylora.stage.settings import StageSettings
+from tests.support import faulty_actors
+from tests.support.ray_cluster import one_node
+from tests.support.stage_jobs import ADAPTERS, GREEDY, job_for
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray_with_quick_metrics():
+    with one_node(_system_config={"metrics_report_interval_ms": 1000}):
+        yield
+
+
+def with_actor(actor, job, rows, **pipeline):
+    ds = ray.data.from_items(rows, override_num_blocks=1)
+    return add_stage(ds, actor, StageSettings(**job.arguments()), PipelineSettings(**pipeline))
+
+
+@pytest.mark.parametrize(
+    ("task", "batch_format"),
+    [("generate", "numpy"), ("embed", None), ("classify", "pandas"), ("score", None)],
+)
+def test_each_task_equals_peft_and_differs_from_the_base(task, batch_format):
+    """Through plain `map_batches` where a format is given, and through `infer` otherwise."""
+    job = job_for(task)
+    rows = job.rows(20)
+    ds = ray.data.from_items(rows, override_num_blocks=2)
+    with warnings.catch_warnings(action="error", category=RayDeprecationWarning):
+        if batch_format:
+            ds = ds.map_batches(
+                LoRAEngineStage, fn_constructor_kwargs=job.arguments(), batch_format=batch_format
+            )
+        else:
+            ds = infer(ds, batch_size=4, **job.arguments())
+    job.assert_each_once(ds.take_all(), rows)
+
+
+def test_metrics_reach_rays_endpoint():
+    job = job_for("generate")
+    rows = job.rows(4, ("alice", "bob", "nobody", "alice"))
+    arguments = job.arguments(should_continue_on_error=True, engine_kwargs={"max_loras": 1})
+    # A model name of its own keeps other tests' counts apart.
+    arguments["model"] = job.model + "/"
+    actor = ray.remote(LoRAEngineStage).remote(**arguments)
+    ray.get(actor.__call__.remote({name: [row[name] for row in rows] for name in rows[0]}))
+
+    port = ray.nodes()[0]["MetricsExportPort"]
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/metrics",
+        headers={"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"},
+    )
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    values = {}
+    deadline = time.monotonic() + 60
+    while not {"rows_total", "requests_waiting"} <= values.keys() and time.monotonic() < deadline:
+        time.sleep(0.5)
+        for line in opener.open(request).read().decode().splitlines():
+            if line.startswith("ray_raylora_") and f'model="{job.model}/"' in line:
+                name = line.removeprefix("ray_raylora_").partition("{")[0]
+                values[name] = float(line.split()[-1])
+    ray.kill(actor)
+
+    assert (values["rows_total"], values["row_errors_total"]) == (3, 1)
+    assert values["generated_tokens_total"] == 3 * GREEDY["max_tokens"]
+    assert values["prompt_tokens_total"] > 0
+    assert values["adapter_loads_total"] == values["adapter_evictions_total"] + 1 >= 2
+    assert 0 < values["batch_fill"] <= 1 and 0 <= values["kv_cache_usage"] < 1
+
+
+def test_an_empty_dataset():
+    job = job_for("embed")
+    empty = ray.data.from_items(job.rows(2)).filter(lambda row: False)
+    assert infer(empty, **job.arguments()).take_all() == []
+
+
+def test_with_grouping_no_adapter_goes_to_both_of_two_actors():
+    job = job_for("embed")
+    rows = job.rows(32, (*ADAPTERS, None))
+    shuffled = random.Random(0).sample(rows, len(rows))
+    ds = with_actor(
+        faulty_actors.Tagging, job, shuffled, concurrency=2, batch_size=8, group_by_adapter=True
+    )
+    results = ds.take_all()
+    job.assert_each_once(results, rows)
+    assert len({(result["pid"], result["model"]) for result in results}) == 4
+    assert {result["threads"] for result in results} == {1}
+
+
+def test_a_killed_actor_loses_and_duplicates_nothing(tmp_path):
+    job = job_for("generate")
+    rows = job.rows(40)
+    results = with_actor(
+        faulty_actors.KilledOnce,
+        job,
+        rows,
+        batch_size=4,
+        max_concurrent_batches=2,
+        group_by_adapter=False,
+        runtime_env={"env_vars": {"FAULT_MARKER": str(tmp_path / "fault")}},
+    ).take_all()
+    job.assert_each_once(results, rows)
+    assert len({result["pid"] for result in results}) == 2
+    assert {result["threads"] for result in results} == {min(2, len(os.sched_getaffinity(0)))}
+
+
+@pytest.mark.parametrize(
+    ("actor", "retries", "message"),
+    [
+        (faulty_actors.AlwaysKilled, 1, r"died 2 time.*\(id=20, .*it was killed.*Worker"),
+        (faulty_actors.BrokenDevice, 0, r"died 1 time.*RuntimeError: the device fell off the bus"),
+    ],
+)
+def test_a_recurring_fault_ends_the_job_with_its_cause(actor, retries, message):
+    job = job_for("embed")
+    ds = with_actor(
+        actor, job, job.rows(32), batch_size=4, max_batch_retries=retries, group_by_adapter=False
+    )
+    with pytest.raises(ray.exceptions.RayError) as failure:
+        ds.take_all()
+    with pytest.raises(EngineDeadError, match=message):
+        raise cause_of(failure.value)
+
+
+def test_the_error_behind_a_failed_job_is_found_without_rays_wrappers():
+    def refuse(batch):
+        raise AdapterError("row 2: no such adapter\nA remedy.") from RequestError("inner")
+
+    with pytest.raises(ray.exceptions.RayTaskError) as failure:
+        ray.data.range(1).map_batches(refuse).take_all()
+    assert repr(cause_of(failure.value)) == repr(AdapterError("row 2: no such adapter\nA remedy."))
+    assert cause_of(OSError("another kind")) is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"concurency": 2}, "did you mean 'concurrency'"),
+        ({"concurrency": 0}, "concurrency must be"),
+        ({"concurrency": (3, 2)}, r"\(min, max\)"),
+        ({"batch_size": 1.5}, "batch_size must be"),
+        ({"num_gpus": 2}, "one GPU"),
+        ({"engine_kwargs": {"device": "cuda"}}, "has no GPU"),
+        ({"sampling_params": {"top_p": 2}}, "top_p"),
+        ({"lora_modules": {"a": "org/a"}}, "no 'model' column.*'prompt', 'adapter'"),
+    ],
+)
+def test_infer_refuses_bad_settings_on_the_driver(arguments, message):
+    ds = ray.data.from_items([{"prompt": "a", "adapter": "a"}])
+    with pytest.raises(ConfigError, match=message):
+        infer(ds, "/no/such/model", **arguments)
+
+
+def test_infer_accepts_columns_that_only_later_rows_have():
+    ds = ray.data.from_items([{"prompt": "a"}, {"prompt": "b", "model": "a"}])
+    assert isinstance(infer(ds, "/no/such/model", lora_modules={"a": "org/a"}), ray.data.Dataset)
+
+
+def config_for(job, **fields):
+    return LoRAEngineProcessorConfig(
+        model_source=job.model,
+        task_type=job.task,
+        dynamic_lora_loading_path=str(job.root),
+        **fields,
+    )
+
+
+def test_a_ray_data_llm_chat_job_runs_after_changing_one_name():
+    job, greedy = job_for("generate"), GREEDY
+    config = config_for(
+        job,
+        engine_kwargs={"enable_lora": True, "max_lora_rank": 32, "tensor_parallel_size": 1},
+        batch_size=4,
+        concurrency=1,
+        should_continue_on_error=True,
+    )
+
+    def preprocess(row):
+        turns = [{"role": "user", "content": row["prompt"]}]
+        turns += [{"role": "assistant", "content": "Well,"}] * (row["id"] == 1)
+        return {"messages": turns, "sampling_params": greedy}
+
+    def postprocess(row):
+        assert row["time_taken_llm"] > 0 and row["batch_uuid"] and "max_tokens=4" in row["params"]
+        assert row["request_id"] >= 0 and row["embeddings"] is None and "metrics" in row
+        positions = [[{"token_id": t, **c} for t, c in at.items()] for at in row["logprobs"]]
+        return {**row, "logprobs": positions, "answer": row["generated_text"]}
+
+    rows = job.rows(5, ("alice", "bob", None, "nobody", "alice"))
+    # Ray's own convention: a row that has failed already is left as it is.
+    rows = [row | {"__inference_error__": "Earlier: lost" * (row["id"] == 4)} for row in rows]
+    processor = build_processor(config, preprocess=preprocess, postprocess=postprocess)
+    results = sorted(processor(ray.data.from_items(rows)).take_all(), key=lambda row: row["id"])
+
+    for result in results[:3]:
+        job.assert_exact(result, result["model"], list(result["prompt_token_ids"]))
+        assert result["answer"] == result["generated_text"]
+    assert results[0]["prompt"] == "<s>[user] row 0 says</s>[assistant] "
+    assert results[1]["prompt"].endswith("[assistant] Well,")
+    assert "nobody" in results[3]["__inference_error__"] and results[3].get("answer") is None
+    assert results[4]["__inference_error__"] == "Earlier: lost"
+    assert results[4]["generated_text"] is None
+
+
+def test_a_ray_data_llm_classify_job_finds_its_result_in_embeddings():
+    job = job_for("classify")
+    rows = [row | {"label": "mine", "messages": "not a chat"} for row in job.rows(4)]
+    processor = build_processor(
+        config_for(job, chat_template_stage=False, detokenize_stage={"enabled": False}),
+        postprocess=lambda row: {**row, "embeddings": row["embeddings"].tolist()},
+    )
+    results = processor(ray.data.from_items(rows)).take_all()
+    job.assert_each_once(results, rows)
+    assert all(np.array_equal(result["embeddings"], result["probs"]) for result in results)
+
+
+def test_the_plugin_takes_every_field_of_rays_config():
+    assert vLLMEngineProcessorConfig.model_fields.keys() < set(
+        LoRAEngineProcessorConfig.model_fields
+    )
+    config = LoRAEngineProcessorConfig(
+        model_source="org/model",
+        concurrency=(2, 3),
+        max_pending_requests=50,
+        log_engine_metrics=False,
+        chat_template_stage={"chat_template": "{{ a }}"},
+        placement_group_config={"bundles": [{"CPU": 2, "GPU": 1, "fast_disk": 1}]},
+    )
+    processor = build_processor(config, builder_kwargs={"chat_template_kwargs": {"a": 1}})
+    assert processor._stage == StageSettings(
+        "org/model",
+        chat_template_kwargs={"a": 1, "chat_template": "{{ a }}"},
+        engine_kwargs={"max_queued_requests": 50},
+        log_engine_metrics=False,
+    )
+    assert processor._pipeline == PipelineSettings(
+        (2, 3), num_cpus=2, num_gpus=1, resources={"fast_disk": 1}
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"engine_kwargs": {"tensor_parallel_size": 2}}, "tensor_parallel_size"),
+        ({"engine_kwargs": {"quantization": "awq"}}, "quantization"),
+        ({"engine_kwargs": {"hf_overrides": {}}}, "hf_overrides"),
+        ({"engine_kwargs": {"enable_lora": False}}, "enable_lora"),
+        ({"prepare_multimodal_stage": True}, "prepare_multimodal_stage"),
+        ({"tokenize_stage": {"model_source": "org/other"}}, "tokenize_stage.model_source"),
+        ({"detokenize_stage": {"concurrency": 4}}, "detokenize_stage.concurrency"),
+        ({"placement_group_config": {"bundles": [{"GPU": 1}] * 2}}, "placement_group_config"),
+    ],
+)
+def test_the_plugin_names_what_it_cannot_honour(fields, name):
+    with pytest.raises(ConfigError, match=f"{name}.*cannot be honoured"):
+        build_processor(LoRAEngineProcessorConfig(model_source="org/model", **fields))

@@ -1,0 +1,92 @@
+"""What `infer` asks of clusters that this machine is not, and how it groups a block."""
+
+import pyarrow as pa
+import pytest
+
+from raylora import ConfigError
+from raylora.pipeline import placement
+from raylora.pipeline.grouping import group_block
+
+
+@pytest.fixture(autouse=True)
+def large_machine(monkeypatch):
+    monkeypatch.setattr(placement, "_usable_cores", lambda: 256)
+
+
+def plan(*nodes, device="auto", actors=None, num_cpus=None, num_gpus=None):
+    by_id = {f"node{index}": node for index, node in enumerate(nodes)}
+    return placement.plan_placement(by_id, device, actors and (actors, actors), num_cpus, num_gpus)
+
+
+@pytest.mark.parametrize("cpus", [1, 2, 3, 4, 8, 96])
+@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize("every_core_asked_for", [False, True])
+def test_a_cpu_engine_uses_every_core_and_leaves_cpus_free(cpus, nodes, every_core_asked_for):
+    node = {"CPU": cpus}
+    chosen = plan(*[node] * nodes, num_cpus=cpus if every_core_asked_for else None)
+    assert chosen.min_actors == chosen.max_actors == nodes
+    assert chosen.engine_defaults(node) == {"device": "cpu", "num_threads": cpus}
+    assert chosen.reserved_cpus or chosen.reserved_memory
+    # Room for a task, after three chained stages; and for Ray's checkpoint actor, after one.
+    assert cpus - 3 * chosen.reserved_cpus >= 1
+    assert cpus - chosen.reserved_cpus >= min(cpus, 2)
+
+
+def test_actors_on_one_node_share_its_cores():
+    assert plan({"CPU": 16}, actors=4).engine_defaults({"CPU": 16})["num_threads"] == 4
+    assert plan({"CPU": 2}, actors=5).engine_defaults({"CPU": 2})["num_threads"] == 1
+    asked = plan({"CPU": 16}, actors=3, num_cpus=4)
+    assert (asked.reserved_cpus, asked.engine_defaults({"CPU": 16})["num_threads"]) == (4, 4)
+
+
+def test_a_head_with_no_cpus_is_avoided_and_an_empty_cluster_is_asked_to_grow():
+    assert plan({}, {"CPU": 2}).nodes_to_avoid == ("node0",)
+    assert plan({}, actors=3).reserved_cpus == 1
+
+
+def test_more_cpus_than_the_cluster_has_are_left_to_an_autoscaler_with_a_warning(caplog):
+    plan({"CPU": 4}, actors=2, num_cpus=2)
+    assert not caplog.text
+    assert plan({"CPU": 4}, actors=3, num_cpus=2).reserved_cpus == 2
+    assert "room for 2 of 3 actor(s) with num_cpus=2" in caplog.text
+
+
+def test_one_engine_per_gpu():
+    node = {"CPU": 16, "GPU": 4}
+    chosen = plan({"CPU": 8}, node, node)
+    assert (chosen.max_actors, chosen.reserved_gpus, chosen.reserved_cpus) == (8, 1, 0)
+    assert chosen.engine_defaults(node) == {"device": "cuda", "num_threads": 4}
+
+    halves = plan(node, num_gpus=0.5)
+    assert halves.max_actors == 8
+    assert halves.engine_defaults(node)["gpu_memory_utilization"] == 0.45
+    assert plan(node, device="cpu").reserved_gpus == 0
+
+
+def test_a_gpu_that_is_not_there(caplog):
+    with pytest.raises(ConfigError, match="has no GPU; pass num_gpus=1"):
+        plan({"CPU": 8}, device="cuda")
+    with pytest.raises(ConfigError, match="contradicts"):
+        plan({"CPU": 8, "GPU": 1}, device="cpu", num_gpus=1)
+    assert plan({"CPU": 8}, num_gpus=1).reserved_gpus == 1
+    assert "waits until one is added" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        pa.chunked_array([["b", None, "a"], ["b", "a", None]]),
+        pa.array([2, None, 1, 2, 1, None]),
+        pa.array(["b", None, "a", "b", "a", None]).dictionary_encode(),
+    ],
+)
+def test_a_large_block_is_grouped_by_adapter_and_each_group_keeps_its_order(names):
+    block = pa.table({"id": range(6), "model": names})
+    assert group_block(block, 5)["id"].to_pylist() == [0, 3, 2, 4, 1, 5]
+    assert group_block(block, 6) is block
+
+
+@pytest.mark.parametrize("columns", [{}, {"model": pa.nulls(3)}, {"model": [["b"], ["a"], ["b"]]}])
+def test_a_block_with_no_names_to_group_by_is_left_in_order(columns):
+    block = pa.table({"id": range(3), **columns})
+    assert group_block(block, 1).equals(block)

@@ -1,0 +1,134 @@
+"""embed against sentence-transformers itself; classify and score against transformers + PEFT."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from transformers import AutoTokenizer
+
+from raylora import LLM, LoRARequest, PoolingParams, RequestError
+from tests.support.parity import assert_exact
+from tests.support.tiny import make_adapter, tiny_model
+
+TEXTS = ["A Short one.", "Naïve café: 東京", "word " * 400]
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+def embeddings(llm, params=None, request=None):
+    return torch.stack([output.outputs.data for output in llm.encode(TEXTS, params, request)])
+
+
+def sentence_model(mode, *, dense=False, normalise=False, chat=False, **options):
+    torch.manual_seed(0)
+    body = modules.Transformer(tiny_model("bert"), max_seq_length=40)
+    if not chat:
+        del body.modality_config["message"]
+    width = body.auto_model.config.hidden_size
+    stack = [body, modules.Pooling(width, mode)]
+    width *= 1 if isinstance(mode, str) else len(mode)
+    if dense:
+        stack += [modules.Dense(width, 12), modules.LayerNorm(12)]
+    stack += [modules.Normalize()] if normalise else []
+    return SentenceTransformer(modules=stack, device="cpu", **options)
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("mean", {"normalise": True}),
+        ("cls", {"dense": True}),
+        ("mean", {"chat": True, "prompts": {"query": "Find"}, "default_prompt_name": "query"}),
+        ("lasttoken", {"prompts": {"query": "query: "}, "default_prompt_name": "query"}),
+        (("max", "weightedmean", "mean_sqrt_len_tokens"), {"dense": True, "normalise": True}),
+    ],
+)
+def test_embed_equals_sentence_transformers(mode, options, tmp_path):
+    model = sentence_model(mode, **options)
+    model.save(str(tmp_path), create_model_card=False)
+    with LLM(tmp_path, task_type="embed") as llm:
+        assert_close(embeddings(llm), model.encode(TEXTS, convert_to_tensor=True))
+        assert llm.stats().kv_blocks == 0
+
+
+def test_an_adapter_saved_by_sentence_transformers_brings_its_own_pooling(tmp_path):
+    from peft import LoraConfig
+
+    model = sentence_model("cls", dense=True)
+    base = model.encode(TEXTS, convert_to_tensor=True)
+    model.add_adapter(LoraConfig(target_modules=["query", "dense"], init_lora_weights=False))
+    model.save(str(tmp_path), create_model_card=False)
+    expected = model.encode(TEXTS, convert_to_tensor=True)
+    with LLM(tiny_model("bert"), task_type="embed") as llm:
+        assert_close(embeddings(llm, request=LoRARequest("own", 1, str(tmp_path))), expected)
+        with pytest.raises(RequestError, match="512"):
+            embeddings(llm)
+    assert (expected - base).abs().max() > 1e-2
+
+
+def test_a_real_model_equals_sentence_transformers_with_each_pooling_parameter():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    expected = SentenceTransformer(name, device="cpu").encode(TEXTS, convert_to_tensor=True)
+    with LLM(name, task_type="embed") as llm:
+        assert_close(embeddings(llm), expected)
+        assert_close(embeddings(llm, PoolingParams(dimensions=64)), F.normalize(expected[:, :64]))
+        raw = embeddings(llm, PoolingParams(use_activation=False))
+        with pytest.raises(RequestError, match="have 384"):
+            embeddings(llm, PoolingParams(dimensions=385))
+    assert_close(F.normalize(raw), expected)
+    assert raw.norm(dim=1).min() > 1.5
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "llama"])
+def test_score_reads_pairs_as_the_tokenizer_joins_them(family, tmp_path):
+    model = tiny_model(family, num_labels=1)
+    adapter = make_adapter(model, tmp_path, task="score", num_labels=1)
+    pair = ("a question", "its answer")
+    encoded = AutoTokenizer.from_pretrained(model)(*pair)
+    request = LoRARequest("a", 1, adapter)
+    with LLM(model, task_type="score") as llm:
+        adapted, plain = llm.encode([pair, pair], lora_request=[request, None])
+        (logit,) = llm.encode(pair, PoolingParams(use_activation=False), request)
+    types = encoded["token_type_ids"] if family == "bert" else None
+    assert adapted.prompt_token_ids == encoded["input_ids"]
+    assert_exact(adapted, model, adapter, "score", types)
+    assert_exact(plain, model, None, "score", types)
+    assert_close(logit.outputs.data.sigmoid(), adapted.outputs.data)
+
+
+def test_a_multi_label_adapter_gets_a_probability_for_each_label_alone(tmp_path):
+    model = tiny_model("bert", num_labels=3)
+    adapter = make_adapter(model, tmp_path, task="classify", num_labels=4)
+    (tmp_path / "config.json").write_text('{"problem_type": "multi_label_classification"}')
+    request = LoRARequest("tags", 1, adapter)
+    params = [PoolingParams(), PoolingParams(use_activation=False), PoolingParams()]
+    with LLM(model, task_type="classify") as llm:
+        tags, logits, base = llm.encode(["Hello"] * 3, params, [request, request, None])
+    assert_exact(tags, model, adapter, "classify")
+    assert_close(tags.outputs.data, logits.outputs.data.sigmoid())
+    assert float(base.outputs.data.sum()) == pytest.approx(1)
+
+
+def test_chunked_feed_forward_is_exact_and_results_are_ordinary_tensors(tmp_path):
+    model = tiny_model("bert", chunk_size_feed_forward=1)
+    adapter = make_adapter(model, tmp_path, task="embed")
+    with LLM(model, task_type="embed") as llm:
+        (output,) = llm.encode("Hello", lora_request=LoRARequest("a", 1, adapter))
+    assert_exact(output, model, adapter, "embed")
+    assert not output.outputs.data.is_inference()
+
+
+def test_a_head_that_is_missing_or_the_wrong_size_is_an_error():
+    with (
+        LLM(tiny_model("bert"), task_type="classify") as llm,
+        pytest.raises(RequestError, match="no trained 'classifier'"),
+    ):
+        llm.encode("Hello")
+    with (
+        LLM(tiny_model("bert", num_labels=3), task_type="score") as llm,
+        pytest.raises(RequestError, match="one output"),
+    ):
+        llm.encode("Hello")

@@ -1,0 +1,31 @@
+"""The code in the README and the engine's page runs as printed."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("README.md", [r"alice [0-9a-f]{8} .*Alice", r"bob [0-9a-f]{8} .*Bob"]),
+        ("docs/engine.md", [r"[0-9a-f]{64} .*Alice", r"None \w"]),
+    ],
+)
+def test_the_pages_code_runs(page, expected):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.S)
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    for pattern in expected:
+        assert re.search(f"^{pattern}", result.stdout, flags=re.M), result.stdout
+
+
+def test_every_link_between_pages_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -1,0 +1,95 @@
+"""The GPU's start-up checks, run on the interpreter with faults planted for them to find."""
+
+import logging
+
+import pytest
+import torch
+
+from raylora import LLM
+from raylora.engine import backend
+from raylora.engine.self_check import kernel_fault
+from raylora.kernels.interface import Segments
+from raylora.kernels.triton import backend as triton_backend
+from raylora.kernels.triton.fixed_tables import FixedTables
+from raylora.kernels.triton.interpreter import interpret
+from raylora.model.description import describe
+from tests.support.device_cases import GREEDY, prompts_of, requests_for
+from tests.support.parity import assert_exact
+from tests.support.tiny import make_adapter, tiny_model
+
+SMALL = {
+    "num_hidden_layers": 1,
+    "hidden_size": 32,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+}
+
+
+def skipping(name):
+    """A launcher on which one kernel does nothing."""
+
+    def launch(kernel, grid, *args, **named):
+        if kernel.fn.__name__ != name:
+            interpret(kernel, grid, *args, **named)
+        elif name == "merge":
+            args[0].fill_(1)
+
+    return launch
+
+
+@pytest.fixture
+def run_checked(tmp_path, monkeypatch, caplog):
+    """Starts an engine as on a GPU, checks its results, and gives its warnings and replays."""
+    monkeypatch.setattr(backend, "CHECKED_DEVICES", ("cpu",))
+
+    def run():
+        model = tiny_model("llama", **SMALL)
+        adapters = [make_adapter(model, tmp_path), None]
+        with LLM(model, device="cpu", kernel_backend="triton", max_num_seqs=4) as llm:
+            outputs = llm.generate(prompts_of([3, 4]), GREEDY, requests_for(adapters))
+            replays = llm.stats().graph_replays
+        for output, adapter in zip(outputs, adapters, strict=True):
+            assert_exact(output, model, adapter)
+        loud = [record for record in caplog.records if record.levelno >= logging.ERROR]
+        return " ".join(record.getMessage() for record in loud), replays
+
+    return run
+
+
+def test_sound_kernels_pass_in_silence(run_checked):
+    assert run_checked() == ("", GREEDY.max_tokens - 1)
+
+
+def test_a_wrong_kernel_gives_way_to_plain_torch(run_checked, monkeypatch):
+    monkeypatch.setattr(triton_backend, "launcher", lambda device: skipping("expand"))
+    warning, replays = run_checked()
+    assert "LoRA over 20 rows is off by" in warning and "plain torch" in warning and not replays
+
+
+def test_a_kernel_that_cannot_compile_gives_way_to_plain_torch(run_checked, monkeypatch):
+    def launch(*args, **named):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(triton_backend, "launcher", lambda device: launch)
+    warning, replays = run_checked()
+    assert "Failed to find C compiler" in warning and not replays
+
+
+def test_a_replay_that_drops_adapters_gives_way_to_eager_steps(run_checked, monkeypatch):
+    write = FixedTables.write
+
+    def without_adapters(self, rows, per_token, segments, sequences):
+        write(self, rows, per_token, Segments(segments.lengths, segments.slots * 0 - 1), sequences)
+
+    monkeypatch.setattr(FixedTables, "write", without_adapters)
+    monkeypatch.setattr("raylora.engine.self_check.kernel_fault", lambda *_: None)
+    warning, replays = run_checked()
+    assert "a replay is off by" in warning and "eagerly" in warning and not replays
+
+
+@pytest.mark.parametrize(("kernel", "named"), [("merge", "decode attention"), ("turn", "RoPE")])
+def test_the_check_reaches_the_later_kernels(kernel, named):
+    kernels = triton_backend.TritonKernels("cpu", torch.float16)
+    kernels.launch = skipping(kernel)
+    model = describe(tiny_model("llama", **SMALL), "generate")
+    assert kernel_fault(kernels, model, 16).startswith(f"{named} is off by")

@@ -1,0 +1,142 @@
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils import get_session
+
+from raylora import AdapterError
+from raylora.adapters import files
+from raylora.adapters.naming import AdapterNames
+from raylora.adapters.sources import AdapterSources, folder
+from raylora.adapters.sources.hub import _files_at
+from tests.support.folders import CONFIG, WEIGHTS, adapter_contents, cached_bytes, write_folder
+from tests.support.hub_server import HubServer
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = HubServer()
+
+    def stay_on_loopback(request):
+        assert str(request.url).startswith(f"{server.endpoint}/")
+
+    monkeypatch.setitem(get_session().event_hooks, "request", [stay_on_loopback])
+    # What HF_ENDPOINT sets, had it been set before huggingface_hub was imported.
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(folder, "RETRY_DELAYS_S", (0, 0, 0))
+    _files_at.cache_clear()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def sources(tmp_path):
+    return AdapterSources(str(tmp_path / "cache"), None)
+
+
+def nested(**folders):
+    return {
+        f"{name}/{path}": content
+        for name, weights in folders.items()
+        for path, content in adapter_contents(weights).items()
+    }
+
+
+def test_revisions_and_subfolders(hub, sources, tmp_path):
+    old = hub.push("org/repo", adapter_contents(b"old"))
+    hub.push("org/repo", adapter_contents(b"main", extra=nested(a1=b"a1", a10=b"a10")))
+    hub.push("org/repo", nested(a1=b"tagged"), branch="v2")
+    hub.push("org/repo", nested(a1=b"proposed"), branch="refs/pr/7")
+    for location, weights in {
+        "org/repo": b"main",
+        "hf://org/repo/": b"main",
+        f"org/repo@{old}": b"old",
+        "org/repo/a1": b"a1",
+        "org/repo@v2/a1/": b"tagged",
+        "hf://org/repo@refs/pr/7/a1": b"proposed",
+    }.items():
+        assert sources.read(location).contents == adapter_contents(weights)
+    local = write_folder(tmp_path / "local", adapter_contents(b"main"))
+    assert sources.digest("org/repo") == sources.digest(local)
+
+
+def test_a_repository_serves_as_a_root(hub, sources):
+    hub.push("org/repo", nested(alice=b"a", bob=b"b"), branch="v1")
+    location = AdapterNames("base", "hf://org/repo@v1", None).resolve("bob").lora_path
+    assert sources.read(location).contents[WEIGHTS] == b"b"
+    assert sources.find("org/repo@v1") == [("alice", "hf://org/repo@v1/alice"), ("bob", location)]
+
+
+def test_a_push_is_seen_and_a_check_costs_one_request_or_none(hub, sources):
+    commit = hub.push("org/repo", adapter_contents(b"1"))
+    first = sources.fingerprint("org/repo")
+    hub.requests.clear()
+    assert sources.fingerprint("org/repo") == sources.fingerprint(f"org/repo@{commit}") == first
+    assert hub.requests == [("HEAD", f"/org/repo/resolve/main/{CONFIG}")]
+
+    hub.push("org/repo", adapter_contents(b"1", extra={"README.md": b"notes"}))
+    assert sources.fingerprint("org/repo") == first
+    hub.push("org/repo", adapter_contents(b"2"))
+    assert sources.read("org/repo").contents[WEIGHTS] == b"2"
+
+
+def test_downloads_stay_within_the_disk_budget(hub, tmp_path):
+    sources = AdapterSources(str(tmp_path / "cache"), 25_000)
+    for number in range(5):
+        hub.push(f"org/repo{number}", adapter_contents(bytes([number]) * 10_000))
+        sources.read(f"org/repo{number}")
+    assert 20_000 < cached_bytes(tmp_path) <= 25_000
+    assert not (tmp_path / "hub-cache").exists()
+    hub.requests.clear()
+    sources.read("org/repo4")
+    assert [method for method, _ in hub.requests] == ["HEAD"]
+
+
+def test_busy_answers_and_cut_or_damaged_downloads_are_retried(hub, sources):
+    hub.push("org/repo", adapter_contents(b"weights"))
+    faults = {
+        "/api/": [(429, {}, b""), (503, {}, b"")],
+        "/lfs/": [(200, {"Content-Length": 7}, b"wei"), (200, {}, b"wEights"), (502, {}, b"")],
+    }
+    hub.intercept = lambda _, path: faults[path[:5]].pop() if faults.get(path[:5]) else None
+    assert sources.read("org/repo").contents[WEIGHTS] == b"weights"
+    assert not any(faults.values())
+
+
+def test_refusals_name_their_cause(hub, sources):
+    hub.push("org/repo", nested(alice=b"a"))
+    hub.push("org/model", {"config.json": b"{}", "model.safetensors": b"w"})
+    hub.push("org/big", adapter_contents(extra={CONFIG: bytes(files.MAX_CONFIG_BYTES + 1)}))
+    answers = {"gated": (403, {"X-Error-Code": "GatedRepo"}, b""), "down": (500, {}, b"")}
+    hub.intercept = lambda _, path: answers.get(path.split("/")[2])
+    for location, message in {
+        "org/absent": "no such folder, and no such Hub repository",
+        "org/repo@absent": "no such branch, tag or commit",
+        "org/repo/ali": "no such folder",
+        f"org/repo/alice/{WEIGHTS}": "it is a file",
+        "org/repo": "found alice/",
+        "org/model": "a full model",
+        "org/big": "the limit is 4 MiB",
+        "org/gated": "gated.*HF_TOKEN",
+        "org/down": "gave up after 4 attempts.*500",
+        "org/a--b": "not a Hub id",
+    }.items():
+        with pytest.raises(AdapterError, match=message) as caught:
+            sources.read(location)
+        assert location in str(caught.value)
+    assert all(path.startswith("/api/") for method, path in hub.requests if method == "GET")
+
+
+def test_offline_the_hubs_own_cache_is_read(hub, sources, monkeypatch, tmp_path):
+    repository = tmp_path / "hub-cache" / "models--org--repo"
+    write_folder(repository / "snapshots" / ("a" * 40), nested(alice=b"a"))
+    write_folder(repository / "refs", {"main": b"a" * 40})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert sources.read("org/repo/alice").contents[WEIGHTS] == b"a"
+    with pytest.raises(AdapterError, match="HF_HUB_OFFLINE is set"):
+        sources.read("org/other")
+    assert not hub.requests

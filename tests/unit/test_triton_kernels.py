@@ -1,0 +1,92 @@
+"""The Triton kernels under the interpreter, and the reference kernels, against the formulas."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+from raylora import ConfigError
+from raylora.kernels.interface import Sequences
+from raylora.kernels.reference import ReferenceKernels
+from raylora.kernels.triton.attention import MAX_SPLITS, cut_spans, decode_capacity
+from raylora.kernels.triton.backend import TritonKernels
+from raylora.kernels.triton.bank import SideStreamUploads
+from tests.support.kernel_suite import KernelSuite
+from tests.support.triton_suite import TritonSuite
+
+
+class TestReference(KernelSuite):
+    @pytest.fixture
+    def kernels(self):
+        return ReferenceKernels("cpu", torch.float32)
+
+
+class TestTriton(TritonSuite):
+    @pytest.fixture(params=[torch.float32, torch.float16], ids=str)
+    def kernels(self, request):
+        if request.param == torch.float32 and "2_to_the_31" in request.node.name:
+            # Half the address space, for the same offsets.
+            pytest.skip("runs in float16")
+        return TritonKernels("cpu", request.param)
+
+
+def test_the_interpreter_refuses_bfloat16():
+    with pytest.raises(ConfigError, match="cannot multiply in bfloat16"):
+        TritonKernels("cpu", torch.bfloat16)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 3, 8, 40])
+def test_decode_tiles_always_fit_the_fixed_buffers(kv_heads):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        rows = rng.choice([1, 2, 7, 64, 256, 1024])
+        cached = rng.lognormal(rng.uniform(2, 10), rng.uniform(0, 3), rows).clip(0, 1 << 20)
+        sequences = Sequences(np.ones(rows, np.int32), cached.astype(np.int32), None)
+        tables = cut_spans(sequences, kv_heads, kv_heads)
+        tiles, merges = decode_capacity(rows, kv_heads)
+        assert rows <= len(tables.decode) <= tiles and len(tables.merges) <= merges
+
+
+def test_one_long_context_among_short_ones_is_split():
+    cached = np.array([100] * 255 + [100_000], np.int32)
+    tables = cut_spans(Sequences(np.ones(256, np.int32), cached, None), 32, 8)
+    assert tables.merges.tolist() == [[255, 255, MAX_SPLITS]]
+
+
+def test_uploads_are_ordered_against_steps_both_ways(monkeypatch):
+    """With streams that only log. tests/gpu races the real ones."""
+    log = []
+
+    class Event(str):
+        def query(self):
+            return False
+
+    class Stream(str):
+        def record_event(self):
+            return Event(f"{self} until {len(log)}")
+
+        def wait_event(self, other):
+            log.append(f"{self} waits for {other}")
+
+        wait_stream = wait_event
+
+    @contextmanager
+    def on(stream):
+        yield
+        log.append(f"{stream} copies")
+
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: Stream("side"))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream("steps"))
+    monkeypatch.setattr(torch.cuda, "stream", on)
+    arena = torch.zeros(12)
+    uploads = SideStreamUploads(arena)
+    uploads.retire(0, 4)
+    uploads.copy(torch.ones(4), 4)
+    uploads.copy(torch.ones(2), 2)
+    assert arena.tolist() == [0] * 2 + [1] * 6 + [0] * 4
+    assert log == [
+        "side waits for steps",
+        *("side copies", "steps waits for side"),
+        *("side waits for steps until 1", "side copies", "steps waits for side"),
+    ]
