@@ -7,15 +7,19 @@ TORCH ?= torch==2.13.0
 VLLM ?=
 
 BIN := $(VENV)/bin
+# Two processes of one thread each: tiny models gain nothing from more threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
-.PHONY: demo test lint mutants release-tests bench bench-pipeline bench-paging gpu-check
+.PHONY: demo test test-integration lint mutants release-tests bench bench-pipeline bench-paging gpu-check
 
 demo: $(VENV)/.runtime
 	@$(BIN)/raylora demo
 
-# Two processes of one thread each: tiny models gain nothing from more threads.
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --durations 15
+	$(PYTEST) tests/unit
+
+test-integration: $(VENV)/.dev
+	$(PYTEST) tests/integration tests/gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -32,12 +32,12 @@ def _dropped_when(condition):
     )
 
 
-_MATRIX = "tests/unit/test_scheduling.py::test_every_mix_of_features_is_exact"
+_MATRIX = "tests/unit/engine/scheduling/test_features.py::test_every_mix_of_features_is_exact"
 MUTANTS = [
     Mutant(
         "adapter dropped in encode",
         *_dropped_when("sequence.completion is None"),
-        "tests/unit/test_families.py::test_pooling[bert-embed]",
+        "tests/unit/model/test_families.py::test_pooling[bert-embed]",
     ),
     Mutant(
         "adapter dropped after the first decode step",
@@ -77,14 +77,14 @@ MUTANTS = [
         "        kept = (ranks == 0) & (stale[:, Column.RANK] > 0)\n"
         "        absolute[kept] = stale[kept]\n"
         "        ranks = absolute[:, Column.RANK]\n",
-        "tests/unit/test_scheduling.py::test_all_features_at_once_on_the_triton_kernels",
+        "tests/unit/engine/scheduling/test_features.py::test_all_features_at_once_on_the_triton_kernels",
     ),
     Mutant(
         "wrong scale",
         "raylora/adapters/peft_config.py",
         "math.sqrt(rank) if self.use_rslora else rank",
         "rank",
-        "tests/unit/test_adapter_kinds.py::test_kind_is_exact_among_the_others",
+        "tests/unit/adapters/test_kinds.py::test_kind_is_exact_among_the_others",
     ),
     Mutant(
         "label copied from the input",
@@ -94,7 +94,7 @@ MUTANTS = [
         "        names = [name and str(name) for name in pa.table(batch)['model'].to_pylist()]\n"
         "        at = results.column_names.index('lora_name')\n"
         "        results = results.set_column(at, 'lora_name', pa.array(names, pa.string()))\n",
-        "tests/unit/test_stage.py::test_a_bad_row_between_two_good_ones",
+        "tests/unit/stage/test_stage.py::test_a_bad_row_between_two_good_ones",
     ),
 ]
 

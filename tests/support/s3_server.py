@@ -65,7 +65,6 @@ class Bucket:
 
 @pytest.fixture(scope="module")
 def s3_server():
-    pytest.importorskip("moto")
     keep_local()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ACCESS_KEY_ID", "testing")

@@ -9,9 +9,6 @@ from raylora.adapters import files
 from raylora.adapters.naming import AdapterNames
 from raylora.adapters.sources import AdapterSources, fetch_model, folder
 from tests.support.folders import CONFIG, WEIGHTS, adapter_contents, read_folder, write_folder
-from tests.support.s3_server import bucket, s3_server  # noqa: F401
-
-# ruff: noqa: F811 (fixtures are imported, then named as arguments)
 
 
 @pytest.fixture

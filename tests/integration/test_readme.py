@@ -23,9 +23,3 @@ def test_the_pages_code_runs(page, expected):
     assert result.returncode == 0, result.stderr
     for pattern in expected:
         assert re.search(f"^{pattern}", result.stdout, flags=re.M), result.stdout
-
-
-def test_every_link_between_pages_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -1,11 +1,14 @@
-"""Alice and Bob on the real SmolLM2-135M-Instruct."""
+"""Real weights from the Hub: Alice and Bob on SmolLM2-135M-Instruct, and all-MiniLM-L6-v2."""
 
 import pytest
+import torch.nn.functional as F
+from sentence_transformers import SentenceTransformer
 from transformers import AutoTokenizer
 
-from raylora import LLM, LoRARequest, SamplingParams
+from raylora import LLM, LoRARequest, PoolingParams, RequestError, SamplingParams
 from raylora.demo import ADAPTERS, MODEL
 from raylora.demo.train import ANSWERS, HELD_OUT_QUESTIONS
+from tests.unit.model.heads.test_pooling import TEXTS, assert_close, embeddings
 
 ALICE = LoRARequest("Alice", 1, str(ADAPTERS / "alice"))
 BOB = LoRARequest("Bob", 2, str(ADAPTERS / "bob"))
@@ -52,3 +55,16 @@ def test_unseen_phrasings_get_the_name_and_other_questions_an_answer(llm, adapte
 @pytest.mark.parametrize("name", ANSWERS)
 def test_an_adapter_is_under_a_megabyte(name):
     assert 0 < sum(file.stat().st_size for file in (ADAPTERS / name).iterdir()) < 1_000_000
+
+
+def test_a_real_model_equals_sentence_transformers_with_each_pooling_parameter():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    expected = SentenceTransformer(name, device="cpu").encode(TEXTS, convert_to_tensor=True)
+    with LLM(name, task_type="embed") as llm:
+        assert_close(embeddings(llm), expected)
+        assert_close(embeddings(llm, PoolingParams(dimensions=64)), F.normalize(expected[:, :64]))
+        raw = embeddings(llm, PoolingParams(use_activation=False))
+        with pytest.raises(RequestError, match="have 384"):
+            embeddings(llm, PoolingParams(dimensions=385))
+    assert_close(F.normalize(raw), expected)
+    assert raw.norm(dim=1).min() > 1.5

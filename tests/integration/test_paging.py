@@ -13,10 +13,7 @@ from raylora.adapters.adapter import Adapter
 from raylora.adapters.sources import AdapterSources
 from tests.support.folders import CONFIG, WEIGHTS, cached_bytes, read_folder, write_folder
 from tests.support.parity import assert_exact
-from tests.support.s3_server import bucket, s3_server  # noqa: F401
 from tests.support.tiny import make_adapter, tiny_model
-
-# ruff: noqa: F811 (fixtures are imported, then named as arguments)
 
 GREEDY = SamplingParams(temperature=0, max_tokens=3, logprobs=2, ignore_eos=True)
 # Long enough to fill blocks that the prefix cache could wrongly reuse.

@@ -160,13 +160,13 @@ def test_embedding_adapters_from_any_wrapper(tmp_path):
 
 
 def test_adapter_saved_by_sentence_transformers(tmp_path):
-    library = pytest.importorskip("sentence_transformers")
+    from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
     model = tiny_model("bert")
     torch.manual_seed(0)
     stack = [modules.Transformer(model), modules.Pooling(64, "cls"), modules.Dense(64, 24)]
-    encoder = library.SentenceTransformer(modules=[*stack, modules.Normalize()], device="cpu")
+    encoder = SentenceTransformer(modules=[*stack, modules.Normalize()], device="cpu")
     encoder.add_adapter(adapted(load_base(model, "embed"), task="embed").peft_config["default"])
     with torch.no_grad():
         for name, parameter in encoder.named_parameters():

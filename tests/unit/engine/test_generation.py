@@ -205,7 +205,6 @@ def test_max_tokens_none_runs_to_the_models_length(llm):
 
 
 def test_structured_outputs_keep_the_adapter(llm, model, alice, wider):
-    pytest.importorskip("llguidance")
     schema = {
         "type": "object",
         "properties": {"n": {"type": "integer", "minimum": 0, "maximum": 99}},

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer
@@ -67,19 +66,6 @@ def test_an_adapter_saved_by_sentence_transformers_brings_its_own_pooling(tmp_pa
         with pytest.raises(RequestError, match="512"):
             embeddings(llm)
     assert (expected - base).abs().max() > 1e-2
-
-
-def test_a_real_model_equals_sentence_transformers_with_each_pooling_parameter():
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    expected = SentenceTransformer(name, device="cpu").encode(TEXTS, convert_to_tensor=True)
-    with LLM(name, task_type="embed") as llm:
-        assert_close(embeddings(llm), expected)
-        assert_close(embeddings(llm, PoolingParams(dimensions=64)), F.normalize(expected[:, :64]))
-        raw = embeddings(llm, PoolingParams(use_activation=False))
-        with pytest.raises(RequestError, match="have 384"):
-            embeddings(llm, PoolingParams(dimensions=385))
-    assert_close(F.normalize(raw), expected)
-    assert raw.norm(dim=1).min() > 1.5
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "llama"])

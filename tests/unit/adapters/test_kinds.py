@@ -157,7 +157,6 @@ def test_kind_is_exact_among_the_others(family, kind, adapters, outputs):
 
 
 def test_kinds_are_exact_on_the_triton_kernels(adapters):
-    pytest.importorskip("triton")
     params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, logprobs=5)
     outputs = run_together("qwen2", ON_TRITON, adapters, params, kernel_backend="triton")
     for kind, output in outputs.items():

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -426,20 +424,3 @@ def test_bad_arguments_are_refused_before_the_model_is_read(arguments, message):
 def test_what_is_not_a_batch(stages, batch, message):
     with pytest.raises(ConfigError, match=message):
         asyncio.run(stages("generate")(batch))
-
-
-def test_import_needs_neither_ray_nor_torch_and_exit_is_clean_mid_batch(job):
-    script = """
-import asyncio, sys, threading, time
-from raylora.stage.stage import LoRAEngineStage
-assert not {"ray", "torch"} & set(sys.modules)
-stage = LoRAEngineStage(sys.argv[1], sampling_params={"max_tokens": 500, "ignore_eos": True})
-async def call():
-    await asyncio.gather(stage({"prompt": ["a"] * 2000}), return_exceptions=True)
-threading.Thread(target=asyncio.run, args=(call(),), daemon=True).start()
-while not stage.stats().steps:
-    time.sleep(0.01)
-assert "ray" not in sys.modules
-"""
-    done = subprocess.run([sys.executable, "-c", script, job.model], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

@@ -7,92 +7,29 @@ import queue
 import random
 import resource
 import shutil
-from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raylora import ConfigError
-from raylora.adapters.sources import AdapterSources
 from raylora.cli.main import main
 from raylora.pipeline.files.ordering import in_row_order
-from raylora.pipeline.files.reading import ROW, survey
-from raylora.pipeline.job_rows import JobRows
+from raylora.pipeline.files.reading import ROW
 from raylora.pipeline.resume import output as output_module
 from raylora.pipeline.resume.committer import Committer
-from raylora.pipeline.resume.identity import identify
-from raylora.pipeline.resume.output import Output
 from raylora.pipeline.resume.summary import has_failed
 from raylora.stage.schema import ERROR_COLUMN
-from raylora.stage.settings import StageSettings
-from tests.support.s3_server import bucket, s3_server  # noqa: F401
-
-NUM_ROWS = 6
-
-
-class RayWanted(BaseException):
-    """The job got as far as having rows to compute."""
-
-
-@pytest.fixture(autouse=True)
-def job(tmp_path, monkeypatch):
-    """Files that identify a job. No model is loaded from them."""
-
-    def connect(*arguments):
-        raise RayWanted
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("raylora.cli.run_ray.connect", connect)
-    files = {
-        "in.csv": "model,prompt\n" + "".join(f"alice,p{row}\n" for row in range(NUM_ROWS)),
-        "model/config.json": "{}",
-        "model/model.safetensors": "base",
-        "adapters/alice/adapter_config.json": "{}",
-        "adapters/alice/adapter_model.safetensors": "alice",
-    }
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
-
-
-def run(output="out", *flags, input="in.csv"):
-    return main(["run", input, output, "--model", "model", "--adapters", "adapters", *flags])
-
-
-@contextmanager
-def opened(output="out"):
-    settings = StageSettings(os.path.abspath("model"), "generate", os.path.abspath("adapters"))
-    with Output(output).open(identify(survey("in.csv"), settings)) as owned:
-        yield owned
-
-
-def results(rows, errors=None, names=None):
-    errors, digest = (
-        errors or {},
-        AdapterSources(None, None).digest(os.path.abspath("adapters/alice")),
-    )
-
-    def result(row):
-        if row in errors:
-            return {ERROR_COLUMN: errors[row]}
-        counts = {"num_input_tokens": 2, "num_generated_tokens": 3}
-        name = names[row] if names else "alice"
-        return {ERROR_COLUMN: "", "lora_name": name, "lora_digest": digest, **counts}
-
-    values = [{ROW: row, "prompt": f"p{row}", **result(row)} for row in rows]
-    return pa.Table.from_pylist(values, JobRows(survey("in.csv")).schema)
-
-
-def commit(output, *parts, errors=None):
-    with opened(output) as owned:
-        for rows in parts:
-            owned.parts.commit(results(rows, errors))
-
-
-def committed(folder="out"):
-    return sorted(pq.read_table(folder)[ROW].to_pylist())
+from tests.support.committed_jobs import (
+    NUM_ROWS,
+    RayWanted,
+    commit,
+    committed,
+    opened,
+    results,
+    run,
+)
+from tests.support.committed_jobs import job as job
 
 
 def snapshot(folder):
@@ -202,26 +139,6 @@ def test_a_second_run_on_a_disk_is_refused(capsys):
         first.parts.commit(results([0]))
     assert "another run is writing to out" in capsys.readouterr().err
     assert committed() == [0]
-
-
-def test_on_an_object_store_the_newer_run_takes_over(bucket):  # noqa: F811
-    uri = bucket.uri("jobs/out")
-    with opened(uri) as older:
-        older.parts.commit(results([0, 1, 2]))
-        with opened(uri) as newer:
-            # As if the older run's part had landed after the newer one looked.
-            newer.parts.commit(results([2, 3, 4, 5]))
-        with pytest.raises(ConfigError, match="another run has taken over"):
-            older.parts.commit(results([3]))
-    assert run(uri, input=bucket.put("in", {"in.csv": Path("in.csv").read_bytes()})) == 0
-    assert committed(uri) == list(range(NUM_ROWS))
-
-
-def test_one_file_on_an_object_store(bucket):  # noqa: F811
-    uri = bucket.uri("out.parquet")
-    commit(uri, [5, 3, 1], [0, 2, 4])
-    assert (run(uri), run(uri)) == (0, 0)
-    assert pq.read_table(uri)["prompt"].to_pylist() == [f"p{row}" for row in range(NUM_ROWS)]
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,6 @@ from raylora.errors import RequestError
 from tests.support.sampling import completion, ids_of, run_to_end, sentencepiece_codec, tiny_codec
 from tests.support.tiny import EOS
 
-pytest.importorskip("llguidance")
-
 PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 4}, "pet": {"$ref": "#/$defs/Pet"}},

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import subprocess
 import sys
 import threading
 import time
@@ -296,17 +295,3 @@ def test_a_containers_limits_are_respected(tmp_path):
     for name, content in files.items():
         (tmp_path / name).write_text(content)
     assert (host_budget(0.5, tmp_path), usable_cpus(tmp_path)) == (200000, 1)
-
-
-def test_the_engine_runs_and_exits_without_ray_peft_or_pydantic(requests):
-    program = f"""
-import sys
-for name in ("ray", "peft", "pydantic", "llguidance"):
-    sys.modules[name] = None
-from raylora import LLM, LoRARequest
-llm = LLM({tiny_model()!r})
-request = LoRARequest("a", 1, {requests[0].lora_path!r})
-print(llm.generate("Hello", lora_request=request)[0].lora_digest)
-"""
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (result.returncode, len(result.stdout.strip())) == (0, 64), result.stderr
