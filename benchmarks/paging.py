@@ -24,9 +24,9 @@ from pyarrow import fs
 from safetensors.torch import save
 
 from raylora import LLM, LoRARequest, SamplingParams
-from raylora.adapters.sources.location import join
 from raylora.local_only import keep_local
 from raylora.model.description import describe
+from raylora.storage.uris import join
 
 MIB = 1 << 20
 RSS_NOISE_MIB = 16

@@ -17,8 +17,8 @@ from raylora.adapters.files import AdapterFiles
 from raylora.adapters.host_memory import HostMemory, trim_allocator
 from raylora.adapters.host_queues import MAX_CHECKS, MAX_LOADS, Group, HostQueues
 from raylora.adapters.sources import AdapterChangedError, AdapterSources, Fingerprint
-from raylora.adapters.sources.location import redact
 from raylora.errors import AdapterError, EngineDeadError, RayLoRAError
+from raylora.storage.uris import redact
 
 if TYPE_CHECKING:
     from raylora.adapters.adapter import Adapter

@@ -15,10 +15,10 @@ import numpy as np
 
 from raylora.adapters import files
 from raylora.adapters.sources.local import LocalFolder
-from raylora.adapters.sources.location import LocalPath, is_uri, join, parse, redact
 from raylora.adapters.sources.selection import adapter_paths
 from raylora.errors import AdapterError, ConfigError, unknown_name
 from raylora.requests import LoRARequest
+from raylora.storage.uris import LocalPath, is_uri, join, parse, redact
 
 MAX_NAME_LENGTH = 4096
 _LISTED_NAMES = 200

@@ -11,13 +11,13 @@ from raylora.adapters.files import AdapterFiles
 from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft_format import ParsedAdapter, parse_adapter
 from raylora.adapters.sources import AdapterSources, fetch_model
-from raylora.adapters.sources.location import redact
 from raylora.config import Task
 from raylora.engine.codec import TextCodec
 from raylora.engine.tokenizer_files import bears_on_text
 from raylora.errors import AdapterError
 from raylora.model.description import describe
 from raylora.model.sentence_recipe import SentenceRecipe
+from raylora.storage.uris import redact
 
 # Reading is what takes time, in an object store above all.
 _READERS = 4

@@ -136,8 +136,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _stage_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    from raylora.adapters.sources.location import is_uri
-    from raylora.pipeline.files.location import absolute
+    from raylora.storage.uris import absolute, is_uri
 
     modules = named_values("--lora-module", args.lora_module)
     root = args.adapters

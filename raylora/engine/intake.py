@@ -8,7 +8,6 @@ from functools import partial
 
 from raylora.adapters.adapter import BASE, Adapter, Variant
 from raylora.adapters.host_cache import Hold, HostCache
-from raylora.adapters.sources.location import redact
 from raylora.config import EngineConfig
 from raylora.engine.codec import TextCodec
 from raylora.engine.completion import Completion
@@ -20,6 +19,7 @@ from raylora.kernels.openmp import dismiss_team
 from raylora.model.packed import PackedModel
 from raylora.model.pooling import PoolingHead
 from raylora.params import PoolingParams, SamplingParams
+from raylora.storage.uris import redact
 
 
 class Intake:

@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from raylora.config import Task
 from raylora.errors import ConfigError, RayLoRAError
-from raylora.pipeline.files.location import Location, absolute, public_name
 from raylora.pipeline.files.openai_answers import answers
 from raylora.pipeline.files.options import ReadOptions
 from raylora.pipeline.files.reading import Note, Source, survey
@@ -25,6 +24,8 @@ from raylora.pipeline.resume.output import OpenOutput, Output, Writer
 from raylora.pipeline.resume.parts import Progress
 from raylora.pipeline.resume.summary import Summary, has_failed
 from raylora.stage.settings import StageSettings
+from raylora.storage.paths import StoragePath
+from raylora.storage.uris import absolute, public_name
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def run_job(
 ) -> Outcome:
     """`connect` gives a Ray, and is called only if there are rows to compute."""
     output = Output(job.output)
-    _check_apart(Location.parse(job.input), output.location)
+    _check_apart(StoragePath.parse(job.input), output.location)
     if job.task:
         # A survey can take minutes, and a typo should not wait for it.
         StageSettings(job.model, job.task, **job.stage_arguments)
@@ -120,7 +121,7 @@ def _plan(job: Job, source: Source) -> tuple[Source, dict[str, Any]]:
     return replace(source, base_name=job.model), arguments
 
 
-def _check_apart(input: Location, output: Location) -> None:
+def _check_apart(input: StoragePath, output: StoragePath) -> None:
     if input.filesystem.type_name == output.filesystem.type_name:
         resolve = os.path.realpath if input.is_local else str
         if f"{resolve(output.path)}/".startswith(f"{resolve(input.path)}/"):

@@ -13,9 +13,9 @@ from filelock import FileLock
 from raylora.adapters.disk_cache import cache_root
 from raylora.adapters.files import MODULES_FILE, TEMPLATES_FOLDER, check_sizes, module_folders
 from raylora.adapters.sources.folder import Stamp, wait_out_tick
-from raylora.adapters.sources.location import LocalPath, StorePath, is_uri, parse, redact
 from raylora.adapters.sources.selection import list_top
 from raylora.errors import AdapterError, ConfigError
+from raylora.storage.uris import LocalPath, StorePath, is_uri, parse, redact
 
 if TYPE_CHECKING:
     from raylora.adapters.sources.object_store import StoreFolder

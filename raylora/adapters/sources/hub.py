@@ -23,8 +23,8 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from raylora.adapters.files import CONFIG_FILE
 from raylora.adapters.sources.folder import Entries, Folder, PassingFault, Stamp, with_retries
 from raylora.adapters.sources.local import LocalFolder
-from raylora.adapters.sources.location import HubPath
 from raylora.errors import AdapterError
+from raylora.storage.uris import HubPath
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raylora.adapters.sources.folder import Entries, PassingFault, Stamp, with_retries
-from raylora.adapters.sources.location import StorePath
 from raylora.errors import AdapterError
+from raylora.storage.uris import StorePath
 
 T = TypeVar("T")
 

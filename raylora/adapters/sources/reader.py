@@ -12,7 +12,8 @@ from raylora.adapters.files import MODULES_FILE, AdapterFiles
 from raylora.adapters.sources import selection
 from raylora.adapters.sources.folder import Folder, Stamp, wait_out_tick
 from raylora.adapters.sources.local import LocalFolder
-from raylora.adapters.sources.location import (
+from raylora.errors import AdapterError
+from raylora.storage.uris import (
     HubPath,
     LocalPath,
     Location,
@@ -21,7 +22,6 @@ from raylora.adapters.sources.location import (
     parse,
     redact,
 )
-from raylora.errors import AdapterError
 
 READ_ATTEMPTS = 5
 _REMEMBERED_MODULE_LISTS = 4096

@@ -9,8 +9,8 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raylora.errors import ConfigError
-from raylora.pipeline.files.location import Location
 from raylora.pipeline.files.options import FORMATS
+from raylora.storage.paths import StoragePath
 
 _EXTENSIONS = {name: name for name in FORMATS} | {"pq": "parquet", "ndjson": "jsonl", "tab": "tsv"}
 _COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}
@@ -21,7 +21,7 @@ _FAMILIES = {"parquet": "Parquet", "jsonl": "JSON", "json": "JSON", "csv": "CSV"
 
 @dataclass(frozen=True)
 class InputFile:
-    location: Location
+    location: StoragePath
     # Its path below the input folder, or its own name. Rows' errors cite it.
     name: str
     format: str
@@ -37,7 +37,9 @@ class InputFile:
         return filesystem.open_input_stream(path, compression=self.compression)
 
 
-def list_files(root: Location, format: str | None, note: Callable[[str], None]) -> list[InputFile]:
+def list_files(
+    root: StoragePath, format: str | None, note: Callable[[str], None]
+) -> list[InputFile]:
     """The input's files, in the order that numbers their rows."""
     kind = root.info().type
     if kind == fs.FileType.NotFound:
@@ -57,7 +59,7 @@ def list_files(root: Location, format: str | None, note: Callable[[str], None]) 
 
 
 def _list_folder(
-    root: Location, format: str | None, note: Callable[[str], None]
+    root: StoragePath, format: str | None, note: Callable[[str], None]
 ) -> list[InputFile]:
     files, skipped = [], []
     for entry in root.entries(recursive=True):

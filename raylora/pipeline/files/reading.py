@@ -24,11 +24,11 @@ from raylora.pipeline.files.column_types import ColumnTypes, to_table
 from raylora.pipeline.files.csv_records import csv_records
 from raylora.pipeline.files.json_records import json_records
 from raylora.pipeline.files.listing import InputFile, list_files
-from raylora.pipeline.files.location import Location
 from raylora.pipeline.files.options import ReadOptions, loosely
 from raylora.pipeline.files.parquet_rows import common_schema, parquet_shape, parquet_tables
 from raylora.pipeline.files.stage_rows import PARAM_HOMES, STAGE_SCHEMA, stage_row
 from raylora.pipeline.files.text import Record, problem, scan
+from raylora.storage.paths import StoragePath
 
 ROW = "__row__"
 READ_ERROR = "__read_error__"
@@ -167,7 +167,7 @@ def survey(
 ) -> Source:
     """With no `task`, an OpenAI batch has that of its first request, and any other generates."""
     options = options or ReadOptions()
-    root = Location.parse(input)
+    root = StoragePath.parse(input)
     listed = list_files(root, options.format, note)
     with ThreadPoolExecutor(8) as pool:
         files = tuple(pool.map(partial(_scan, encoding=options.encoding, note=note), listed))

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raylora.adapters.sources import AdapterSources
-from raylora.adapters.sources.location import is_uri
 from raylora.errors import AdapterError, ConfigError
-from raylora.pipeline.files.location import Location, public_name
 from raylora.pipeline.files.reading import Source
 from raylora.pipeline.resume.summary import Summary
 from raylora.stage.settings import StageSettings
+from raylora.storage.paths import StoragePath
+from raylora.storage.uris import is_uri, public_name
 from raylora.values import shown
 
 Identity = dict[str, Any]
@@ -140,7 +140,7 @@ def _input_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[s
 def _model_content(model: str, revision: str | None) -> str:
     if not is_uri(model) and not os.path.isdir(model):
         return _hub_commit(model, revision)
-    folder = Location.parse(model)
+    folder = StoragePath.parse(model)
     files = [
         folder / entry.base_name
         for entry in folder.entries()
@@ -153,7 +153,7 @@ def _model_content(model: str, revision: str | None) -> str:
     return f"sha256:{hashlib.sha256(''.join(digests).encode()).hexdigest()}"
 
 
-def _file_content(location: Location) -> str:
+def _file_content(location: StoragePath) -> str:
     """Large weights are sampled: training moves nearly every number of the tensors it touches."""
     with location.open() as file:
         size = file.size()

@@ -19,12 +19,12 @@ from pyarrow import fs
 
 from raylora import __version__
 from raylora.errors import ConfigError
-from raylora.pipeline.files.location import Location
 from raylora.pipeline.files.ordering import in_row_order
 from raylora.pipeline.resume.identity import Identity, differences
 from raylora.pipeline.resume.ownership import own
 from raylora.pipeline.resume.parts import Parts
 from raylora.pipeline.resume.summary import Summary
+from raylora.storage.paths import StoragePath
 
 FORMAT = 1
 _FILE_KINDS = ("parquet", "jsonl")
@@ -39,7 +39,7 @@ class Output:
     """Looks before anything is written: an output that is not a job's own is refused."""
 
     def __init__(self, text: str) -> None:
-        self.location = location = Location.parse(text)
+        self.location = location = StoragePath.parse(text)
         stem, _, extension = location.name.lower().rpartition(".")
         extension = extension if stem and not text.endswith("/") else ""
         if extension in _OTHER_KINDS:
@@ -178,7 +178,7 @@ class OpenOutput:
         }
         self._write_json(self._output.job_file, state)
 
-    def _write_json(self, location: Location, values: dict[str, Any]) -> None:
+    def _write_json(self, location: StoragePath, values: dict[str, Any]) -> None:
         text = json.dumps({"format": FORMAT, **values}, indent=1) + "\n"
         self._check()
         location.write(text.encode(), self._output.state)

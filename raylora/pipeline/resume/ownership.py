@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from filelock import FileLock, Timeout
 
 from raylora.errors import ConfigError
-from raylora.pipeline.files.location import Location
+from raylora.storage.paths import StoragePath
 
 
 @contextmanager
-def own(state: Location, output: Location) -> Iterator[Callable[[], None]]:
+def own(state: StoragePath, output: StoragePath) -> Iterator[Callable[[], None]]:
     """Yields a check to call before every write, which raises once the output is another run's.
 
     On a disk the first run holds a lock, which the kernel frees however the process ends. An
@@ -30,7 +30,7 @@ def own(state: Location, output: Location) -> Iterator[Callable[[], None]]:
 
 
 @contextmanager
-def _lock(state: Location, output: Location) -> Iterator[None]:
+def _lock(state: StoragePath, output: StoragePath) -> Iterator[None]:
     if not state.is_local:
         yield
         return

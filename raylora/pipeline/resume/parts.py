@@ -17,9 +17,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raylora.errors import ConfigError
-from raylora.pipeline.files.location import Location
 from raylora.pipeline.files.reading import ROW
 from raylora.pipeline.resume.summary import SUMMARY_COLUMNS, Summary
+from raylora.storage.paths import StoragePath
 
 _NAME = re.compile(r"part-(\d+)-[0-9a-f]+\.parquet")
 _READS_AT_ONCE = 16
@@ -32,14 +32,16 @@ class Progress(NamedTuple):
 
 
 class Parts:
-    def __init__(self, folder: Location, scratch: Location, check: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: StoragePath, scratch: StoragePath, check: Callable[[], None]
+    ) -> None:
         """`check` raises if this run may no longer write."""
         self._folder, self._scratch, self._check = folder, scratch, check
         self._run = uuid.uuid4().hex[:8]
         numbers = (int(part.name.split("-")[1]) for part in self.files())
         self._next = max(numbers, default=-1) + 1
 
-    def files(self) -> list[Location]:
+    def files(self) -> list[StoragePath]:
         names = (entry.base_name for entry in self._folder.entries())
         return [self._folder / name for name in names if _NAME.fullmatch(name)]
 
@@ -84,7 +86,7 @@ class Parts:
         sizes = [(table.nbytes, len(table)) for table in map(_read, files[:: len(files) // 8 + 1])]
         return sum(size for size, _ in sizes) / max(sum(rows for _, rows in sizes), 1)
 
-    def _briefs(self) -> Iterator[tuple[Location, pa.Table]]:
+    def _briefs(self) -> Iterator[tuple[StoragePath, pa.Table]]:
         files = self.files()
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             for start in range(0, len(files), _READS_AT_ONCE):
@@ -92,20 +94,20 @@ class Parts:
                 briefs = pool.map(partial(_read, columns=SUMMARY_COLUMNS), some)
                 yield from zip(some, briefs, strict=True)
 
-    def _write(self, part: Location, table: pa.Table) -> None:
+    def _write(self, part: StoragePath, table: pa.Table) -> None:
         sink = pa.BufferOutputStream()
         pq.write_table(table, sink)
         self._check()
         part.write(sink.getvalue(), self._scratch)
 
 
-def _read(part: Location, columns: list[str] | None = None) -> pa.Table:
+def _read(part: StoragePath, columns: list[str] | None = None) -> pa.Table:
     with _open(part) as parquet:
         return parquet.read(columns, use_threads=False)
 
 
 @contextmanager
-def _open(part: Location) -> Iterator[pq.ParquetFile]:
+def _open(part: StoragePath) -> Iterator[pq.ParquetFile]:
     try:
         with part.open() as file:
             yield pq.ParquetFile(file)

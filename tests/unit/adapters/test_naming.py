@@ -9,7 +9,7 @@ import pytest
 from raylora import AdapterError, ConfigError
 from raylora.adapters.naming import AdapterNames
 from raylora.adapters.sources import AdapterSources
-from raylora.adapters.sources.location import parse
+from raylora.storage.uris import parse
 from tests.support.folders import CONFIG, WEIGHTS, adapter_contents, write_folder
 
 # Names are only joined to it here; nothing is opened.

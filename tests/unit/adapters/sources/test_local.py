@@ -9,7 +9,7 @@ from raylora import AdapterError
 from raylora.adapters import files
 from raylora.adapters.sources import AdapterChangedError, AdapterSources, fetch_model, folder
 from raylora.adapters.sources.local import LocalFolder
-from raylora.adapters.sources.location import HubPath, LocalPath, StorePath, join, parse
+from raylora.storage.uris import HubPath, LocalPath, StorePath, join, parse
 from tests.support.folders import CONFIG, WEIGHTS, adapter_contents, write_folder
 
 

@@ -107,3 +107,16 @@ def last_name(location: str) -> str:
 def redact(text: str) -> str:
     """Hides the credentials of any URI in `text`: messages end up in logs and output files."""
     return _SECRET_OPTION.sub(r"\1***", _PASSWORD.sub(r"\1***@", text))
+
+
+def public_name(text: str) -> str:
+    """A URI without its credentials and options, fit to be shown and saved."""
+    if not is_uri(text):
+        return text
+    return re.sub(r"(?<=://)[^/@]*:[^@]*@", "", text.partition("?")[0]).rstrip("/")
+
+
+def absolute(location: str) -> str:
+    """For workers, which have their own working folder. A Hub id or a URI stays as it is."""
+    path = os.path.expanduser(location)
+    return os.path.abspath(path) if os.path.exists(path) else location

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,31 +13,18 @@ from typing import BinaryIO
 import pyarrow as pa
 from pyarrow import fs
 
-from raylora.adapters.sources.location import is_uri
 from raylora.errors import ConfigError
-
-
-def public_name(text: str) -> str:
-    """A URI without its credentials and options, fit to be shown and saved."""
-    if not is_uri(text):
-        return text
-    return re.sub(r"(?<=://)[^/@]*:[^@]*@", "", text.partition("?")[0]).rstrip("/")
-
-
-def absolute(location: str) -> str:
-    """For workers, which have their own working folder. A Hub id or a URI stays as it is."""
-    path = os.path.expanduser(location)
-    return os.path.abspath(path) if os.path.exists(path) else location
+from raylora.storage.uris import is_uri, public_name
 
 
 @dataclass(frozen=True)
-class Location:
+class StoragePath:
     filesystem: fs.FileSystem
     path: str
     shown: str
 
     @classmethod
-    def parse(cls, text: str) -> Location:
+    def parse(cls, text: str) -> StoragePath:
         if not text:
             raise ConfigError("an empty string names no file or folder")
         if not is_uri(text):
@@ -54,14 +40,14 @@ class Location:
     def __str__(self) -> str:
         return self.shown
 
-    def __truediv__(self, name: str) -> Location:
-        return Location(
+    def __truediv__(self, name: str) -> StoragePath:
+        return StoragePath(
             self.filesystem, posixpath.join(self.path, name), posixpath.join(self.shown, name)
         )
 
-    def sibling(self, name: str) -> Location:
+    def sibling(self, name: str) -> StoragePath:
         path, shown = posixpath.dirname(self.path), posixpath.dirname(self.shown)
-        return Location(self.filesystem, path, shown) / name
+        return StoragePath(self.filesystem, path, shown) / name
 
     @property
     def name(self) -> str:
@@ -89,7 +75,7 @@ class Location:
         with self.open() as file:
             return file.read()
 
-    def write(self, data: bytes | pa.Buffer, scratch: Location) -> None:
+    def write(self, data: bytes | pa.Buffer, scratch: StoragePath) -> None:
         """Make the file hold `data`, or leave it as it was."""
         if self.is_local:
             with self.create(scratch) as file:
@@ -100,7 +86,7 @@ class Location:
                 file.write(data)
 
     @contextmanager
-    def create(self, scratch: Location) -> Iterator[BinaryIO]:
+    def create(self, scratch: StoragePath) -> Iterator[BinaryIO]:
         """Write a file that appears whole or not at all. `scratch` is a folder on the same disk."""
         if not self.is_local:
             try:

@@ -1,0 +1,1 @@
+"""Locations: their syntax, and file operations on any of them."""
