@@ -81,7 +81,7 @@ MUTANTS = [
     ),
     Mutant(
         "wrong scale",
-        "raylora/adapters/peft_config.py",
+        "raylora/adapters/peft/config.py",
         "math.sqrt(rank) if self.use_rslora else rank",
         "rank",
         "tests/unit/adapters/test_kinds.py::test_kind_is_exact_among_the_others",

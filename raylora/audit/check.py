@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from raylora.adapters.change import Change
+from raylora.adapters.delta import ModuleDelta
 from raylora.adapters.files import AdapterFiles
 from raylora.adapters.layout import LM_HEAD, ModelLayout
-from raylora.adapters.peft_format import ParsedAdapter, parse_adapter
+from raylora.adapters.peft.format import ParsedAdapter, parse_adapter
 from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.config import Task
 from raylora.engine.codec import TextCodec
@@ -73,10 +73,10 @@ class Checker:
             return finding
 
         finding.verdict = "ok"
-        changes = parsed.changes.values()
-        if not any(change.lora_has_effect for change in changes):
+        deltas = parsed.deltas.values()
+        if not any(delta.lora_has_effect for delta in deltas):
             zero = "its alpha or its B matrices are zero, as they are before training"
-            if parsed.vocab_size != layout.vocab_size or any(map(_replaces, changes)):
+            if parsed.vocab_size != layout.vocab_size or any(map(_replaces, deltas)):
                 finding.warnings.append(f"only its saved weights can have an effect: {zero}")
             else:
                 finding.verdict, finding.reason = "no effect", f"it changes nothing: {zero}"
@@ -115,19 +115,17 @@ class Checker:
         return TextCodec.load(description.source, description.revision, False, eos_ids)
 
 
-def _replaces(change: Change) -> bool:
+def _replaces(delta: ModuleDelta) -> bool:
     """Whether it has trained values that only the base's weights could show to be unchanged."""
-    saved = change.weight is not None and not change.frozen
-    return saved or change.bias is not None or change.rows is not None
+    saved = delta.weight is not None and not delta.frozen
+    return saved or delta.bias is not None or delta.rows is not None
 
 
 def _trained(parsed: ParsedAdapter) -> list[str]:
     return [
         name
-        for name, change in parsed.changes.items()
-        if change.rank
-        or change.rows is not None
-        or (change.weight is not None and not change.frozen)
+        for name, delta in parsed.deltas.items()
+        if delta.rank or delta.rows is not None or (delta.weight is not None and not delta.frozen)
     ]
 
 
@@ -136,17 +134,17 @@ def _short_name(module: str) -> str:
 
 
 def _features(parsed: ParsedAdapter, layout: ModelLayout) -> list[str]:
-    config, changes = parsed.config, parsed.changes
-    adapted = [name for name, change in changes.items() if change.rank]
-    saved = [name for name, c in changes.items() if c.weight is not None and not c.frozen]
-    head = changes.get(layout.classifier[-1], Change()).weight if layout.classifier else None
+    config, deltas = parsed.config, parsed.deltas
+    adapted = [name for name, delta in deltas.items() if delta.rank]
+    saved = [name for name, c in deltas.items() if c.weight is not None and not c.frozen]
+    head = deltas.get(layout.classifier[-1], ModuleDelta()).weight if layout.classifier else None
     present = {
         "DoRA": config.use_dora,
         "rsLoRA": config.use_rslora,
         "rank pattern": config.targeting.rank_pattern,
         "alpha pattern": config.targeting.alpha_pattern,
         "lora_bias": config.lora_bias,
-        "biases": any(c.bias is not None and c.weight is None for c in changes.values()),
+        "biases": any(c.bias is not None and c.weight is None for c in deltas.values()),
         "embedding LoRA": any(layout.modules[name].kind == "embedding" for name in adapted),
         "lm_head LoRA": LM_HEAD in adapted,
         "saved modules": any(name not in layout.classifier for name in saved),

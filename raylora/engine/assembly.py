@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from raylora.adapters.adapter import BASE, Adapter
+from raylora.adapters.build import load_adapter
+from raylora.adapters.cache.host import HostCache
 from raylora.adapters.files import AdapterFiles
-from raylora.adapters.host_cache import HostCache
-from raylora.adapters.loading import load_adapter
 from raylora.adapters.pool import AdapterPool
 from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.config import EngineConfig

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from raylora.adapters.adapter import BASE, Adapter, Variant
-from raylora.adapters.host_cache import Hold, HostCache
+from raylora.adapters.cache.host import Hold, HostCache
 from raylora.config import EngineConfig
 from raylora.engine.codec import TextCodec
 from raylora.engine.completion import Completion

@@ -15,7 +15,7 @@ from raylora.requests import LoRARequest, Prompt
 
 if TYPE_CHECKING:
     from raylora.adapters.adapter import Variant
-    from raylora.adapters.host_cache import Hold
+    from raylora.adapters.cache.host import Hold
     from raylora.engine.codec import EncodedPrompt, TextCodec
     from raylora.engine.completion import Completion
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers.activations import GELUActivation
 
-from raylora.adapters.host_memory import trim_allocator
+from raylora.adapters.cache.memory import trim_allocator
 from raylora.adapters.layout import LM_HEAD
 from raylora.kernels.interface import Activation, Kernels
 from raylora.model.attention import LayerAttention, PlainAttention

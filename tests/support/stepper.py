@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from raylora.adapters.adapter import BASE
-from raylora.adapters.loading import load_adapter
+from raylora.adapters.build import load_adapter
 from raylora.adapters.pool import AdapterPool
 from raylora.adapters.sources import AdapterSources
 from raylora.engine.forward import EagerForward

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from raylora.adapters.disk_cache import cache_root
 from raylora.adapters.files import MODULES_FILE, TEMPLATES_FOLDER, check_sizes, module_folders
+from raylora.adapters.sources.disk_cache import cache_root
 from raylora.adapters.sources.folder import Stamp, wait_out_tick
 from raylora.adapters.sources.selection import list_top
 from raylora.errors import AdapterError, ConfigError

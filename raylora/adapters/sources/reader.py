@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from raylora.adapters import files
-from raylora.adapters.disk_cache import DiskCache
 from raylora.adapters.files import MODULES_FILE, AdapterFiles
 from raylora.adapters.sources import selection
+from raylora.adapters.sources.disk_cache import DiskCache
 from raylora.adapters.sources.folder import Folder, Stamp, wait_out_tick
 from raylora.adapters.sources.local import LocalFolder
 from raylora.errors import AdapterError

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from raylora import LLM, SamplingParams
-from raylora.adapters.loading import load_adapter
+from raylora.adapters.build import load_adapter
 from raylora.adapters.sources import AdapterSources
 from raylora.kernels.interface import Column
 from raylora.model.description import describe

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from raylora.adapters.peft_config import PeftConfig
+from raylora.adapters.peft.config import PeftConfig
 from raylora.adapters.sources import AdapterSources
 from raylora.cli.main import main
 from tests.support.adapter_files import copy, edit_config, train, zero_b

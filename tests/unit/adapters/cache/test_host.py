@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from raylora import AdapterError, EngineDeadError
-from raylora.adapters import host_queues
-from raylora.adapters.host_cache import HostCache
+from raylora.adapters.cache import queues
+from raylora.adapters.cache.host import HostCache
 from raylora.adapters.sources import AdapterSources, folder
 from tests.support.folders import WEIGHTS, adapter_contents, write_folder
 
@@ -173,7 +173,7 @@ def test_misses_wait_for_room_oldest_first(make_rig):
 
 
 def test_hits_pass_a_waiting_miss_only_so_often(make_rig, monkeypatch):
-    monkeypatch.setattr(host_queues, "MAX_PASSES", 5)
+    monkeypatch.setattr(queues, "MAX_PASSES", 5)
     rig = make_rig(max_count=1)
     hold = rig.hold("hot")
     rare = rig.settled_acquire("rare")
@@ -189,7 +189,7 @@ def test_hits_pass_a_waiting_miss_only_so_often(make_rig, monkeypatch):
 
 
 def test_cancelling_a_miss_frees_the_hits_behind_it(make_rig, monkeypatch):
-    monkeypatch.setattr(host_queues, "MAX_PASSES", 0)
+    monkeypatch.setattr(queues, "MAX_PASSES", 0)
     rig = make_rig(max_count=1)
     rig.hold("hot")
     rare, hot = rig.settled_acquire("rare"), rig.settled_acquire("hot")
@@ -278,7 +278,7 @@ def test_100_000_waiters_cost_a_few_checks_and_a_load_per_adapter(make_rig):
         served.append(future.result().release())
 
     rig.after_check.shut()
-    blockers = [rig.acquire(f"blocker{n}") for n in range(host_queues.MAX_CHECKS)]
+    blockers = [rig.acquire(f"blocker{n}") for n in range(queues.MAX_CHECKS)]
     for number in range(100_000):
         rig.cache.acquire(locations[number % 20]).add_done_callback(serve)
     for blocker in blockers:
@@ -298,8 +298,8 @@ def bookkeeping(cache):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_traffic_keeps_every_promise(make_rig, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(host_queues, "MAX_PASSES", rng.choice([0, 3]))
-    monkeypatch.setattr(host_queues, "REMEMBERED_LOCATIONS", 2)
+    monkeypatch.setattr(queues, "MAX_PASSES", rng.choice([0, 3]))
+    monkeypatch.setattr(queues, "REMEMBERED_LOCATIONS", 2)
     # Each version is a new file of a new size, so none needs its clock tick waited out.
     monkeypatch.setattr(folder, "_FINE_TICK_NS", 0)
     max_count = rng.choice([1, 3, None])

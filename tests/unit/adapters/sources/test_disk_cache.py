@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from raylora.adapters import disk_cache
-from raylora.adapters.disk_cache import DiskCache
+from raylora.adapters.sources import disk_cache
+from raylora.adapters.sources.disk_cache import DiskCache
 from tests.support.folders import cached_bytes
 
 

@@ -1,15 +1,15 @@
-"""One module's tensors as a Change: all that the config calls for, no others, shapes checked."""
+"""One module's tensors as a delta: all that the config calls for, no others, shapes checked."""
 
 from collections.abc import Mapping
 
 import torch
 
-from raylora.adapters.change import Change
+from raylora.adapters.delta import ModuleDelta
 from raylora.adapters.layout import LM_HEAD, ModelLayout
-from raylora.adapters.peft_config import PeftConfig
-from raylora.adapters.peft_keys import Role, Stored, require_equal
-from raylora.adapters.peft_targets import Selection
-from raylora.adapters.tensor_file import some_of
+from raylora.adapters.peft.config import PeftConfig
+from raylora.adapters.peft.keys import Role, Stored, require_equal
+from raylora.adapters.peft.targets import Selection
+from raylora.adapters.peft.tensor_file import some_of
 from raylora.errors import AdapterError
 
 _WRONG_BASE = "check that it was trained on this base"
@@ -52,7 +52,7 @@ class _Tensors:
         return original if own is None else own
 
 
-def read_change(
+def read_delta(
     name: str,
     stored: Mapping[Role, Stored],
     selection: Selection,
@@ -60,7 +60,7 @@ def read_change(
     config: PeftConfig,
     layout: ModelLayout,
     vocab_size: int,
-) -> Change:
+) -> ModuleDelta:
     spec = layout.modules[name]
     shape = _shape(name, stored, layout, vocab_size)
     tensors = _Tensors(name, stored)
@@ -104,7 +104,7 @@ def read_change(
             f"{_WRONG_BASE}, and {_WRONG_CONFIG}"
         )
     frozen = weight is not None and not selection.saved and Role.WEIGHT not in stored
-    return Change(weight, bias, rows, token_ids, a, b, scale, lora_bias, magnitude, frozen)
+    return ModuleDelta(weight, bias, rows, token_ids, a, b, scale, lora_bias, magnitude, frozen)
 
 
 def _shape(

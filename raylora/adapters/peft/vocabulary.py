@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from raylora.adapters.change import Change
+from raylora.adapters.delta import ModuleDelta
 from raylora.adapters.layout import LM_HEAD, ModelLayout
-from raylora.adapters.peft_config import PeftConfig
-from raylora.adapters.peft_keys import Role, Stored, require_equal
-from raylora.adapters.peft_targets import Selection, names_module, select
+from raylora.adapters.peft.config import PeftConfig
+from raylora.adapters.peft.keys import Role, Stored, require_equal
+from raylora.adapters.peft.targets import Selection, names_module, select
 from raylora.errors import AdapterError
 
 StoredModules = dict[str, dict[Role, Stored]]
@@ -84,14 +84,14 @@ def tie_embeddings(
             del stored[name]
 
 
-def check_resized(changes: Mapping[str, Change], vocab_size: int, layout: ModelLayout) -> None:
+def check_resized(deltas: Mapping[str, ModuleDelta], vocab_size: int, layout: ModelLayout) -> None:
     """Resizing makes random rows, so the file has to say what each of them became."""
-    sides = {name: changes.get(name, Change()) for name in _vocabulary_modules(layout)}
-    for name, change in sides.items():
-        if change.weight is not None or vocab_size == layout.vocab_size:
+    sides = {name: deltas.get(name, ModuleDelta()) for name in _vocabulary_modules(layout)}
+    for name, delta in sides.items():
+        if delta.weight is not None or vocab_size == layout.vocab_size:
             continue
         if vocab_size > layout.vocab_size:
-            added = sum(token >= layout.vocab_size for token in change.token_ids)
+            added = sum(token >= layout.vocab_size for token in delta.token_ids)
             complete, what = added == vocab_size - layout.vocab_size, "new rows"
         else:
             # PEFT saves both sides after a resize, unless one has LoRA. Otherwise a short

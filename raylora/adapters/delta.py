@@ -6,7 +6,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Change:
+class ModuleDelta:
     """In order: `weight` and `bias` replace the base's; `rows` replace those of `token_ids`;
     `scale * b @ a` is added to the weight and `scale * lora_bias` to the bias; and each output
     feature's weights are rescaled to the length in `magnitude` (DoRA).

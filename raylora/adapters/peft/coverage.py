@@ -6,10 +6,10 @@ Where they differ, PEFT warns and runs part of the adapter.
 from collections.abc import Mapping
 
 from raylora.adapters.layout import LM_HEAD, ModelLayout
-from raylora.adapters.peft_config import PeftConfig
-from raylora.adapters.peft_keys import PlacedTensors, Role, Stored
-from raylora.adapters.peft_targets import Selection, select
-from raylora.adapters.tensor_file import some_of
+from raylora.adapters.peft.config import PeftConfig
+from raylora.adapters.peft.keys import PlacedTensors, Role, Stored
+from raylora.adapters.peft.targets import Selection, select
+from raylora.adapters.peft.tensor_file import some_of
 from raylora.errors import AdapterError
 
 StoredModules = Mapping[str, Mapping[Role, Stored]]

@@ -5,20 +5,20 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from raylora.adapters.change import Change
+from raylora.adapters.delta import ModuleDelta
 from raylora.adapters.files import CONFIG_FILE, WEIGHTS_FILES, AdapterFiles
 from raylora.adapters.layout import ModelLayout
-from raylora.adapters.peft_config import MLX_REMEDY, PeftConfig, read_config
-from raylora.adapters.peft_coverage import check_coverage, select_modules
-from raylora.adapters.peft_keys import place_tensors
-from raylora.adapters.peft_modules import read_change
-from raylora.adapters.peft_vocabulary import (
+from raylora.adapters.peft.config import MLX_REMEDY, PeftConfig, read_config
+from raylora.adapters.peft.coverage import check_coverage, select_modules
+from raylora.adapters.peft.keys import place_tensors
+from raylora.adapters.peft.modules import read_delta
+from raylora.adapters.peft.tensor_file import read_tensors, some_of
+from raylora.adapters.peft.vocabulary import (
     assign_tokens,
     check_resized,
     tie_embeddings,
     vocabulary_size,
 )
-from raylora.adapters.tensor_file import read_tensors, some_of
 from raylora.errors import AdapterError
 
 
@@ -26,7 +26,7 @@ from raylora.errors import AdapterError
 class ParsedAdapter:
     config: PeftConfig
     # In the layout's order. The tensors are views of the files' bytes.
-    changes: Mapping[str, Change]
+    deltas: Mapping[str, ModuleDelta]
     vocab_size: int
     label_names: tuple[str, ...] | None
     problem_type: str | None
@@ -34,7 +34,7 @@ class ParsedAdapter:
 
     @property
     def ranks(self) -> list[int]:
-        return sorted({change.rank for change in self.changes.values()} - {0})
+        return sorted({delta.rank for delta in self.deltas.values()} - {0})
 
 
 def parse_adapter(files: AdapterFiles, layout: ModelLayout) -> ParsedAdapter:
@@ -57,17 +57,17 @@ def parse_adapter(files: AdapterFiles, layout: ModelLayout) -> ParsedAdapter:
     vocab_size = vocabulary_size(stored, tokens, layout)
     tie_embeddings(config, stored, selections, tokens, layout)
     warnings = check_coverage(config, stored, selections, layout)
-    changes = {}
+    deltas = {}
     for name in layout.modules:
         if name in stored or name in tokens:
-            changes[name] = read_change(
+            deltas[name] = read_delta(
                 name, stored.get(name, {}), selections[name], tokens, config, layout, vocab_size
             )
-    check_resized(changes, vocab_size, layout)
+    check_resized(deltas, vocab_size, layout)
 
     label_names = problem_type = None
     if layout.classifier:
-        labels = _check_classifier(changes, layout)
+        labels = _check_classifier(deltas, layout)
         label_names = _label_names(contents.get("config.json"), labels, warnings)
         problem_type = json.loads(contents.get("config.json", b"{}")).get("problem_type")
     if config.base_name and not _same_model(config.base_name, layout.name):
@@ -75,20 +75,20 @@ def parse_adapter(files: AdapterFiles, layout: ModelLayout) -> ParsedAdapter:
             f"it names its base as {config.base_name!r:.200}, not {layout.name!r}; the shapes "
             "fit, so it runs"
         )
-    return ParsedAdapter(config, changes, vocab_size, label_names, problem_type, tuple(warnings))
+    return ParsedAdapter(config, deltas, vocab_size, label_names, problem_type, tuple(warnings))
 
 
-def _check_classifier(changes: Mapping[str, Change], layout: ModelLayout) -> int:
+def _check_classifier(deltas: Mapping[str, ModuleDelta], layout: ModelLayout) -> int:
     """The number of labels."""
     output = layout.classifier[-1]
-    weight = changes.get(output, Change()).weight
+    weight = deltas.get(output, ModuleDelta()).weight
     labels = layout.modules[output].shape[0] if weight is None else len(weight)
     absent = []
     for name in layout.classifier:
-        spec, change = layout.modules[name], changes.get(name, Change())
+        spec, delta = layout.modules[name], deltas.get(name, ModuleDelta())
         if not spec.in_checkpoint or (name == output and labels != spec.shape[0]):
-            absent += [f"{name}.weight"] * (change.weight is None)
-            absent += [f"{name}.bias"] * (spec.has_bias and change.bias is None)
+            absent += [f"{name}.weight"] * (delta.weight is None)
+            absent += [f"{name}.bias"] * (spec.has_bias and delta.bias is None)
     if absent:
         parents = sorted({name.partition(".")[0] for name in absent})
         raise AdapterError(

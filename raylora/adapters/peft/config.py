@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raylora.adapters.files import CONFIG_FILE, MAX_CONFIG_BYTES
-from raylora.adapters.peft_targets import Targeting
+from raylora.adapters.peft.targets import Targeting
 from raylora.errors import AdapterError
 
 MLX_REMEDY = (

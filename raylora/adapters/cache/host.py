@@ -13,9 +13,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING
 
+from raylora.adapters.cache.memory import HostMemory, trim_allocator
+from raylora.adapters.cache.queues import MAX_CHECKS, MAX_LOADS, Group, HostQueues
 from raylora.adapters.files import AdapterFiles
-from raylora.adapters.host_memory import HostMemory, trim_allocator
-from raylora.adapters.host_queues import MAX_CHECKS, MAX_LOADS, Group, HostQueues
 from raylora.adapters.sources import AdapterChangedError, AdapterSources, Fingerprint
 from raylora.errors import AdapterError, EngineDeadError, RayLoRAError
 from raylora.storage.uris import redact

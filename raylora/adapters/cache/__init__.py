@@ -1,0 +1,1 @@
+"""Loaded adapters in host memory, and the requests that wait for them."""
