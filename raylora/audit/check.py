@@ -12,12 +12,12 @@ from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft.format import ParsedAdapter, parse_adapter
 from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.config import Task
-from raylora.engine.codec import TextCodec
-from raylora.engine.tokenizer_files import bears_on_text
 from raylora.errors import AdapterError
 from raylora.model.description import describe
 from raylora.model.sentence_recipe import SentenceRecipe
 from raylora.storage.uris import redact
+from raylora.text.prompt_processor import PromptProcessor
+from raylora.text.tokenizer_files import bears_on_text
 
 # Reading is what takes time, in an object store above all.
 _READERS = 4
@@ -86,16 +86,16 @@ class Checker:
         self, files: AdapterFiles, parsed: ParsedAdapter, finding: Finding
     ) -> None:
         if any(map(bears_on_text, files.contents)):
-            base = self._codec
+            base = self._processor
             own = base.for_adapter(files.contents)
             differences = {
-                "own tokenizer": own.vocabulary is not base.vocabulary,
+                "own tokenizer": own.tokenizer is not base.tokenizer,
                 "own chat template": own.template != base.template,
                 "own EOS": own.eos_token_ids != base.eos_token_ids,
             }
             finding.features += [feature for feature, differs in differences.items() if differs]
-            if own.vocabulary is not None and own.vocabulary is not base.vocabulary:
-                added = own.vocabulary.added_tokens
+            if own.tokenizer is not None and own.tokenizer is not base.tokenizer:
+                added = own.tokenizer.added_tokens
                 if lost := [text for token, text in added.items() if token >= parsed.vocab_size]:
                     finding.warnings.append(
                         f"no embedding was saved for {len(lost)} added token(s), such as "
@@ -108,11 +108,11 @@ class Checker:
             finding.features.append(f"{'+'.join(recipe.modes)} pooling")
 
     @cached_property
-    def _codec(self) -> TextCodec:
+    def _processor(self) -> PromptProcessor:
         description = self._description
         eos = getattr(description.config, "eos_token_id", None)
         eos_ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
-        return TextCodec.load(description.source, description.revision, False, eos_ids)
+        return PromptProcessor.load(description.source, description.revision, False, eos_ids)
 
 
 def _replaces(delta: ModuleDelta) -> bool:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from raylora.engine.completion import Completion
-from raylora.engine.structured import allowed_tokens
 from raylora.kernels.transfer import upload
+from raylora.text.grammar import allowed_tokens
 
 # Grammar masks are widened to floats this many logits at a time.
 _MASKED_AT_ONCE = 1 << 22

@@ -14,7 +14,6 @@ from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.config import EngineConfig
 from raylora.engine.backend import choose_forward, choose_kernels
 from raylora.engine.blocks import BlockManager
-from raylora.engine.codec import TextCodec
 from raylora.engine.core import Core
 from raylora.engine.forward import EagerForward
 from raylora.engine.intake import Intake
@@ -30,6 +29,7 @@ from raylora.model.pooling import ClassifierHead, EmbeddingHead, PoolingHead
 from raylora.model.rope import rope_rule
 from raylora.model.step import Span
 from raylora.outputs import EngineStats
+from raylora.text.prompt_processor import PromptProcessor
 
 # The Triton backend behaves alike on every device, so the interpreter tests the GPU's way.
 RUN_AHEAD_BACKENDS: tuple[str, ...] = ("triton",)
@@ -50,7 +50,7 @@ def assemble(config: EngineConfig, stats: EngineStats) -> Parts:
     description = describe(source, config.task_type, config.revision, config.trust_remote_code)
     rope = rope_rule(description)
     kernels = choose_kernels(config, description)
-    codec = TextCodec.load(
+    processor = PromptProcessor.load(
         fetch_model(config.tokenizer or source, config.lora_cache_dir, weights=False),
         None if config.tokenizer else config.revision,
         config.trust_remote_code,
@@ -91,7 +91,7 @@ def assemble(config: EngineConfig, stats: EngineStats) -> Parts:
         sizes.lora_host_bytes,
         config.max_cpu_loras,
     )
-    intake = Intake(config, model, head, codec, adapters, core, sizes.max_model_len)
+    intake = Intake(config, model, head, processor, adapters, core, sizes.max_model_len)
     return Parts(sizes, model, adapters, scheduler, core, intake)
 
 

@@ -6,13 +6,13 @@ from array import array
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from raylora.engine.codec import TextCodec
-from raylora.engine.detokenizer import StopStrings, detokenize
 from raylora.engine.logprobs import TokenScores
-from raylora.engine.structured import Grammar
 from raylora.errors import RequestError
 from raylora.outputs import CompletionOutput, FinishReason
 from raylora.params import SamplingParams
+from raylora.text.detokenizer import StopStrings, detokenize
+from raylora.text.grammar import Grammar
+from raylora.text.prompt_processor import PromptProcessor
 from raylora.values import shown
 
 
@@ -48,7 +48,7 @@ class Completion:
         params: SamplingParams,
         index: int,
         prompt_token_ids: Sequence[int],
-        codec: TextCodec,
+        processor: PromptProcessor,
         vocab_size: int,
         max_tokens: int,
         fallback_seed: int,
@@ -61,14 +61,14 @@ class Completion:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
-        self._codec = codec
+        self._processor = processor
         self._scores: list[TokenScores] = []
         self._ended_by_token = False
 
-        self._eos_ids = frozenset(i for i in codec.eos_token_ids if 0 <= i < vocab_size)
+        self._eos_ids = frozenset(i for i in processor.eos_token_ids if 0 <= i < vocab_size)
         self._stop_ids = frozenset(params.stop_token_ids)
         self._stop_strings = (
-            StopStrings(codec.require_vocabulary("stop"), params) if params.stop else None
+            StopStrings(processor.require_tokenizer("stop"), params) if params.stop else None
         )
 
         # The rest is what the sampler reads.
@@ -82,9 +82,9 @@ class Completion:
             self.seen = SeenTokens(prompt_token_ids if params.repetition_penalty != 1 else ())
         self.grammar: Grammar | None = None
         if params.structured_outputs is not None:
-            vocabulary = codec.require_vocabulary("structured_outputs")
-            self.grammar = codec.grammars.start(
-                params.structured_outputs, vocabulary, self._eos_ids
+            tokenizer = processor.require_tokenizer("structured_outputs")
+            self.grammar = processor.grammars.start(
+                params.structured_outputs, tokenizer, self._eos_ids
             )
         self.needs_history = self.seen is not None or self.grammar is not None
         self.adjusts_logits = self.needs_history or bool(bias) or params.min_tokens > 0
@@ -136,7 +136,7 @@ class Completion:
         assert self.finish_reason is not None, "the sample has not finished"
         top, logprobs, cumulative = self.params.logprobs, None, None
         if top is not None:
-            logprobs = [scores.by_token(self._codec, top) for scores in self._scores]
+            logprobs = [scores.by_token(self._processor, top) for scores in self._scores]
             cumulative = sum(scores.logprob for scores in self._scores)
         return CompletionOutput(
             index=self.index,
@@ -151,11 +151,11 @@ class Completion:
     def _text(self) -> str:
         if self._stop_strings and self._stop_strings.text is not None:
             return self._stop_strings.text
-        if self._codec.vocabulary is None or not self.params.detokenize:
+        if self._processor.tokenizer is None or not self.params.detokenize:
             return ""
         hide_last = self._ended_by_token and not self.params.include_stop_str_in_output
         token_ids = self.token_ids[:-1] if hide_last else self.token_ids
-        return detokenize(self._codec.vocabulary, token_ids, self.params)
+        return detokenize(self._processor.tokenizer, token_ids, self.params)
 
 
 def _check_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:

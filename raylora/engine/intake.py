@@ -9,7 +9,6 @@ from functools import partial
 from raylora.adapters.adapter import BASE, Adapter, Variant
 from raylora.adapters.cache.host import Hold, HostCache
 from raylora.config import EngineConfig
-from raylora.engine.codec import TextCodec
 from raylora.engine.completion import Completion
 from raylora.engine.core import Core
 from raylora.engine.job import Job, Submission
@@ -20,6 +19,7 @@ from raylora.model.packed import PackedModel
 from raylora.model.pooling import PoolingHead
 from raylora.params import PoolingParams, SamplingParams
 from raylora.storage.uris import redact
+from raylora.text.prompt_processor import PromptProcessor
 
 
 class Intake:
@@ -30,7 +30,7 @@ class Intake:
         config: EngineConfig,
         model: PackedModel,
         head: PoolingHead | None,
-        codec: TextCodec,
+        processor: PromptProcessor,
         adapters: HostCache,
         core: Core,
         max_model_len: int,
@@ -38,7 +38,7 @@ class Intake:
         self._config = config
         self._model = model
         self._head = head
-        self._codec = codec
+        self._processor = processor
         self._adapters = adapters
         self._core = core
         self._max_model_len = max_model_len
@@ -97,12 +97,12 @@ class Intake:
 
     def _job(self, submission: Submission, hold: Hold | None) -> Job:
         variant: Variant = BASE if hold is None else hold.adapter
-        codec = self._codec
+        processor = self._processor
         if isinstance(variant, Adapter):
-            codec = codec.for_adapter(variant.side_files)
+            processor = processor.for_adapter(variant.side_files)
         options = submission.tokenization_kwargs
-        prompt = self._prompts.encode(submission.prompt, options, variant, codec)
-        job = Job(submission, hold, codec, prompt)
+        prompt = self._prompts.encode(submission.prompt, options, variant, processor)
+        job = Job(submission, hold, processor, prompt)
         params = submission.params
         if isinstance(params, PoolingParams):
             assert self._head is not None
@@ -122,7 +122,7 @@ class Intake:
                 params,
                 index,
                 tokens,
-                job.codec,
+                job.processor,
                 self._model.vocab_size(variant),
                 max_tokens=min(room, params.max_tokens or room),
                 fallback_seed=hash((self._seed, number)),

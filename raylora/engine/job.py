@@ -16,8 +16,8 @@ from raylora.requests import LoRARequest, Prompt
 if TYPE_CHECKING:
     from raylora.adapters.adapter import Variant
     from raylora.adapters.cache.host import Hold
-    from raylora.engine.codec import EncodedPrompt, TextCodec
     from raylora.engine.completion import Completion
+    from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
 
 _ABANDONED: Future[Job] = Future()
 _ABANDONED.cancel()
@@ -56,7 +56,7 @@ class Job:
     submission: Submission
     # Keeps the adapter in the host cache; None for the base model, which needs no keeping.
     hold: Hold | None
-    codec: TextCodec
+    processor: PromptProcessor
     prompt: EncodedPrompt
     # Those that have not finished.
     sequences: list[JobSequence] = field(default_factory=list)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from raylora.engine.codec import TextCodec
 from raylora.outputs import Logprob, PositionLogprobs
+from raylora.text.prompt_processor import PromptProcessor
 
 
 class TokenScores(NamedTuple):
@@ -18,8 +18,8 @@ class TokenScores(NamedTuple):
     top_ids: list[int]
     top_logprobs: list[float]
 
-    def by_token(self, codec: TextCodec, top: int) -> PositionLogprobs:
-        decode = codec.decode_token
+    def by_token(self, processor: PromptProcessor, top: int) -> PositionLogprobs:
+        decode = processor.decode_token
         entries = {self.token_id: Logprob(self.logprob, self.rank, decode(self.token_id))}
         for place, token_id in enumerate(self.top_ids[:top]):
             # -inf pads a row past its own vocabulary.

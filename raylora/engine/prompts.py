@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from raylora.adapters.adapter import Variant
-from raylora.engine.codec import EncodedPrompt, TextCodec
 from raylora.errors import RequestError
 from raylora.model.packed import PackedModel
 from raylora.model.pooling import EmbeddingHead, PoolingHead
 from raylora.model.sentence_recipe import SentenceRecipe
 from raylora.requests import Prompt
+from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
 
 # A limit for prompts that are cut afterwards.
 _UNCUT = 1 << 24
@@ -26,10 +26,14 @@ class PromptEncoder:
         self._types = description.config.type_vocab_size if description.family.token_types else 1
 
     def encode(
-        self, prompt: Prompt, options: Mapping[str, Any] | None, variant: Variant, codec: TextCodec
+        self,
+        prompt: Prompt,
+        options: Mapping[str, Any] | None,
+        variant: Variant,
+        processor: PromptProcessor,
     ) -> EncodedPrompt:
         encode = partial(
-            codec.encode,
+            processor.encode,
             tokenization_kwargs=options,
             vocab_size=self._model.vocab_size(variant),
             pair_types=self._types > 1,

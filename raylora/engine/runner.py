@@ -241,5 +241,5 @@ class GenerationRunner:
             rows = hidden[start - chunk.start : min(start + stride, stop) - chunk.start]
             logits = self._model.logits(rows, [Run(0, len(rows), chunk.lease)])
             actual = sequence.token_ids[start + 1 : start + 1 + len(rows)]
-            scores += score_prompt(logits, actual, top, job.codec)
+            scores += score_prompt(logits, actual, top, job.processor)
         sequence.skips_cache = len(scores) < sequence.prompt_len

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from raylora.engine.adjustments import adjust_logits
-from raylora.engine.codec import TextCodec
 from raylora.engine.completion import Completion, SampledToken
 from raylora.engine.draw import draw_tokens
 from raylora.engine.logprobs import TokenScores, score_columns
 from raylora.kernels.transfer import Download, upload
 from raylora.outputs import PositionLogprobs
+from raylora.text.prompt_processor import PromptProcessor
 
 
 class Sampled:
@@ -80,9 +80,9 @@ def _row_maxima(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 @torch.inference_mode()
 def score_prompt(
-    logits: torch.Tensor, token_ids: Sequence[int], top: int, codec: TextCodec
+    logits: torch.Tensor, token_ids: Sequence[int], top: int, processor: PromptProcessor
 ) -> list[PositionLogprobs]:
     """The logprobs of `token_ids[i]`, and of the `top` likeliest tokens, under `logits[i]`."""
     actual = upload(token_ids, logits.device)
     columns = Download(score_columns(logits.log_softmax(1, torch.float32), actual, top)).lists()
-    return [scores.by_token(codec, top) for scores in map(TokenScores, *columns)]
+    return [scores.by_token(processor, top) for scores in map(TokenScores, *columns)]

@@ -2,22 +2,23 @@
 
 import functools
 
+import tokenizers
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from raylora.engine.codec import TextCodec
 from raylora.engine.completion import Completion, SampledToken
 from raylora.engine.sampler import Sampler
-from raylora.engine.structured import GrammarCompiler
-from raylora.engine.vocabulary import Vocabulary
 from raylora.params import SamplingParams
+from raylora.text.grammar import GrammarCompiler
+from raylora.text.prompt_processor import PromptProcessor
+from raylora.text.tokenizer import Tokenizer
 from tests.support.tiny import EOS, VOCAB_SIZE, tiny_model
 
 
 @functools.cache
 def tiny_codec(family="llama"):
-    return TextCodec.load(tiny_model(family), None, False, [EOS])
+    return PromptProcessor.load(tiny_model(family), None, False, [EOS])
 
 
 @functools.cache
@@ -27,7 +28,7 @@ def sentencepiece_codec():
     merges = [("▁", "a"), ("▁", "b"), ("a", "b"), ("▁a", "b")]
     pieces += ["▁", "a", "b", *("".join(merge) for merge in merges)]
     vocab = {piece: token_id for token_id, piece in enumerate(pieces)}
-    backend = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.decoder = decoders.Sequence(
         [
@@ -43,17 +44,21 @@ def sentencepiece_codec():
 
 def codec_of(backend):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    return TextCodec(Vocabulary(tokenizer), None, [], GrammarCompiler())
+    return PromptProcessor(Tokenizer(tokenizer), None, [], GrammarCompiler())
 
 
-def ids_of(text, codec=None):
-    return (codec or tiny_codec()).vocabulary.encode(text, None, False).ids
+def ids_of(text, processor=None):
+    return (processor or tiny_codec()).tokenizer.encode(text, None, False).ids
 
 
-def completion(index=0, prompt=(5,), codec=None, vocab_size=VOCAB_SIZE, fallback_seed=0, **params):
+def completion(
+    index=0, prompt=(5,), processor=None, vocab_size=VOCAB_SIZE, fallback_seed=0, **params
+):
     params = SamplingParams(**{"max_tokens": 200} | params)
-    codec = codec or tiny_codec()
-    return Completion(params, index, prompt, codec, vocab_size, params.max_tokens, fallback_seed)
+    processor = processor or tiny_codec()
+    return Completion(
+        params, index, prompt, processor, vocab_size, params.max_tokens, fallback_seed
+    )
 
 
 def feed(sample, token_ids):

@@ -16,9 +16,9 @@ from tests.support.tiny import BOS, EOS, PAD
 CODECS = pytest.mark.parametrize("make_codec", [tiny_codec, sentencepiece_codec])
 
 
-def outcome(token_ids, codec=None, **params):
+def outcome(token_ids, processor=None, **params):
     params = {"max_tokens": len(token_ids), "vocab_size": 1000} | params
-    output = feed(completion(codec=codec, **params), token_ids).output()
+    output = feed(completion(processor=processor, **params), token_ids).output()
     return output.text, len(output.token_ids), output.finish_reason, output.stop_reason
 
 
@@ -49,50 +49,50 @@ def test_stops(params, expected):
 
 @CODECS
 def test_stop_strings_cut_the_text_where_a_search_of_the_whole_would(make_codec):
-    codec, rng = make_codec(), random.Random(0)
+    processor, rng = make_codec(), random.Random(0)
     alphabet = "ab ab é語🙂"
     for _ in range(300):
         text = "b" + "".join(rng.choices(alphabet, k=20))
-        token_ids = ids_of(text, codec)
+        token_ids = ids_of(text, processor)
         text = " " + text if make_codec is sentencepiece_codec else text
         stops = ["".join(rng.choices(alphabet, k=rng.randint(1, 3))) for _ in range(2)]
         hits = [(text.find(s) + len(s), text.find(s), s) for s in stops if s in text]
-        actual, count, _, reason = outcome(token_ids, codec, stop=stops)
+        actual, count, _, reason = outcome(token_ids, processor, stop=stops)
         assert (actual, reason) == ((text[: min(hits)[1]], min(hits)[2]) if hits else (text, None))
         if hits:
-            assert reason not in outcome([BOS, *token_ids[: count - 1]], codec)[0]
+            assert reason not in outcome([BOS, *token_ids[: count - 1]], processor)[0]
 
 
 @CODECS
 def test_a_character_cut_short_spoils_only_itself(make_codec):
-    codec = make_codec()
-    text, *_ = outcome(ids_of("語🙂🙂", codec)[:-1], codec)
+    processor = make_codec()
+    text, *_ = outcome(ids_of("語🙂🙂", processor)[:-1], processor)
     assert text.endswith("\ufffd") and text.strip(" \ufffd") == "語🙂"
 
 
 def test_stray_bytes_before_a_stop_string_decode_as_they_do_at_the_end():
-    rng, vocabulary = random.Random(0), tiny_codec().vocabulary
-    high_bytes = [i for i in range(260) if vocabulary.decode_token(i) == "\ufffd"]
+    rng, tokenizer = random.Random(0), tiny_codec().tokenizer
+    high_bytes = [i for i in range(260) if tokenizer.decode_token(i) == "\ufffd"]
     for _ in range(50):
         noise = rng.choices(high_bytes, k=60)
-        assert outcome([*noise, *ids_of("end!")], stop="end")[0] == vocabulary.decode(noise, True)
+        assert outcome([*noise, *ids_of("end!")], stop="end")[0] == tokenizer.decode(noise, True)
 
 
 def test_a_stop_string_is_seen_in_a_token_that_opens_the_next_character():
     # In the byte-level alphabet, "Ã©" is the two bytes of "é".
     backend = Tokenizer(models.BPE({"<s>": 0, "</s>": 1, "a": 2, ".Ã": 3, "©": 4}, []))
     backend.decoder = decoders.ByteLevel()
-    codec = codec_of(backend)
-    assert outcome([2, 3, 4, 2], codec, stop=".") == ("a", 2, "stop", ".")
-    assert outcome([2, 3, 4, 2], codec, stop=".é") == ("a", 3, "stop", ".é")
-    assert outcome([2, 3, 4, 2], codec, stop=".", min_tokens=2) == ("a.éa", 4, "length", None)
+    processor = codec_of(backend)
+    assert outcome([2, 3, 4, 2], processor, stop=".") == ("a", 2, "stop", ".")
+    assert outcome([2, 3, 4, 2], processor, stop=".é") == ("a", 3, "stop", ".é")
+    assert outcome([2, 3, 4, 2], processor, stop=".", min_tokens=2) == ("a.éa", 4, "length", None)
 
 
 def test_sentencepiece_keeps_the_space_that_opens_the_output():
-    codec = sentencepiece_codec()
-    (word,) = ids_of("ab", codec)
-    assert outcome([word, word], codec)[0] == " ab ab"
-    assert codec.decode_token(word) == " ab"
+    processor = sentencepiece_codec()
+    (word,) = ids_of("ab", processor)
+    assert outcome([word, word], processor)[0] == " ab ab"
+    assert processor.decode_token(word) == " ab"
 
 
 def test_ids_that_only_pad_the_embedding_table_have_no_text():
@@ -101,7 +101,10 @@ def test_ids_that_only_pad_the_embedding_table_have_no_text():
 
 def test_spaces_between_special_tokens():
     # With no decoder, tokens are joined by spaces.
-    codec = codec_of(Tokenizer(models.WordLevel({"<s>": 0, "</s>": 1, "a": 2}, "a")))
+    processor = codec_of(Tokenizer(models.WordLevel({"<s>": 0, "</s>": 1, "a": 2}, "a")))
     shown = {"skip_special_tokens": False}
-    assert outcome([2, 0, 0], codec, **shown)[0] == " a <s> <s>"
-    assert outcome([2, 0, 0], codec, **shown, spaces_between_special_tokens=False)[0] == " a <s><s>"
+    assert outcome([2, 0, 0], processor, **shown)[0] == " a <s> <s>"
+    assert (
+        outcome([2, 0, 0], processor, **shown, spaces_between_special_tokens=False)[0]
+        == " a <s><s>"
+    )

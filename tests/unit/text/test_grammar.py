@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from raylora.engine import structured
 from raylora.errors import RequestError
+from raylora.text import grammar
 from tests.support.sampling import completion, ids_of, run_to_end, sentencepiece_codec, tiny_codec
 from tests.support.tiny import EOS
 
@@ -48,9 +48,11 @@ def test_choices_are_literal_and_may_be_prefixes_of_each_other():
 def test_rows_with_different_tokenizers_and_no_grammar_share_a_step():
     pattern = r"(ab ){2}é\d{2,4}"
     samples = [
-        completion(index, codec=codec, vocab_size=size, structured_outputs={"regex": pattern})
+        completion(
+            index, processor=processor, vocab_size=size, structured_outputs={"regex": pattern}
+        )
         for index in range(4)
-        for codec, size in ((tiny_codec(), 260), (sentencepiece_codec(), 300))
+        for processor, size in ((tiny_codec(), 260), (sentencepiece_codec(), 300))
     ]
     *constrained, free = run_to_end([*samples, completion(max_tokens=9, ignore_eos=True)], 300)
     assert all(re.fullmatch(pattern, output.text, re.ASCII) for output in constrained)
@@ -84,9 +86,9 @@ def test_a_bias_that_bans_all_the_grammar_allows_is_an_error():
 
 
 def test_an_adapters_eos_ends_its_structured_rows():
-    codec = tiny_codec().for_adapter({"generation_config.json": b'{"eos_token_id": 3}'})
+    processor = tiny_codec().for_adapter({"generation_config.json": b'{"eos_token_id": 3}'})
     params = {"count": 1, "logit_bias": {3: 100, EOS: -100}, "max_tokens": 4}
-    assert outputs({"regex": "a+"}, codec=codec, **params)[0].token_ids == [68, 3]
+    assert outputs({"regex": "a+"}, processor=processor, **params)[0].token_ids == [68, 3]
     assert outputs({"regex": "a+"}, **params)[0].token_ids == [68] * 4
 
 
@@ -114,8 +116,8 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
 
 
 def test_grammars_compile_once_and_their_cache_is_bounded(monkeypatch):
-    compiled, real = [], structured._compile
-    monkeypatch.setattr(structured, "_compile", lambda *args: compiled.append(1) or real(*args))
+    compiled, real = [], grammar._compile
+    monkeypatch.setattr(grammar, "_compile", lambda *args: compiled.append(1) or real(*args))
     outputs({"regex": "once"}, count=5)
     assert len(compiled) == 1
     for number in range(100):

@@ -9,23 +9,23 @@ import pyarrow as pa
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizer
 
-from raylora.engine.codec import TextCodec
-from raylora.engine.structured import GrammarCompiler
-from raylora.engine.vocabulary import Vocabulary
 from raylora.errors import AdapterError, ConfigError, RequestError
+from raylora.text.grammar import GrammarCompiler
+from raylora.text.prompt_processor import PromptProcessor
+from raylora.text.tokenizer import Tokenizer
 from tests.support.sampling import ids_of, sentencepiece_codec, tiny_codec
 from tests.support.tiny import BOS, EOS, tiny_model
 
 HELLO = [{"role": "user", "content": "hi"}]
 
 
-def encode(prompt, kwargs=None, codec=None, **settings):
+def encode(prompt, kwargs=None, processor=None, **settings):
     defaults = {"max_len": 100, "truncate": False, "vocab_size": 260, "pair_types": False}
-    return (codec or tiny_codec()).encode(prompt, kwargs, **defaults | settings)
+    return (processor or tiny_codec()).encode(prompt, kwargs, **defaults | settings)
 
 
-def chat(messages=HELLO, codec=None, **options):
-    return encode({"messages": messages, "chat_template_kwargs": options}, codec=codec)
+def chat(messages=HELLO, processor=None, **options):
+    return encode({"messages": messages, "chat_template_kwargs": options}, processor=processor)
 
 
 def saved(tokenizer, folder):
@@ -46,7 +46,9 @@ def test_every_kind_of_prompt_has_one_bos(tokenizer):
     assert encode({"messages": HELLO}, {"add_special_tokens": True}).token_ids == expected
     assert encode("hi").token_ids == [BOS, *ids_of("hi")]
     assert encode("hi", {"add_special_tokens": False}).token_ids == ids_of("hi")
-    assert encode("<s>ab", codec=sentencepiece_codec(), vocab_size=300).token_ids.count(BOS) == 1
+    assert (
+        encode("<s>ab", processor=sentencepiece_codec(), vocab_size=300).token_ids.count(BOS) == 1
+    )
     assert encode({"prompt_token_ids": np.array([BOS, BOS, 5.0])}).token_ids == [BOS, BOS, 5]
 
 
@@ -118,7 +120,7 @@ def test_a_bad_prompt_names_its_cause(prompt, message):
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "llama"])
 def test_truncation_and_token_types_equal_transformers(family):
-    reference, codec = AutoTokenizer.from_pretrained(tiny_model(family)), tiny_codec(family)
+    reference, processor = AutoTokenizer.from_pretrained(tiny_model(family)), tiny_codec(family)
     texts = ["ab", "cdefg", "hi</s>jkl", "mnopqrstuvwxyz"]
     for side, limit, first, second in itertools.product(
         ("left", "right"), (8, 9, 13), texts, [None, *texts]
@@ -127,19 +129,25 @@ def test_truncation_and_token_types_equal_transformers(family):
         expected = reference(first, second, truncation=True, max_length=limit)
         prompt = (first, second) if second else first
         options = {"max_length": limit, "truncation_side": side}
-        _, token_ids, types = encode(prompt, options, codec, pair_types=True)
+        _, token_ids, types = encode(prompt, options, processor, pair_types=True)
         assert token_ids == expected["input_ids"]
         assert types == (expected.get("token_type_ids") if second else None)
     long_pair = "abc" * 700, "de"
     expected = reference(*long_pair, truncation=True, max_length=2000)
     _, token_ids, types = encode(
-        long_pair, {"truncation_side": side}, codec, max_len=2000, truncate=True, pair_types=True
+        long_pair,
+        {"truncation_side": side},
+        processor,
+        max_len=2000,
+        truncate=True,
+        pair_types=True,
     )
     assert (token_ids, types) == (expected["input_ids"], expected.get("token_type_ids"))
     for strategy in ("only_first", "only_second"):
         expected = reference("abcdef", "ghijkl", truncation=strategy, max_length=12)["input_ids"]
         assert (
-            encode(("abcdef", "ghijkl"), {"truncation": strategy}, codec, max_len=12)[1] == expected
+            encode(("abcdef", "ghijkl"), {"truncation": strategy}, processor, max_len=12)[1]
+            == expected
         )
 
 
@@ -175,7 +183,9 @@ def test_padding_and_truncation_saved_in_a_tokenizer_do_not_leak(tokenizer, tmp_
     tokenizer.backend_tokenizer.enable_truncation(3)
     tokenizer.save_pretrained(tmp_path)
     tokenizer.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
-    assert encode("hello", codec=TextCodec.load(str(tmp_path), None, False, [])) == encode("hello")
+    assert encode(
+        "hello", processor=PromptProcessor.load(str(tmp_path), None, False, [])
+    ) == encode("hello")
 
 
 def test_threads_with_different_limits_do_not_disturb_each_other():
@@ -199,21 +209,21 @@ def test_a_tokenizer_written_in_python():
         _convert_id_to_token = staticmethod(chr)
         convert_tokens_to_string = staticmethod("".join)
 
-    codec = TextCodec(Vocabulary(Letters()), None, [], GrammarCompiler())
-    assert encode("hello", {"max_length": 2}, codec).token_ids == [104, 101]
-    assert codec.vocabulary.decode([104, 500, 105], True) == "hi"
+    processor = PromptProcessor(Tokenizer(Letters()), None, [], GrammarCompiler())
+    assert encode("hello", {"max_length": 2}, processor).token_ids == [104, 101]
+    assert processor.tokenizer.decode([104, 500, 105], True) == "hi"
 
 
 def test_a_model_with_no_tokenizer_serves_token_ids(tmp_path):
     shutil.copy(Path(tiny_model()) / "config.json", tmp_path)
-    codec = TextCodec.load(str(tmp_path), None, False, [EOS])
-    assert encode({"prompt_token_ids": [5]}, codec=codec) == (None, [5], None)
-    assert codec.decode_token(5) == ""
+    processor = PromptProcessor.load(str(tmp_path), None, False, [EOS])
+    assert encode({"prompt_token_ids": [5]}, processor=processor) == (None, [5], None)
+    assert processor.decode_token(5) == ""
     with pytest.raises(RequestError, match="needs a tokenizer"):
-        encode("hi", codec=codec)
+        encode("hi", processor=processor)
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(ConfigError, match="cannot load the tokenizer"):
-        TextCodec.load(str(tmp_path), None, False, [EOS])
+        PromptProcessor.load(str(tmp_path), None, False, [EOS])
 
 
 def test_an_adapter_that_changes_nothing_shares_the_bases_codec(tokenizer, tmp_path):
@@ -238,9 +248,9 @@ def test_an_adapter_that_changes_nothing_shares_the_bases_codec(tokenizer, tmp_p
     ],
 )
 def test_a_template_alone_is_used_for_its_adapter_only(files):
-    codec = tiny_codec().for_adapter(files)
-    assert chat(codec=codec).token_ids == [*ids_of("Q: hi"), EOS]
-    assert codec.vocabulary is tiny_codec().vocabulary
+    processor = tiny_codec().for_adapter(files)
+    assert chat(processor=processor).token_ids == [*ids_of("Q: hi"), EOS]
+    assert processor.tokenizer is tiny_codec().tokenizer
     assert chat().text.startswith("<s>[user]")
 
 
@@ -251,25 +261,25 @@ def test_added_tokens_and_eos_are_the_adapters_own(tokenizer, tmp_path):
         "added_tokens.json": b'{"<end>": 260}',
         "special_tokens_map.json": b'{"eos_token": "<end>"}',
     }
-    for codec in map(tiny_codec().for_adapter, (files, legacy)):
-        assert encode("a<end>", codec=codec, vocab_size=261).token_ids == [BOS, 68, 260]
-        assert codec.eos_token_ids == {EOS, 260} and codec.decode_token(260) == "<end>"
+    for processor in map(tiny_codec().for_adapter, (files, legacy)):
+        assert encode("a<end>", processor=processor, vocab_size=261).token_ids == [BOS, 68, 260]
+        assert processor.eos_token_ids == {EOS, 260} and processor.decode_token(260) == "<end>"
         with pytest.raises(RequestError, match="'<end>' was added to the tokenizer, but no embed"):
-            encode("a<end>", codec=codec)
+            encode("a<end>", processor=processor)
     assert tiny_codec().eos_token_ids == {EOS} and 260 not in encode("a<end>").token_ids
 
-    codec = tiny_codec().for_adapter(files)
-    assert tiny_codec().for_adapter({n: bytes(bytearray(b)) for n, b in files.items()}) is codec
+    processor = tiny_codec().for_adapter(files)
+    assert tiny_codec().for_adapter({n: bytes(bytearray(b)) for n, b in files.items()}) is processor
     other = tiny_codec().for_adapter(
         files | {"generation_config.json": b'{"eos_token_id": [7, 8]}'}
     )
-    assert other.eos_token_ids == {7, 8, 260} and other.vocabulary is codec.vocabulary
+    assert other.eos_token_ids == {7, 8, 260} and other.tokenizer is processor.tokenizer
 
 
 def test_the_cache_of_adapter_codecs_is_bounded():
     for number in range(50):
         tiny_codec().for_adapter({"chat_template.jinja": str(number).encode()})
-    assert len(tiny_codec()._adapter_codecs) == 16
+    assert len(tiny_codec()._by_files) == 16
 
 
 @pytest.mark.parametrize(
@@ -296,7 +306,7 @@ def test_an_adapter_folder_cannot_run_code(tokenizer, tmp_path):
     files["tokenizer_config.json"] = json.dumps(config).encode()
     files["own.py"] = f"open({str(marker)!r}, 'w')".encode()
     files["chat_template.jinja"] = b"{{ messages.__class__.__mro__ }}"
-    codec = tiny_codec().for_adapter(files)
-    assert encode("hi", codec=codec) == encode("hi") and not marker.exists()
+    processor = tiny_codec().for_adapter(files)
+    assert encode("hi", processor=processor) == encode("hi") and not marker.exists()
     with pytest.raises(RequestError, match="SecurityError"):
-        chat(codec=codec)
+        chat(processor=processor)

@@ -183,10 +183,10 @@ def test_logprobs_are_the_models_own():
 
 
 def test_score_prompt():
-    logits, codec = random_logits(3, 260), tiny_codec()
+    logits, processor = random_logits(3, 260), tiny_codec()
     raw = logits.log_softmax(1)
     for row, (token_id, entries) in enumerate(
-        zip([68, EOS, 70], score_prompt(logits, [68, EOS, 70], 1, codec), strict=True)
+        zip([68, EOS, 70], score_prompt(logits, [68, EOS, 70], 1, processor), strict=True)
     ):
         assert list(entries) == [token_id, int(raw[row].argmax())]
         assert entries[token_id].logprob == pytest.approx(float(raw[row, token_id]))

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from raylora.engine.recent import Recent
-from raylora.engine.vocabulary import Vocabulary
 from raylora.errors import RequestError
 from raylora.params import StructuredOutputsParams, schema_keys
+from raylora.text.recent import Recent
+from raylora.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 64
 _CACHED_TOKEN_TABLES = 8
@@ -60,12 +60,12 @@ class GrammarCompiler:
         self._copying = threading.Lock()
 
     def start(
-        self, params: StructuredOutputsParams, vocabulary: Vocabulary, eos_ids: frozenset[int]
+        self, params: StructuredOutputsParams, tokenizer: Tokenizer, eos_ids: frozenset[int]
     ) -> Grammar:
-        tokenizer_key = (vocabulary.digest, eos_ids)
+        tokenizer_key = (tokenizer.digest, eos_ids)
 
         def build() -> tuple[Any, int]:
-            table = self._token_tables.get(tokenizer_key, lambda: _token_table(vocabulary, eos_ids))
+            table = self._token_tables.get(tokenizer_key, lambda: _token_table(tokenizer, eos_ids))
             return _compile_on_deep_stack(params, table), table.vocab_size
 
         choices = params.choice and tuple(params.choice)
@@ -75,19 +75,19 @@ class GrammarCompiler:
             return Grammar(matcher.deep_copy(), token_count, eos_ids)
 
 
-def _token_table(vocabulary: Vocabulary, eos_ids: frozenset[int]) -> Any:
+def _token_table(tokenizer: Tokenizer, eos_ids: frozenset[int]) -> Any:
     try:
         import llguidance
     except ImportError as error:
         raise RequestError("structured_outputs needs llguidance: pip install llguidance") from error
-    if vocabulary.backend is None:
+    if tokenizer.backend is None:
         raise RequestError("structured_outputs needs a tokenizer with a tokenizer.json")
     if not eos_ids:
         raise RequestError("structured_outputs needs an EOS token, and this model names none")
-    size = max(*vocabulary.backend.get_vocab().values(), *eos_ids) + 1
+    size = max(*tokenizer.backend.get_vocab().values(), *eos_ids) + 1
     try:
         return llguidance.LLTokenizer(
-            vocabulary.backend.to_str(), n_vocab=size, eos_token=sorted(eos_ids)
+            tokenizer.backend.to_str(), n_vocab=size, eos_token=sorted(eos_ids)
         )
     except ValueError as error:
         raise RequestError(f"structured_outputs cannot use this tokenizer: {error}") from error

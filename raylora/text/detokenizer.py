@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-from raylora.engine.vocabulary import Vocabulary
 from raylora.params import SamplingParams
+from raylora.text.tokenizer import Tokenizer
 
 # What a tokenizer gives for the bytes of an unfinished character.
 _UNFINISHED = "\ufffd"
 _MAX_CHARACTER_BYTES = 4
 
 
-def detokenize(vocabulary: Vocabulary, token_ids: Sequence[int], params: SamplingParams) -> str:
-    text = vocabulary.decode(token_ids, params.skip_special_tokens)
+def detokenize(tokenizer: Tokenizer, token_ids: Sequence[int], params: SamplingParams) -> str:
+    text = tokenizer.decode(token_ids, params.skip_special_tokens)
     # With byte fallback, one stray byte voids the whole run of byte tokens around it.
-    spoiled = vocabulary.has_byte_fallback and _UNFINISHED in text
+    spoiled = tokenizer.has_byte_fallback and _UNFINISHED in text
     if not spoiled and not _joins_added_tokens(params):
         return text
-    stream = TextStream(vocabulary, params)
+    stream = TextStream(tokenizer, params)
     return "".join(map(stream.push, token_ids)) + stream.unsettled
 
 
@@ -27,10 +27,10 @@ def _joins_added_tokens(params: SamplingParams) -> bool:
 class TextStream:
     """Decodes a token at a time, at a cost that does not grow with the text."""
 
-    def __init__(self, vocabulary: Vocabulary, params: SamplingParams) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        self._tokenizer = tokenizer
         self._skip = params.skip_special_tokens
-        self._joined = vocabulary.added_tokens if _joins_added_tokens(params) else {}
+        self._joined = tokenizer.added_tokens if _joins_added_tokens(params) else {}
         self._previous = -1
         self._pending: list[int] = []
         # The text of the pending tokens, which later tokens may still change.
@@ -42,7 +42,7 @@ class TextStream:
         if token_id in self._joined and previous in self._joined and not self._pending:
             return self._joined[token_id]
         self._pending.append(token_id)
-        text = self._vocabulary.decode(self._pending, self._skip)
+        text = self._tokenizer.decode(self._pending, self._skip)
         if not text.endswith(_UNFINISHED):
             self._pending, self.unsettled = [], ""
             return text
@@ -52,7 +52,7 @@ class TextStream:
                 self._pending[:-_MAX_CHARACTER_BYTES],
                 self._pending[-_MAX_CHARACTER_BYTES:],
             )
-            settled, rest = (self._vocabulary.decode(ids, self._skip) for ids in (head, tail))
+            settled, rest = (self._tokenizer.decode(ids, self._skip) for ids in (head, tail))
             if settled + rest == text:
                 self._pending, self.unsettled = tail, rest
                 return settled
@@ -62,9 +62,9 @@ class TextStream:
 class StopStrings:
     """Watches one sample's text for its stop strings, wherever token boundaries fall."""
 
-    def __init__(self, vocabulary: Vocabulary, params: SamplingParams) -> None:
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
         self._params = params
-        self._stream = TextStream(vocabulary, params)
+        self._stream = TextStream(tokenizer, params)
         self._longest = max(map(len, params.stop))
         self._pieces: list[str] = []
         # The end of the settled text, as far back as a stop string could begin.

@@ -20,11 +20,11 @@ class _SlowDetails(NamedTuple):
     special_tokens_mask: list[int]
 
 
-class Vocabulary:
+class Tokenizer:
     """Wraps a transformers tokenizer, and calls its Rust backend directly where it has one."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+        self.hf = tokenizer
         self.backend = getattr(tokenizer, "backend_tokenizer", None)
         if self.backend is not None:
             self.backend.no_padding()
@@ -52,7 +52,7 @@ class Vocabulary:
     @cached_property
     def digest(self) -> bytes:
         """Equal for two tokenizers that encode, decode and fill in templates alike."""
-        tokenizer = self.tokenizer
+        tokenizer = self.hf
         model = self.backend.to_str() if self.backend is not None else id(self)
         settings = (
             sorted(tokenizer.special_tokens_map.items()),
@@ -65,7 +65,7 @@ class Vocabulary:
 
     def encode(self, text: str, pair: str | None, add_special_tokens: bool) -> Tokens:
         if self.backend is None:
-            encoded = self.tokenizer(
+            encoded = self.hf(
                 text,
                 pair,
                 add_special_tokens=add_special_tokens,
@@ -101,8 +101,8 @@ class Vocabulary:
         if self.backend is not None:
             return self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
         # A model's embedding table is often padded past its tokenizer.
-        size = len(self.tokenizer)
-        return self.tokenizer.decode(
+        size = len(self.hf)
+        return self.hf.decode(
             [token_id for token_id in token_ids if token_id < size],
             skip_special_tokens=skip_special_tokens,
             clean_up_tokenization_spaces=False,

@@ -5,19 +5,19 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from raylora.engine import tokenizer_files
-from raylora.engine.chat import ChatTemplate, render_chat
-from raylora.engine.recent import Recent
-from raylora.engine.structured import GrammarCompiler
-from raylora.engine.truncation import Tokenization
-from raylora.engine.vocabulary import Vocabulary
 from raylora.errors import RequestError
 from raylora.requests import Prompt
+from raylora.text import tokenizer_files
+from raylora.text.chat import ChatTemplate, render_chat
+from raylora.text.grammar import GrammarCompiler
+from raylora.text.recent import Recent
+from raylora.text.tokenizer import Tokenizer
+from raylora.text.truncation import Tokenization
 from raylora.values import as_list, as_options, as_text, as_whole, shown
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "messages", "chat_template_kwargs")
 # Distinct sets of tokenizer files. Adapters that carry copies of the same files count once.
-_CACHED_CODECS = 16
+_CACHED_PROCESSORS = 16
 
 
 class EncodedPrompt(NamedTuple):
@@ -26,86 +26,86 @@ class EncodedPrompt(NamedTuple):
     token_type_ids: list[int] | None
 
 
-class TextCodec:
-    """Thread-safe. With no vocabulary it serves token ids only, and all text is empty."""
+class PromptProcessor:
+    """Thread-safe. With no tokenizer it serves token ids only, and all text is empty."""
 
     def __init__(
         self,
-        vocabulary: Vocabulary | None,
+        tokenizer: Tokenizer | None,
         template: ChatTemplate,
         configured_eos_ids: Sequence[int],
         grammars: GrammarCompiler,
     ) -> None:
-        self.vocabulary = vocabulary
+        self.tokenizer = tokenizer
         self.template = template
         self.grammars = grammars
         self._configured_eos_ids = configured_eos_ids
-        own = [] if vocabulary is None or vocabulary.eos_id is None else [vocabulary.eos_id]
+        own = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
         self.eos_token_ids = frozenset([*configured_eos_ids, *own])
-        self._adapter_codecs: Recent[TextCodec] = Recent(_CACHED_CODECS)
-        # Shared by codecs that differ only in template or EOS, for as long as any is in use.
-        self._vocabularies: WeakValueDictionary[Hashable, Vocabulary] = WeakValueDictionary()
+        self._by_files: Recent[PromptProcessor] = Recent(_CACHED_PROCESSORS)
+        # Shared by processors that differ only in template or EOS, for as long as any is in use.
+        self._tokenizers: WeakValueDictionary[Hashable, Tokenizer] = WeakValueDictionary()
         self._loading = threading.Lock()
 
     @classmethod
     def load(
         cls,
-        tokenizer: str,
+        source: str,
         revision: str | None,
         trust_remote_code: bool,
         eos_token_ids: Sequence[int],
-    ) -> "TextCodec":
-        vocabulary = tokenizer_files.load_vocabulary(tokenizer, revision, trust_remote_code)
-        template = getattr(vocabulary.tokenizer, "chat_template", None) if vocabulary else None
-        return cls(vocabulary, template, eos_token_ids, GrammarCompiler())
+    ) -> "PromptProcessor":
+        tokenizer = tokenizer_files.load_tokenizer(source, revision, trust_remote_code)
+        template = getattr(tokenizer.hf, "chat_template", None) if tokenizer else None
+        return cls(tokenizer, template, eos_token_ids, GrammarCompiler())
 
-    def for_adapter(self, side_files: Mapping[str, bytes]) -> "TextCodec":
+    def for_adapter(self, side_files: Mapping[str, bytes]) -> "PromptProcessor":
         files = {
             name: data for name, data in side_files.items() if tokenizer_files.bears_on_text(name)
         }
         if not files:
             return self
-        return self._adapter_codecs.get(_content_key(files), lambda: self._derive(files))
+        return self._by_files.get(_content_key(files), lambda: self._derive(files))
 
-    def _derive(self, files: Mapping[str, bytes]) -> "TextCodec":
-        codec = TextCodec(
-            self._adapter_vocabulary(files),
+    def _derive(self, files: Mapping[str, bytes]) -> "PromptProcessor":
+        processor = PromptProcessor(
+            self._adapter_tokenizer(files),
             tokenizer_files.adapter_template(files) or self.template,
             tokenizer_files.adapter_eos_ids(files) or self._configured_eos_ids,
             self.grammars,
         )
         unchanged = (
-            codec.vocabulary is self.vocabulary
-            and codec.template == self.template
-            and codec.eos_token_ids == self.eos_token_ids
+            processor.tokenizer is self.tokenizer
+            and processor.template == self.template
+            and processor.eos_token_ids == self.eos_token_ids
         )
-        return self if unchanged else codec
+        return self if unchanged else processor
 
-    def _adapter_vocabulary(self, files: Mapping[str, bytes]) -> Vocabulary | None:
+    def _adapter_tokenizer(self, files: Mapping[str, bytes]) -> Tokenizer | None:
         own = {name: files[name] for name in tokenizer_files.TOKENIZER_FILES if name in files}
         if not own:
-            return self.vocabulary
+            return self.tokenizer
         key = _content_key(own)
         with self._loading:
-            vocabulary = self._vocabularies.get(key)
-            if vocabulary is None:
-                vocabulary = tokenizer_files.load_adapter_vocabulary(own, self.vocabulary)
+            tokenizer = self._tokenizers.get(key)
+            if tokenizer is None:
+                tokenizer = tokenizer_files.load_adapter_tokenizer(own, self.tokenizer)
                 # Most trainers save the base's tokenizer unchanged.
-                if self.vocabulary is not None and vocabulary.digest == self.vocabulary.digest:
-                    vocabulary = self.vocabulary
-                self._vocabularies[key] = vocabulary
-        return vocabulary
+                if self.tokenizer is not None and tokenizer.digest == self.tokenizer.digest:
+                    tokenizer = self.tokenizer
+                self._tokenizers[key] = tokenizer
+        return tokenizer
 
     def decode_token(self, token_id: int) -> str:
-        return self.vocabulary.decode_token(token_id) if self.vocabulary else ""
+        return self.tokenizer.decode_token(token_id) if self.tokenizer else ""
 
-    def require_vocabulary(self, purpose: str) -> Vocabulary:
-        if self.vocabulary is None:
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
             raise RequestError(
                 f"{purpose} needs a tokenizer, and the model folder has none; name one with the "
                 "engine argument `tokenizer`"
             )
-        return self.vocabulary
+        return self.tokenizer
 
     def encode(
         self,
@@ -134,7 +134,7 @@ class TextCodec:
         if not encoded.token_ids:
             raise RequestError("the prompt is empty: it has no tokens")
         if (highest := max(encoded.token_ids)) >= vocab_size:
-            added = self.vocabulary.added_tokens.get(highest) if self.vocabulary else None
+            added = self.tokenizer.added_tokens.get(highest) if self.tokenizer else None
             hint = f"; {added!r} was added to the tokenizer, but no embedding was saved for it"
             raise RequestError(
                 f"the prompt has token id {shown(highest)}, outside this row's vocabulary of "
@@ -159,37 +159,37 @@ class TextCodec:
     def _from_text(
         self, text: str, pair: str | None, how: Tokenization, pair_types: bool
     ) -> EncodedPrompt:
-        vocabulary = self.require_vocabulary("a text prompt")
+        tokenizer = self.require_tokenizer("a text prompt")
         special = how.add_special_tokens is not False
-        ids, details = vocabulary.encode(text, pair, special)
-        types = details.type_ids if pair_types and pair and vocabulary.has_token_types else None
+        ids, details = tokenizer.encode(text, pair, special)
+        types = details.type_ids if pair_types and pair and tokenizer.has_token_types else None
         # The text may open with the BOS that the tokenizer has just added.
-        doubled = special and vocabulary.adds_bos and ids[1:2] == [vocabulary.bos_id]
+        doubled = special and tokenizer.adds_bos and ids[1:2] == [tokenizer.bos_id]
         if doubled:
             ids, types = ids[1:], types and types[1:]
         if len(ids) > how.limit:
             fixed = details.special_tokens_mask
             fixed = [1, *fixed[2:]] if doubled else fixed
-            first = len(vocabulary.encode(text, None, False).ids) - doubled if pair else None
-            kept = how.kept(fixed, first, vocabulary.tokenizer.truncation_side)
+            first = len(tokenizer.encode(text, None, False).ids) - doubled if pair else None
+            kept = how.kept(fixed, first, tokenizer.hf.truncation_side)
             ids, types = [ids[i] for i in kept], types and [types[i] for i in kept]
         return EncodedPrompt(None if pair else text, ids, types)
 
     def _from_chat(
         self, fields: Mapping[str, Any], how: Tokenization, generating: bool
     ) -> EncodedPrompt:
-        vocabulary = self.require_vocabulary("a chat")
+        tokenizer = self.require_tokenizer("a chat")
         options = fields.get("chat_template_kwargs")
-        text, ids = render_chat(vocabulary, self.template, fields["messages"], options, generating)
+        text, ids = render_chat(tokenizer, self.template, fields["messages"], options, generating)
         text = _prompt_text("the rendered chat", text)
         if ids is None:
             if how.add_special_tokens:
                 return self._from_text(text, None, how, False)
             # The template has written the special tokens already.
-            ids = vocabulary.encode(text, None, False).ids
+            ids = tokenizer.encode(text, None, False).ids
         if len(ids) > how.limit:
-            fixed = [ids[0] == vocabulary.bos_id] + [False] * (len(ids) - 1)
-            ids = [ids[i] for i in how.kept(fixed, None, vocabulary.tokenizer.truncation_side)]
+            fixed = [ids[0] == tokenizer.bos_id] + [False] * (len(ids) - 1)
+            ids = [ids[i] for i in how.kept(fixed, None, tokenizer.hf.truncation_side)]
         return EncodedPrompt(text, ids, None)
 
     def _from_ids(
@@ -205,9 +205,9 @@ class TextCodec:
                 allowed = "0 or 1" if pair_types else "0, as this model has no token types"
                 raise RequestError(f"token_type_ids must each be {allowed}")
         if len(ids) > how.limit:
-            vocabulary = self.vocabulary
-            closed = vocabulary is not None and ids[-1] == vocabulary.closing_id
-            side = vocabulary.tokenizer.truncation_side if vocabulary else "right"
+            tokenizer = self.tokenizer
+            closed = tokenizer is not None and ids[-1] == tokenizer.closing_id
+            side = tokenizer.hf.truncation_side if tokenizer else "right"
             kept = how.kept([False] * (len(ids) - 1) + [closed], None, side)
             ids, types = [ids[i] for i in kept], types and [types[i] for i in kept]
         text = as_text("the prompt", fields["prompt"]) if "prompt" in fields else None

@@ -9,9 +9,9 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
-from raylora.engine.chat import ChatTemplate
-from raylora.engine.vocabulary import Vocabulary
 from raylora.errors import AdapterError, ConfigError
+from raylora.text.chat import ChatTemplate
+from raylora.text.tokenizer import Tokenizer
 from raylora.values import shown
 
 _VOCABULARY_FILES = (
@@ -38,7 +38,7 @@ def bears_on_text(name: str) -> bool:
     return name in _TEXT_FILES or name.startswith(_NAMED_TEMPLATES)
 
 
-def load_vocabulary(name: str, revision: str | None, trust_remote_code: bool) -> Vocabulary | None:
+def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Tokenizer | None:
     """None for a model folder that has no tokenizer."""
     folder = Path(name)
     if (folder / "config.json").is_file() and not any(
@@ -58,14 +58,14 @@ def load_vocabulary(name: str, revision: str | None, trust_remote_code: bool) ->
         ) from error
 
 
-def _checked(tokenizer: Any) -> Vocabulary:
+def _checked(hf: Any) -> Tokenizer:
     # Given no vocabulary file, transformers builds a tokenizer of special tokens alone.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+    if len(hf) <= len(hf.added_tokens_decoder):
         raise ValueError("it has no vocabulary (tokenizer.json is missing or empty)")
-    return Vocabulary(tokenizer)
+    return Tokenizer(hf)
 
 
-def load_adapter_vocabulary(files: Mapping[str, bytes], base: Vocabulary | None) -> Vocabulary:
+def load_adapter_tokenizer(files: Mapping[str, bytes], base: Tokenizer | None) -> Tokenizer:
     """The folder's tokenizer. Settings that come with no vocabulary apply to the base's."""
     contents = {name: files[name] for name in TOKENIZER_FILES if name in files}
     settings = {name: _json_object(files, name) for name in _SETTINGS_FILES}
@@ -80,13 +80,13 @@ def load_adapter_vocabulary(files: Mapping[str, bytes], base: Vocabulary | None)
         with tempfile.TemporaryDirectory(prefix="raylora-tokenizer-") as temporary:
             folder = Path(temporary)
             if base is not None and not own_vocabulary:
-                base.tokenizer.save_pretrained(folder)
+                base.hf.save_pretrained(folder)
                 saved = json.loads((folder / "tokenizer_config.json").read_bytes())
                 config = saved | settings["special_tokens_map.json"] | config
             elif base is not None:
                 # Saved files leave out whether the model takes token types: its class knew.
-                inputs = {"model_input_names": base.tokenizer.model_input_names}
-                config = inputs | (config or base.tokenizer.special_tokens_map)
+                inputs = {"model_input_names": base.hf.model_input_names}
+                config = inputs | (config or base.hf.special_tokens_map)
             settings["tokenizer_config.json"] = config
             for name in ("tokenizer_config.json", "special_tokens_map.json"):
                 contents[name] = json.dumps(_self_contained(settings[name])).encode()
@@ -110,14 +110,14 @@ def _self_contained(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _loader(folder: Path, config: Mapping[str, Any], base: Vocabulary | None) -> Any:
+def _loader(folder: Path, config: Mapping[str, Any], base: Tokenizer | None) -> Any:
     """One of transformers' own classes, whatever the folder asks for.
 
     A model's class rebuilds parts of tokenizer.json, and transformers overrules the class that
     some models name. So a class is trusted with that file only if the base was loaded by it too.
     """
     named = tokenizer_class_from_name(str(config.get("tokenizer_class")).removesuffix("Fast"))
-    base_class = type(base.tokenizer) if base is not None else None
+    base_class = type(base.hf) if base is not None else None
     if (folder / "tokenizer.json").exists():
         return named if named is not None and named is base_class else PreTrainedTokenizerFast
     if named is not None and issubclass(named, PreTrainedTokenizerBase):

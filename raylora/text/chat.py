@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from raylora.engine.vocabulary import Vocabulary
 from raylora.errors import RequestError
+from raylora.text.tokenizer import Tokenizer
 from raylora.values import as_dict, as_list, as_switch, as_text, native, parse_json, shown
 
 # One template, or several by name.
@@ -29,7 +29,7 @@ _RESERVED = {
 
 
 def render_chat(
-    vocabulary: Vocabulary,
+    tokenizer: Tokenizer,
     template: ChatTemplate,
     messages: Any,
     chat_template_kwargs: Any,
@@ -48,11 +48,11 @@ def render_chat(
         "add_generation_prompt", options.get("add_generation_prompt", generating and not continuing)
     )
     options["chat_template"] = _choose(template, options)
-    apply = vocabulary.tokenizer.apply_chat_template
+    apply = tokenizer.hf.apply_chat_template
     try:
         # transformers renders in Jinja's immutable sandbox.
         text = apply(conversation, tokenize=False, **options)
-        if getattr(vocabulary.tokenizer, "sanitize_control_tokens", False):
+        if getattr(tokenizer.hf, "sanitize_control_tokens", False):
             return text, apply(conversation, tokenize=True, return_dict=False, **options)
     except Exception as error:  # A template is a program, and can raise anything.
         raise RequestError(
