@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from raylora.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
     from raylora.params import PoolingParams, SamplingParams, StructuredOutputsParams
     from raylora.pipeline.infer import infer
-    from raylora.pipeline.plugin import LoRAEngineProcessorConfig
+    from raylora.pipeline.plugin.processor import LoRAEngineProcessorConfig
     from raylora.pipeline.stage import LoRAEngineStage
     from raylora.requests import LoRARequest
 
@@ -43,7 +43,7 @@ _HOMES = {
     "AsyncLLM": "engine.async_llm",
     "CompletionOutput": "outputs",
     "LLM": "engine.llm",
-    "LoRAEngineProcessorConfig": "pipeline.plugin",
+    "LoRAEngineProcessorConfig": "pipeline.plugin.processor",
     "LoRAEngineStage": "pipeline.stage",
     "LoRARequest": "requests",
     "Logprob": "outputs",

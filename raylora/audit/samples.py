@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from raylora.errors import AdapterError, RequestError
-from raylora.pipeline.files.reading import READ_ERROR, REQUEST_SCHEMA, Note
+from raylora.jobs.inputs.reading import READ_ERROR, REQUEST_SCHEMA, Note
 from raylora.requests import LoRARequest
 from raylora.stage.batch import Batch
 from raylora.stage.rows import RowReader, RowRequest

@@ -3,7 +3,7 @@
 import argparse
 
 from raylora.errors import ConfigError, unknown_name
-from raylora.pipeline.files.options import FORMATS, STAGE_COLUMNS, ReadOptions
+from raylora.jobs.inputs.options import FORMATS, STAGE_COLUMNS, ReadOptions
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(args: argparse.Namespace) -> ReadOptions:
-    from raylora.pipeline.files.stage_rows import PARAM_HOMES
+    from raylora.jobs.inputs.stage_rows import PARAM_HOMES
 
     columns = named_values("--column", args.column)
     for name, column in (("prompt", args.prompt_column), ("model", args.model_column)):

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 
     from raylora.audit.samples import draw_samples
     from raylora.audit.verify import verify
-    from raylora.pipeline.files.reading import survey
+    from raylora.jobs.inputs.reading import survey
     from raylora.stage.settings import StageSettings
 
     transformers.utils.logging.disable_progress_bar()

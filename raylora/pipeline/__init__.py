@@ -1,1 +1,1 @@
-"""Ray Data jobs around the stage: tuning, the ray.data.llm plugin, files and resume."""
+"""All that needs Ray: `infer`, its actors and their faults, a local Ray, and the plugin."""

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import ray
 from ray.data import ActorPoolStrategy, Dataset
 
 from raylora.errors import ConfigError, RayLoRAError
 from raylora.pipeline.actor import LoRAEngineActor
-from raylora.pipeline.grouping import group_block
 from raylora.pipeline.placement import Placement, plan_placement
 from raylora.stage.rows import RowReader
 from raylora.stage.settings import StageSettings, check_argument_names
@@ -174,3 +175,18 @@ def _grouped(ds: Dataset, group_by_adapter: bool | None, seen_whole: int) -> Dat
     return ds.map_batches(
         group_block, fn_args=(seen_whole,), batch_size=None, batch_format="pyarrow"
     )
+
+
+def group_block(block: pa.Table, rows_in_flight: int) -> pa.Table:
+    """Each adapter's rows together, in their own order.
+
+    A block that the engine sees whole is left alone: the engine groups its own queue.
+    """
+    if block.num_rows <= rows_in_flight or "model" not in block.column_names:
+        return block
+    try:
+        codes = pc.dictionary_encode(block["model"]).combine_chunks().indices
+    except pa.ArrowNotImplementedError:
+        # Lists, structs and the like name no adapter, which the stage reports row by row.
+        return block
+    return block.take(pc.sort_indices(codes))

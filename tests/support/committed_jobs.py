@@ -10,10 +10,10 @@ import pytest
 
 from raylora.adapters.sources import AdapterSources
 from raylora.cli.main import main
-from raylora.pipeline.files.reading import ROW, survey
-from raylora.pipeline.job_rows import JobRows
-from raylora.pipeline.resume.identity import identify
-from raylora.pipeline.resume.output import Output
+from raylora.jobs.inputs.reading import ROW, survey
+from raylora.jobs.resume.identity import identify
+from raylora.jobs.resume.output import Output
+from raylora.jobs.rows import JobRows
 from raylora.stage.schema import ERROR_COLUMN
 from raylora.stage.settings import StageSettings
 
@@ -32,7 +32,7 @@ def job(tmp_path, monkeypatch):
         raise RayWanted
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("raylora.cli.run_ray.connect", connect)
+    monkeypatch.setattr("raylora.pipeline.connect.connect", connect)
     files = {
         "in.csv": "model,prompt\n" + "".join(f"alice,p{row}\n" for row in range(NUM_ROWS)),
         "model/config.json": "{}",

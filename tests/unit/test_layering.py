@@ -9,8 +9,22 @@ import raylora
 
 ROOT = Path(raylora.__file__).parent
 # Each may import those after it, and the modules at the package's top level.
-LAYERS = ("cli", "demo", "audit", "pipeline", "stage", "engine", "model", "adapters", "kernels")
-MAY_IMPORT = {"ray": {"cli", "demo", "pipeline"}, "peft": {"demo", "reference"}}
+LAYERS = (
+    "cli",
+    "demo",
+    "audit",
+    "jobs",
+    "openai",
+    "pipeline",
+    "stage",
+    "engine",
+    "text",
+    "model",
+    "adapters",
+    "kernels",
+    "storage",
+)
+MAY_IMPORT = {"ray": {"cli", "demo", "jobs", "pipeline"}, "peft": {"demo", "reference"}}
 
 
 def imports(path):

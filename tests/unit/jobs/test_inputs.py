@@ -14,11 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raylora import ConfigError
-from raylora.pipeline.files import json_records
-from raylora.pipeline.files.options import MAX_COLUMNS, MAX_NESTING, MAX_ROW_CHARS, ReadOptions
-from raylora.pipeline.files.reading import READ_ERROR, ROW, survey
-from raylora.pipeline.files.writing import plain_rows
-from raylora.pipeline.job_rows import JobRows
+from raylora.jobs.inputs import json_records
+from raylora.jobs.inputs.options import MAX_COLUMNS, MAX_NESTING, MAX_ROW_CHARS, ReadOptions
+from raylora.jobs.inputs.reading import READ_ERROR, ROW, survey
+from raylora.jobs.rows import JobRows
+from raylora.jobs.writing import plain_rows
 from raylora.stage.schema import output_schema
 
 ROWS = [

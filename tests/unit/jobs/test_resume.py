@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from raylora.cli.main import main
-from raylora.pipeline.files.ordering import in_row_order
-from raylora.pipeline.files.reading import ROW
-from raylora.pipeline.resume import output as output_module
-from raylora.pipeline.resume.committer import Committer
-from raylora.pipeline.resume.summary import has_failed
+from raylora.jobs.inputs.reading import ROW
+from raylora.jobs.resume import output as output_module
+from raylora.jobs.resume.committer import Committer
+from raylora.jobs.resume.summary import has_failed
+from raylora.jobs.writing import in_row_order
 from raylora.stage.schema import ERROR_COLUMN
 from tests.support.committed_jobs import (
     NUM_ROWS,
@@ -289,7 +289,7 @@ def test_a_failed_commit_ends_the_run():
 
 def test_the_summary_of_2000_adapters_fits_a_screen_and_shows_text_as_text(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setattr("raylora.pipeline.job.changed_adapters", lambda *arguments: {})
+    monkeypatch.setattr("raylora.jobs.job.changed_adapters", lambda *arguments: {})
     Path("in.csv").write_text("model,prompt\n" + "a,x\n" * 2500)
     names = ["[/bold]\x1b]0;title\x07"] * 2 + [f"tenant-{number}" for number in range(1999)]
     errors = {

@@ -5,7 +5,7 @@ import pytest
 
 from raylora import ConfigError
 from raylora.pipeline import placement
-from raylora.pipeline.grouping import group_block
+from raylora.pipeline.infer import group_block
 
 
 @pytest.fixture(autouse=True)

@@ -105,10 +105,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from raylora.cli.run_display import Display
-    from raylora.cli.run_ray import connect
-    from raylora.cli.run_summary import print_summary
-    from raylora.pipeline.job import Job, run_job
+    from raylora.cli.run.display import Display
+    from raylora.cli.run.summary import print_summary
+    from raylora.jobs.job import Job, run_job
+    from raylora.pipeline.connect import connect
 
     if not args.commit_seconds >= 0:
         raise ConfigError(f"--commit-seconds must be 0 or more, not {args.commit_seconds}")

@@ -1,17 +1,20 @@
-"""Writing ordered results as one Parquet or JSONL file."""
+"""Writing results as one Parquet or JSONL file, in input order and in level memory."""
 
 import base64
 import datetime
 import json
 import math
+import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raylora.pipeline.files.column_types import is_json_text
-from raylora.pipeline.files.reading import ROW
+from raylora.jobs.inputs.column_types import is_json_text
+from raylora.jobs.inputs.reading import ROW
 
 _ROWS_AT_ONCE = 256
 
@@ -59,3 +62,31 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def in_row_order(
+    tables: Iterable[pa.Table], schema: pa.Schema, window_rows: int, scratch: str | None
+) -> Iterator[pa.Table]:
+    """Deal the rows into windows of consecutive numbers on disk, then sort one window at a time.
+
+    The file has no name, so a kill leaves nothing behind in `scratch`.
+    """
+    batches_of: dict[int, list[int]] = defaultdict(list)
+    written = 0
+    with tempfile.TemporaryFile(dir=scratch) as spill:
+        options = pa.ipc.IpcWriteOptions(compression="lz4")
+        with pa.ipc.new_file(spill, schema, options=options) as writer:
+            for table in tables:
+                table = table.sort_by(ROW)
+                windows = table[ROW].to_numpy() // window_rows
+                for window, start, count in zip(
+                    *np.unique(windows, return_index=True, return_counts=True), strict=True
+                ):
+                    for batch in table.slice(start, count).to_batches():
+                        writer.write_batch(batch)
+                        batches_of[int(window)].append(written)
+                        written += 1
+        spill.flush()
+        reader = pa.ipc.open_file(spill)
+        for window in sorted(batches_of):
+            yield pa.Table.from_batches(map(reader.get_batch, batches_of[window])).sort_by(ROW)

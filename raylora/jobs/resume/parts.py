@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raylora.errors import ConfigError
-from raylora.pipeline.files.reading import ROW
-from raylora.pipeline.resume.summary import SUMMARY_COLUMNS, Summary
+from raylora.jobs.inputs.reading import ROW
+from raylora.jobs.resume.summary import SUMMARY_COLUMNS, Summary
 from raylora.storage.paths import StoragePath
 
 _NAME = re.compile(r"part-(\d+)-[0-9a-f]+\.parquet")

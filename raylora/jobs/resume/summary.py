@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raylora.pipeline.files.reading import ROW
+from raylora.jobs.inputs.reading import ROW
 from raylora.stage.schema import ERROR_COLUMN
 
 # Parquet columns, and one leaf of a nested one. Those that a task lacks are passed over.

@@ -12,17 +12,17 @@ import pyarrow as pa
 
 from raylora.config import Task
 from raylora.errors import ConfigError, RayLoRAError
-from raylora.pipeline.files.openai_answers import answers
-from raylora.pipeline.files.options import ReadOptions
-from raylora.pipeline.files.reading import Note, Source, survey
-from raylora.pipeline.files.stage_rows import PARAM_HOMES
-from raylora.pipeline.files.writing import plain_rows, write_jsonl, write_parquet
-from raylora.pipeline.job_rows import JobRows
-from raylora.pipeline.resume.committer import Committer
-from raylora.pipeline.resume.identity import changed_adapters, identify
-from raylora.pipeline.resume.output import OpenOutput, Output, Writer
-from raylora.pipeline.resume.parts import Progress
-from raylora.pipeline.resume.summary import Summary, has_failed
+from raylora.jobs.inputs.options import ReadOptions
+from raylora.jobs.inputs.reading import Note, Source, survey
+from raylora.jobs.inputs.stage_rows import PARAM_HOMES
+from raylora.jobs.resume.committer import Committer
+from raylora.jobs.resume.identity import changed_adapters, identify
+from raylora.jobs.resume.output import OpenOutput, Output, Writer
+from raylora.jobs.resume.parts import Progress
+from raylora.jobs.resume.summary import Summary, has_failed
+from raylora.jobs.rows import JobRows
+from raylora.jobs.writing import plain_rows, write_jsonl, write_parquet
+from raylora.openai.answers import answers
 from raylora.stage.settings import StageSettings
 from raylora.storage.paths import StoragePath
 from raylora.storage.uris import absolute, public_name
@@ -86,7 +86,7 @@ def run_job(
         this_run, seconds = Summary(), 0.0
         if pending.any():
             # Importing Ray takes seconds, and a refusal or a finished job has no need of it.
-            from raylora.pipeline.job_dataset import results
+            from raylora.jobs.dataset import results
 
             if summary.rows:
                 watcher.note(f"resuming: {summary.rows:,} of {source.num_rows:,} rows are done")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, TextIO
 
-from raylora.pipeline.files.listing import InputFile
-from raylora.pipeline.files.options import MAX_NESTING, MAX_ROW_CHARS
-from raylora.pipeline.files.text import (
+from raylora.jobs.inputs.listing import InputFile
+from raylora.jobs.inputs.options import MAX_NESTING, MAX_ROW_CHARS
+from raylora.jobs.inputs.text import (
     TOO_LONG,
     Record,
     bad_bytes,

@@ -7,7 +7,7 @@ called and whichever of them the request was built from.
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raylora.pipeline.files.reading import READ_ERROR, ROW, Chunk, Source
+from raylora.jobs.inputs.reading import READ_ERROR, ROW, Chunk, Source
 from raylora.stage.schema import ERROR_COLUMN, output_schema
 
 _PREFIX = "input:"

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from raylora.adapters.sources import AdapterSources
 from raylora.errors import AdapterError, ConfigError
-from raylora.pipeline.files.reading import Source
-from raylora.pipeline.resume.summary import Summary
+from raylora.jobs.inputs.reading import Source
+from raylora.jobs.resume.summary import Summary
 from raylora.stage.settings import StageSettings
 from raylora.storage.paths import StoragePath
 from raylora.storage.uris import is_uri, public_name

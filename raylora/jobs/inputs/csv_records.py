@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from raylora.pipeline.files.listing import InputFile
-from raylora.pipeline.files.options import MAX_ROW_CHARS, ReadOptions, loosely
-from raylora.pipeline.files.text import (
+from raylora.jobs.inputs.listing import InputFile
+from raylora.jobs.inputs.options import MAX_ROW_CHARS, ReadOptions, loosely
+from raylora.jobs.inputs.text import (
     TOO_LONG,
     Record,
     bad_bytes,

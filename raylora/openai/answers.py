@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from raylora.pipeline.files.openai_requests import CHAT, EMBEDDINGS
+from raylora.openai.requests import CHAT, EMBEDDINGS
 from raylora.stage.schema import ERROR_COLUMN
 
 Row = dict[str, Any]

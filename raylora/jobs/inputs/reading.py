@@ -19,15 +19,15 @@ import pyarrow as pa
 
 from raylora.config import Task
 from raylora.errors import ConfigError, RequestError
-from raylora.pipeline.files import openai_requests as openai
-from raylora.pipeline.files.column_types import ColumnTypes, to_table
-from raylora.pipeline.files.csv_records import csv_records
-from raylora.pipeline.files.json_records import json_records
-from raylora.pipeline.files.listing import InputFile, list_files
-from raylora.pipeline.files.options import ReadOptions, loosely
-from raylora.pipeline.files.parquet_rows import common_schema, parquet_shape, parquet_tables
-from raylora.pipeline.files.stage_rows import PARAM_HOMES, STAGE_SCHEMA, stage_row
-from raylora.pipeline.files.text import Record, problem, scan
+from raylora.jobs.inputs.column_types import ColumnTypes, to_table
+from raylora.jobs.inputs.csv_records import csv_records
+from raylora.jobs.inputs.json_records import json_records
+from raylora.jobs.inputs.listing import InputFile, list_files
+from raylora.jobs.inputs.options import ReadOptions, loosely
+from raylora.jobs.inputs.parquet_rows import common_schema, parquet_shape, parquet_tables
+from raylora.jobs.inputs.stage_rows import PARAM_HOMES, STAGE_SCHEMA, stage_row, typed
+from raylora.jobs.inputs.text import Record, problem, scan
+from raylora.openai import requests as openai
 from raylora.storage.paths import StoragePath
 
 ROW = "__row__"
@@ -276,7 +276,8 @@ def _openai_rows(
     error = record.error
     if error is None:
         try:
-            return openai.expand(record.values, task, job_limits_tokens)
+            rows = openai.expand(record.values, task, job_limits_tokens)
+            return [(columns, typed(row)) for columns, row in rows]
         except RequestError as refusal:
             error = str(refusal)
     return [(openai.identity(record.values), {READ_ERROR: error})]

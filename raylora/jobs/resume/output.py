@@ -19,11 +19,11 @@ from pyarrow import fs
 
 from raylora import __version__
 from raylora.errors import ConfigError
-from raylora.pipeline.files.ordering import in_row_order
-from raylora.pipeline.resume.identity import Identity, differences
-from raylora.pipeline.resume.ownership import own
-from raylora.pipeline.resume.parts import Parts
-from raylora.pipeline.resume.summary import Summary
+from raylora.jobs.resume.identity import Identity, differences
+from raylora.jobs.resume.ownership import own
+from raylora.jobs.resume.parts import Parts
+from raylora.jobs.resume.summary import Summary
+from raylora.jobs.writing import in_row_order
 from raylora.storage.paths import StoragePath
 
 FORMAT = 1

@@ -1,4 +1,4 @@
-"""raylora as an engine of `ray.data.llm`. Importing this module registers it."""
+"""The config and its processor. Importing this module registers them with `ray.data.llm`."""
 
 import logging
 from collections.abc import Mapping
@@ -9,14 +9,14 @@ from ray.data.llm import Processor, vLLMEngineProcessorConfig
 
 from raylora.pipeline import ray_internals
 from raylora.pipeline.infer import add_stage
-from raylora.pipeline.plugin_rows import (
+from raylora.pipeline.plugin.rows import (
     LoRAEngineProcessorActor,
     PlainPromptActor,
     RowFunction,
     with_postprocess,
     with_preprocess,
 )
-from raylora.pipeline.plugin_settings import read_config, stage_options
+from raylora.pipeline.plugin.settings import read_config, stage_options
 from raylora.stage.batch import INPUT_COLUMNS
 
 

@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from raylora.config import Task
 from raylora.errors import RequestError, unknown_name
-from raylora.pipeline.files.stage_rows import typed
 from raylora.values import as_dict, as_list, as_text, as_whole, shown
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
@@ -122,10 +121,8 @@ def expand(
             body["structured_outputs"] = constraint
         # What is left has the names of SamplingParams, which refuses a key that it does not know.
         shared["sampling_params"] = body
-    shared = typed(shared)
     return [
-        ({**columns, "input_index": index}, shared | typed(prompt))
-        for index, prompt in enumerate(prompts)
+        ({**columns, "input_index": index}, shared | prompt) for index, prompt in enumerate(prompts)
     ]
 
 

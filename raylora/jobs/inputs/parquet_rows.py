@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raylora.errors import ConfigError
-from raylora.pipeline.files.listing import InputFile
-from raylora.pipeline.files.options import ReadOptions
+from raylora.jobs.inputs.listing import InputFile
+from raylora.jobs.inputs.options import ReadOptions
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 1024

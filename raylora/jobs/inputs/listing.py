@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raylora.errors import ConfigError
-from raylora.pipeline.files.options import FORMATS
+from raylora.jobs.inputs.options import FORMATS
 from raylora.storage.paths import StoragePath
 
 _EXTENSIONS = {name: name for name in FORMATS} | {"pq": "parquet", "ndjson": "jsonl", "tab": "tsv"}

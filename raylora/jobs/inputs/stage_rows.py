@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow as pa
 
 from raylora.errors import RequestError
+from raylora.jobs.inputs.options import MAX_ROW_CHARS, STAGE_COLUMNS, ReadOptions
+from raylora.jobs.inputs.text import TOO_LONG
 from raylora.params import PoolingParams, SamplingParams
-from raylora.pipeline.files.options import MAX_ROW_CHARS, STAGE_COLUMNS, ReadOptions
-from raylora.pipeline.files.text import TOO_LONG
 from raylora.values import as_dict, as_list, as_text, as_whole, parse_json, shown
 
 # Nested values travel as JSON text, which keeps each row's own keys, their order and their types.

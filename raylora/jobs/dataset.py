@@ -10,10 +10,10 @@ from ray.data.block import BlockMetadata
 from ray.data.datasource import Datasource, ReadTask
 
 from raylora.errors import RayLoRAError
+from raylora.jobs.inputs.reading import Source
+from raylora.jobs.rows import JobRows
 from raylora.pipeline.faults import cause_of
-from raylora.pipeline.files.reading import Source
 from raylora.pipeline.infer import infer
-from raylora.pipeline.job_rows import JobRows
 
 # Ray holds a task's rows back until they fill a block, and its default is 128 MiB.
 _BLOCK_BYTES = 8 << 20

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from raylora.errors import ConfigError
-from raylora.pipeline.files.options import MAX_COLUMNS
+from raylora.jobs.inputs.options import MAX_COLUMNS
 
 # None (only nulls so far), a key of _ARROW_TYPES, [item shape] or {key: shape}.
 Shape = Any

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from raylora.cli.terminal import plain
-from raylora.pipeline.job import Outcome
+from raylora.jobs.job import Outcome
 
 _SHOWN_ADAPTERS = 20
 _SHOWN_CAUSES = 10

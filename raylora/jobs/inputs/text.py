@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TextIO
 
 from raylora.errors import ConfigError
-from raylora.pipeline.files.listing import InputFile
-from raylora.pipeline.files.options import MAX_ROW_CHARS
+from raylora.jobs.inputs.listing import InputFile
+from raylora.jobs.inputs.options import MAX_ROW_CHARS
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 

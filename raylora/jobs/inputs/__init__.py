@@ -1,0 +1,1 @@
+"""Input files as people save them, read as numbered rows with one schema."""

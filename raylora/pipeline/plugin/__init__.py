@@ -1,0 +1,1 @@
+"""raylora as an engine of `ray.data.llm`."""
