@@ -152,5 +152,5 @@ class KernelTimer:
         self._time(case, partial(kernels.gated, x, "silu"), gate=(1.5 * x.numel(), 0))
         x = self._noise(rows, config.num_attention_heads, config.head_dim)
         angles = self._noise(rows, config.head_dim)
-        rotate = partial(kernels.rotate, x, angles.cos(), angles.sin())
-        self._time(case, rotate, turn=(2 * x.numel() + 2 * angles.numel(), 0))
+        rope = partial(kernels.rope, x, angles.cos(), angles.sin())
+        self._time(case, rope, turn=(2 * x.numel() + 2 * angles.numel(), 0))

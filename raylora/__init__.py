@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from raylora.errors import AdapterError, ConfigError, EngineDeadError, RayLoRAError, RequestError
 
 if TYPE_CHECKING:
-    from raylora.engine.async_llm import AsyncLLM
-    from raylora.engine.llm import LLM
+    from raylora.engine.llm import LLM, AsyncLLM
     from raylora.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
     from raylora.params import PoolingParams, SamplingParams, StructuredOutputsParams
     from raylora.pipeline.infer import infer
@@ -40,7 +39,7 @@ __all__ = [
 
 # Imported on first use, so that the engine needs no Ray and `--help` needs no torch.
 _HOMES = {
-    "AsyncLLM": "engine.async_llm",
+    "AsyncLLM": "engine.llm",
     "CompletionOutput": "outputs",
     "LLM": "engine.llm",
     "LoRAEngineProcessorConfig": "pipeline.plugin.processor",

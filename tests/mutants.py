@@ -26,7 +26,7 @@ def _dropped_when(condition):
     """The span runs on the base model, and is still labelled with its adapter."""
     base = "type(chunk.lease)(chunk.lease.variant, -1, chunk.lease.weights)"
     return (
-        "raylora/engine/runner.py",
+        "raylora/engine/execution/runner.py",
         "lease=chunk.lease,",
         f"lease={base} if {condition} else chunk.lease,",
     )
@@ -51,7 +51,7 @@ MUTANTS = [
     ),
     Mutant(
         "prefix hash without the digest",
-        "raylora/engine/blocks.py",
+        "raylora/engine/scheduling/blocks.py",
         'f"{digest}/',
         'f"/',
         f"{_MATRIX}[in step-caching]",

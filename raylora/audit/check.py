@@ -14,7 +14,7 @@ from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.config import Task
 from raylora.errors import AdapterError
 from raylora.model.description import describe
-from raylora.model.sentence_recipe import SentenceRecipe
+from raylora.model.heads.sentence_recipe import SentenceRecipe
 from raylora.storage.uris import redact
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.tokenizer_files import bears_on_text

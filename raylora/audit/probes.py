@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from raylora.audit.samples import Sample
-from raylora.engine.async_llm import AsyncLLM
+from raylora.engine.llm import AsyncLLM
 from raylora.errors import AdapterError, RequestError
 from raylora.params import PoolingParams, SamplingParams
 from raylora.reference import Reference

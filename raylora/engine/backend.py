@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from raylora.config import EngineConfig
-from raylora.engine.forward import EagerForward, Forward
+from raylora.engine.execution.forward import EagerForward, Forward
 from raylora.engine.sizing import DEFAULT_BLOCK_SIZE, Sizes
 from raylora.errors import ConfigError
 from raylora.kernels.interface import Kernels
@@ -43,8 +43,8 @@ def choose_forward(
     generates = config.task_type == "generate" and model.description.family.capturable
     if model.kernels.name != "triton" or not generates or config.enforce_eager:
         return EagerForward(model)
-    from raylora.engine.graphs import GraphForward
-    from raylora.engine.self_check import replay_fault
+    from raylora.engine.execution.graphs import GraphForward
+    from raylora.engine.execution.self_check import replay_fault
 
     max_blocks = -(-sizes.max_model_len // sizes.block_size)
     if model.kernels.device.type not in CHECKED_DEVICES:
@@ -67,7 +67,7 @@ def _triton_kernels(
 ) -> Kernels:
     if find_spec("triton") is None:
         raise ConfigError("the triton kernel backend needs the triton package")
-    from raylora.engine.self_check import kernel_fault
+    from raylora.engine.execution.self_check import kernel_fault
     from raylora.kernels.triton.backend import TritonKernels
 
     kernels = TritonKernels(device, dtype)

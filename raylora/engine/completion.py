@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from raylora.engine.logprobs import TokenScores
+from raylora.engine.sampling.logprobs import TokenScores
 from raylora.errors import RequestError
 from raylora.outputs import CompletionOutput, FinishReason
 from raylora.params import SamplingParams

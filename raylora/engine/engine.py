@@ -11,8 +11,8 @@ from itertools import count
 import torch
 
 from raylora.config import EngineConfig
-from raylora.engine.assembly import Parts, assemble
-from raylora.engine.job import Submission
+from raylora.engine.build import Parts, assemble
+from raylora.engine.request import Request
 from raylora.engine.sizing import choose_threads
 from raylora.errors import EngineDeadError, RequestError
 from raylora.kernels.openmp import dismiss_team
@@ -33,9 +33,9 @@ class Engine:
         self.sizes = self.parts.sizes
         self._lock = threading.Lock()
         self._numbers = count()
-        self._active: set[Submission] = set()
+        self._active: set[Request] = set()
         # Past `max_queued_requests`, submissions wait here untouched: no tokens, no adapter.
-        self._overflow: deque[Submission] = deque()
+        self._overflow: deque[Request] = deque()
         self._this_thread = threading.local()
         self._death: EngineDeadError | None = None
         self._thread = threading.Thread(
@@ -46,7 +46,7 @@ class Engine:
         )
         self._thread.start()
 
-    def submit(self, submission: Submission) -> None:
+    def submit(self, submission: Request) -> None:
         """Never blocks or raises: the outcome, good or bad, arrives on `submission.future`."""
         if problem := self._problem(submission):
             submission.settle(RequestError(problem))
@@ -61,7 +61,7 @@ class Engine:
             submission.settle(death)
         self._start_what_fits()
 
-    def submit_together(self, submissions: Iterable[Submission]) -> None:
+    def submit_together(self, submissions: Iterable[Request]) -> None:
         """So that the scheduler sees them all, and the same call always makes the same steps."""
         parts = self.parts
         if parts is None:
@@ -102,7 +102,7 @@ class Engine:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _problem(self, submission: Submission) -> str | None:
+    def _problem(self, submission: Request) -> str | None:
         task, params = self.config.task_type, submission.params
         wanted = SamplingParams if task == "generate" else PoolingParams
         if not isinstance(params, wanted):
@@ -129,7 +129,7 @@ class Engine:
         finally:
             self._this_thread.starting = False
 
-    def _next_that_fits(self) -> Submission | None:
+    def _next_that_fits(self) -> Request | None:
         with self._lock:
             while self._overflow and len(self._active) < self.sizes.max_queued_requests:
                 submission = self._overflow.popleft()
@@ -139,7 +139,7 @@ class Engine:
                 self._active.discard(submission)
         return None
 
-    def _on_done(self, submission: Submission, _: object) -> None:
+    def _on_done(self, submission: Request, _: object) -> None:
         with self._lock:
             self._active.discard(submission)
         self._start_what_fits()

@@ -10,13 +10,13 @@ from raylora.adapters.adapter import BASE, Adapter, Variant
 from raylora.adapters.cache.host import Hold, HostCache
 from raylora.config import EngineConfig
 from raylora.engine.completion import Completion
-from raylora.engine.core import Core
-from raylora.engine.job import Job, Submission
+from raylora.engine.loop import EngineLoop
 from raylora.engine.prompts import PromptEncoder
+from raylora.engine.request import Request, RequestState
 from raylora.errors import AdapterError, RayLoRAError, RequestError
 from raylora.kernels.openmp import dismiss_team
+from raylora.model.heads.pooling import PoolingHead
 from raylora.model.packed import PackedModel
-from raylora.model.pooling import PoolingHead
 from raylora.params import PoolingParams, SamplingParams
 from raylora.storage.uris import redact
 from raylora.text.prompt_processor import PromptProcessor
@@ -32,7 +32,7 @@ class Intake:
         head: PoolingHead | None,
         processor: PromptProcessor,
         adapters: HostCache,
-        core: Core,
+        core: EngineLoop,
         max_model_len: int,
     ) -> None:
         self._config = config
@@ -46,7 +46,7 @@ class Intake:
         self._seed = random.getrandbits(64) if config.seed is None else config.seed
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="raylora-intake")
 
-    def start(self, submission: Submission) -> None:
+    def start(self, submission: Request) -> None:
         if submission.lora_request is None:
             self._enqueue(submission, None)
             return
@@ -65,7 +65,7 @@ class Intake:
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
-    def _on_adapter(self, submission: Submission, granted: Future[Hold]) -> None:
+    def _on_adapter(self, submission: Request, granted: Future[Hold]) -> None:
         if granted.cancelled():
             return
         if (error := granted.exception()) is not None:
@@ -73,12 +73,12 @@ class Intake:
         else:
             self._enqueue(submission, granted.result())
 
-    def _enqueue(self, submission: Submission, hold: Hold | None) -> None:
+    def _enqueue(self, submission: Request, hold: Hold | None) -> None:
         # After shutdown the engine has failed the submission already.
         with suppress(RuntimeError):
             self._worker.submit(self._prepare, submission, hold)
 
-    def _prepare(self, submission: Submission, hold: Hold | None) -> None:
+    def _prepare(self, submission: Request, hold: Hold | None) -> None:
         try:
             job = self._job(submission, hold)
         except Exception as error:
@@ -91,18 +91,18 @@ class Intake:
         self._core.add(job)
         submission.future.add_done_callback(partial(self._on_done, job))
 
-    def _on_done(self, job: Job, future: Future[Job]) -> None:
+    def _on_done(self, job: RequestState, future: Future[RequestState]) -> None:
         if future.cancelled():
             self._core.cancel(job)
 
-    def _job(self, submission: Submission, hold: Hold | None) -> Job:
+    def _job(self, submission: Request, hold: Hold | None) -> RequestState:
         variant: Variant = BASE if hold is None else hold.adapter
         processor = self._processor
         if isinstance(variant, Adapter):
             processor = processor.for_adapter(variant.side_files)
         options = submission.tokenization_kwargs
         prompt = self._prompts.encode(submission.prompt, options, variant, processor)
-        job = Job(submission, hold, processor, prompt)
+        job = RequestState(submission, hold, processor, prompt)
         params = submission.params
         if isinstance(params, PoolingParams):
             assert self._head is not None
@@ -112,7 +112,7 @@ class Intake:
             self._add_samples(job, variant, params)
         return job
 
-    def _add_samples(self, job: Job, variant: Variant, params: SamplingParams) -> None:
+    def _add_samples(self, job: RequestState, variant: Variant, params: SamplingParams) -> None:
         tokens, number = job.prompt.token_ids, job.submission.number
         room = self._max_model_len - len(tokens)
         if params.prompt_logprobs is not None:
@@ -136,7 +136,7 @@ class Intake:
             )
 
 
-def _as_row_error(error: Exception, submission: Submission) -> RayLoRAError:
+def _as_row_error(error: Exception, submission: Request) -> RayLoRAError:
     if isinstance(error, AdapterError) and submission.lora_request is not None:
         return AdapterError(f"adapter {redact(submission.lora_request.lora_path)}: {error}")
     if isinstance(error, RayLoRAError):

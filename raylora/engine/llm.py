@@ -1,16 +1,44 @@
-"""The blocking API."""
+"""`LLM` blocks and `AsyncLLM` is for asyncio. The engine behind both steps on its own thread."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self
 
-from raylora.engine.frontend import Frontend
-from raylora.engine.job import Submission
+from raylora.config import EngineConfig
+from raylora.engine.engine import Engine
+from raylora.engine.request import Request
 from raylora.errors import AdapterError, RequestError
+from raylora.outputs import EngineStats, PoolingRequestOutput, RequestOutput
 from raylora.params import PoolingParams, SamplingParams
 from raylora.requests import LoRARequest, Prompt
 
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 Conversation = Sequence[Mapping[str, Any]]
+
+
+class Frontend:
+    def __init__(
+        self, model: str | os.PathLike[str], task_type: str = "generate", **engine_kwargs: Any
+    ) -> None:
+        self._engine = Engine(EngineConfig.from_kwargs(model, task_type, engine_kwargs))
+        # Also runs at exit, where a daemon thread that is still inside torch would abort Python.
+        self._finalizer = weakref.finalize(self, self._engine.shutdown)
+
+    def stats(self) -> EngineStats:
+        return self._engine.stats()
+
+    def shutdown(self) -> None:
+        """Free everything. Requests that have not finished fail with EngineDeadError."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
 
 
 class LLM(Frontend):
@@ -92,7 +120,7 @@ class LLM(Frontend):
             strict=True,
         )
         submissions = [
-            Submission(str(index), prompt, row_params, adapter, tokenization_kwargs)
+            Request(str(index), prompt, row_params, adapter, tokenization_kwargs)
             for index, (prompt, row_params, adapter) in enumerate(rows)
         ]
         outputs: list[Any] = []
@@ -118,3 +146,41 @@ def _one_each(name: str, given: Any, count: int) -> Sequence[Any]:
     if len(given) != count:
         raise RequestError(f"there are {count} prompts, but {name} has {len(given)} entries")
     return given
+
+
+class AsyncLLM(Frontend):
+    """Each method yields one item, the finished output. Cancelling the task cancels the request."""
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None,
+        request_id: str,
+        lora_request: LoRARequest | None = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncIterator[RequestOutput]:
+        params = SamplingParams() if sampling_params is None else sampling_params
+        yield await self._run(
+            Request(request_id, prompt, params, lora_request, tokenization_kwargs)
+        )
+
+    async def encode(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | None,
+        request_id: str,
+        lora_request: LoRARequest | None = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncIterator[PoolingRequestOutput]:
+        params = PoolingParams() if pooling_params is None else pooling_params
+        yield await self._run(
+            Request(request_id, prompt, params, lora_request, tokenization_kwargs)
+        )
+
+    async def _run(self, submission: Request) -> Any:
+        with closing(submission):
+            self._engine.submit(submission)
+            job = await asyncio.wrap_future(submission.future)
+        return job.output()

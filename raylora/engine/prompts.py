@@ -6,9 +6,9 @@ from typing import Any
 
 from raylora.adapters.adapter import Variant
 from raylora.errors import RequestError
+from raylora.model.heads.pooling import EmbeddingHead, PoolingHead
+from raylora.model.heads.sentence_recipe import SentenceRecipe
 from raylora.model.packed import PackedModel
-from raylora.model.pooling import EmbeddingHead, PoolingHead
-from raylora.model.sentence_recipe import SentenceRecipe
 from raylora.requests import Prompt
 from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
 

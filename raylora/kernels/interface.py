@@ -146,7 +146,7 @@ class Kernels(Protocol):
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         """[rows, n] -> x * P(N(0, 1) < x). It may overwrite x."""
 
-    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+    def rope(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
         """RoPE in place: x = x * cos + cat(-x[..., dim/2:], x[..., :dim/2]) * sin.
 
         x is [tokens, heads, dim], with any token and head strides; cos and sin are contiguous

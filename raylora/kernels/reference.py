@@ -167,7 +167,7 @@ class ReferenceKernels:
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         return F.gelu(x)
 
-    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+    def rope(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
         low, high = x.chunk(2, dim=-1)
         x.copy_(x * cos[:, None] + torch.cat([-high, low], dim=-1) * sin[:, None])
 

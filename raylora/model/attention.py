@@ -9,7 +9,7 @@ from transformers import AttentionInterface
 from raylora.errors import ConfigError
 from raylora.kernels.interface import AttentionOptions, Kernels
 from raylora.model.layers import LoRALinear
-from raylora.model.step import Binding
+from raylora.model.step import ForwardContext
 
 ATTENTION_NAME = "raylora"
 
@@ -20,15 +20,15 @@ _INERT = {"dropout", "position_ids", "cache_position", "use_cache", "determinist
 class LayerAttention:
     """One layer's way to the step's tables and to its own KV cache."""
 
-    def __init__(self, kernels: Kernels, binding: Binding) -> None:
+    def __init__(self, kernels: Kernels, context: ForwardContext) -> None:
         self.kernels = kernels
-        self.binding = binding
+        self.context = context
         self.cache: Any = None
 
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: AttentionOptions
     ) -> torch.Tensor:
-        return self.kernels.attention(q, k, v, self.cache, self.binding.step.attention, options)
+        return self.kernels.attention(q, k, v, self.cache, self.context.step.attention, options)
 
 
 class PlainAttention(nn.Module):
@@ -56,15 +56,15 @@ class PlainAttention(nn.Module):
     ) -> tuple[torch.Tensor, None]:
         tokens = hidden_states.shape[1]
         cos, sin = position_embeddings[0][0], position_embeddings[1][0]
-        rotate = self.attend.kernels.rotate
+        rope = self.attend.kernels.rope
         heads = self.qkv(hidden_states).view(tokens, -1, self.head_dim)
         q, k, v = heads.split_with_sizes(self.head_counts, dim=1)
         if self.q_norm is None or self.k_norm is None:
-            rotate(heads[:, : -self.head_counts[2]], cos, sin)
+            rope(heads[:, : -self.head_counts[2]], cos, sin)
         else:
             q, k = self.q_norm(q[None])[0], self.k_norm(k[None])[0]
-            rotate(q, cos, sin)
-            rotate(k, cos, sin)
+            rope(q, cos, sin)
+            rope(k, cos, sin)
         return self.o_proj(self.attend(q, k, v, self.options).view(1, tokens, -1)), None
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from raylora.adapters.adapter import Adapter
 from raylora.kernels.interface import Activation, Kernels, Site
 from raylora.kernels.transfer import upload
-from raylora.model.step import Binding, Run
+from raylora.model.step import ForwardContext, Run
 
 
 class LoRALinear(nn.Module):
@@ -24,11 +24,11 @@ class LoRALinear(nn.Module):
         biases: Sequence[torch.Tensor | None],
         first_slice: int,
         kernels: Kernels,
-        binding: Binding,
+        context: ForwardContext,
     ) -> None:
         super().__init__()
         self.kernels = kernels
-        self.binding = binding
+        self.context = context
         self.site = Site(first_slice, tuple(len(weight) for weight in weights))
         stops = accumulate(self.site.widths)
         self.columns = {
@@ -46,7 +46,7 @@ class LoRALinear(nn.Module):
             self.bias = torch.cat(parts).to(kernels.device)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        step = self.binding.step
+        step = self.context.step
         rows = x.reshape(-1, x.shape[-1])
         y = self.kernels.linear(rows, self.packed, self.bias, self.site, step.lora)
         if step.patches:
@@ -124,14 +124,14 @@ class Norm(nn.Module):
         offset: float,
         token_dim: int,
         kernels: Kernels,
-        binding: Binding,
+        context: ForwardContext,
     ) -> None:
         super().__init__()
         self.name = name
         self.offset = offset
         self.token_dim = token_dim
         self.kernels = kernels
-        self.binding = binding
+        self.context = context
         self.centres = isinstance(base, nn.LayerNorm)
         self.eps: float = base.eps if hasattr(base, "eps") else base.variance_epsilon
         self.base = {
@@ -140,7 +140,7 @@ class Norm(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self._normalise(x, self.base)
-        for start, stop, lease in self.binding.step.patches.get(self.name, ()):
+        for start, stop, lease in self.context.step.patches.get(self.name, ()):
             rows = (self.token_dim, start, stop - start)
             patched = self._normalise(x.narrow(*rows), self.base | lease.patch(self.name))
             y.narrow(*rows).copy_(patched)
@@ -161,12 +161,17 @@ class Embedding(nn.Module):
     """A lookup table, which may be the `lm_head` that it is tied to."""
 
     def __init__(
-        self, name: str, base: Any, tied: LoRALinear | None, kernels: Kernels, binding: Binding
+        self,
+        name: str,
+        base: Any,
+        tied: LoRALinear | None,
+        kernels: Kernels,
+        context: ForwardContext,
     ) -> None:
         super().__init__()
         self.name = name
         self.kernels = kernels
-        self.binding = binding
+        self.context = context
         self.size: int = base.num_embeddings
         self.tied = tied is not None
         self.table = base.weight.data.to(kernels.device, copy=True) if tied is None else tied.packed
@@ -175,7 +180,7 @@ class Embedding(nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         flat = ids.reshape(-1)
-        runs = self.binding.step.patches.get(self.name, ())
+        runs = self.context.step.patches.get(self.name, ())
         # Ids past the base's table belong to adapters that bring their own.
         y = self._look_up(flat.clamp(max=self.size - 1) if runs else flat)
         for run in runs:

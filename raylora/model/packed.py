@@ -10,11 +10,12 @@ from raylora.adapters.adapter import Adapter, Variant
 from raylora.adapters.layout import LM_HEAD
 from raylora.kernels.interface import AdapterBank, Kernels, KVShape
 from raylora.kernels.transfer import upload
-from raylora.model.checkpoint import load_checkpoint
 from raylora.model.description import ModelDescription, named_modules
 from raylora.model.layers import replaced_tokens
+from raylora.model.loading import load_checkpoint
+from raylora.model.replace_layers import Surgery
 from raylora.model.step import (
-    Binding,
+    ForwardContext,
     Run,
     Span,
     Step,
@@ -24,7 +25,6 @@ from raylora.model.step import (
     sequences_of,
     token_table,
 )
-from raylora.model.surgery import Surgery
 
 
 class PackedModel:
@@ -42,8 +42,8 @@ class PackedModel:
             if hasattr(modules[name], "eps")
         }
         del modules
-        self._binding = Binding()
-        surgery = Surgery(task_model, self.description, kernels, self._binding)
+        self._context = ForwardContext()
+        surgery = Surgery(task_model, self.description, kernels, self._context)
         self._backbone = surgery.backbone
         self._owners = surgery.owners
         self._attentions = surgery.attentions
@@ -91,7 +91,7 @@ class PackedModel:
 
     def embed(self, step: Step) -> torch.Tensor:
         """[tokens, hidden]: each token's embedding under its own adapter."""
-        with self._binding.to(step):
+        with self._context.to(step):
             return self._owners[self.layout.token_embedding](step.token_ids)[0]
 
     def run(self, step: Step, embeds: torch.Tensor) -> torch.Tensor:
@@ -100,7 +100,7 @@ class PackedModel:
         extras: dict[str, Any] = {"use_cache": False} if family.decoder else {}
         if family.token_types:
             extras["token_type_ids"] = step.token_type_ids
-        with self._binding.to(step):
+        with self._context.to(step):
             output = self._backbone(
                 inputs_embeds=embeds[None], position_ids=step.positions, **extras
             )

@@ -4,7 +4,8 @@ transformers takes the longest row of a batch, so that one long row changes its 
 each token has the length that it would have if its request ran alone.
 """
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -12,8 +13,25 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from raylora.errors import ConfigError
 from raylora.model.description import ModelDescription
-from raylora.model.rope_rule import RopeRule
-from raylora.model.step import Binding
+from raylora.model.step import ForwardContext
+
+
+@dataclass(frozen=True)
+class RopeRule:
+    kind: Literal["fixed", "longrope", "dynamic"] = "fixed"
+    threshold: int = 0
+
+    def length(self, prompt_len: int, total_len: int) -> int:
+        """0 for the usual frequencies. KV is valid only under the value it was computed with.
+
+        longrope changes every position's frequencies once the sequence passes the threshold.
+        dynamic sets the prompt's by the prompt's length, and each later token's by its own.
+        """
+        if self.kind == "longrope" and total_len > self.threshold:
+            return self.threshold + 1
+        if self.kind == "dynamic" and prompt_len > self.threshold:
+            return prompt_len
+        return 0
 
 
 def rope_rule(description: ModelDescription) -> RopeRule:
@@ -35,10 +53,10 @@ class PerRequestRope(nn.Module):
     short: torch.Tensor
     long: torch.Tensor
 
-    def __init__(self, base: Any, rule: RopeRule, binding: Binding) -> None:
+    def __init__(self, base: Any, rule: RopeRule, context: ForwardContext) -> None:
         super().__init__()
         self.rule = rule
-        self.binding = binding
+        self.context = context
         self.parameters_of_rope = base.config.rope_parameters
         self.scaling: float = base.attention_scaling
         long, _ = ROPE_INIT_FUNCTIONS[rule.kind](base.config, seq_len=rule.threshold + 1)
@@ -48,7 +66,7 @@ class PerRequestRope(nn.Module):
     def forward(
         self, x: torch.Tensor, position_ids: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        lengths = self.binding.step.rope_lengths[..., None]
+        lengths = self.context.step.rope_lengths[..., None]
         long = self.long if self.rule.kind == "longrope" else self._stretched(lengths)
         frequencies = torch.where(lengths > self.rule.threshold, long, self.short)
         angles = (position_ids[..., None].float() * frequencies).repeat(1, 1, 2)

@@ -49,7 +49,7 @@ class Step:
     patches: Mapping[str, list[Run]]
 
 
-class Binding:
+class ForwardContext:
     """Gives a model's layers the step that is running. Without one they refuse to run."""
 
     def __init__(self) -> None:

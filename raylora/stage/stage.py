@@ -47,7 +47,7 @@ class LoRAEngineStage:
         self._request_ids = itertools.count()
 
         # Imported here, so that a driver can name this class without loading torch.
-        from raylora.engine.async_llm import AsyncLLM
+        from raylora.engine.llm import AsyncLLM
 
         engine = self._engine = AsyncLLM(model, settings.task_type, **settings.engine_kwargs or {})
         self._submit = engine.generate if settings.task_type == "generate" else engine.encode

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raylora.engine.sampler import Sampler
+from raylora.engine.sampling.sampler import Sampler
 from tests.support.sampling import completion, step
 
 WIDTH = 150_001

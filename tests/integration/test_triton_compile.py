@@ -12,8 +12,8 @@ import torch
 from benchmarks.gpu_models import config_of
 from raylora.adapters.adapter import BASE, Adapter
 from raylora.adapters.pool import AdapterPool
-from raylora.engine.forward import EagerForward
-from raylora.engine.graphs import GraphForward
+from raylora.engine.execution.forward import EagerForward
+from raylora.engine.execution.graphs import GraphForward
 from raylora.kernels.interface import ABSENT, Column
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.kernels.triton.lora import MAX_SHORT_ROWS

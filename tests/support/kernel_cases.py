@@ -326,7 +326,7 @@ def check_gelu(kernels, rows, width):
     torch.testing.assert_close(actual, expected, atol=allowed, rtol=allowed, equal_nan=True)
 
 
-def check_rotate(kernels, tokens, heads, dim):
+def check_rope(kernels, tokens, heads, dim):
     """On all but the last head of a fused output, which must stay as it is."""
     rng = np.random.default_rng(0)
     fused = noise(rng, kernels.dtype, tokens, heads + 1, dim)
@@ -335,7 +335,7 @@ def check_rotate(kernels, tokens, heads, dim):
     turned = x.roll(dim // 2, -1) * torch.tensor([-1, 1]).repeat_interleave(dim // 2)
     expected = torch.cat([x * cos[:, None] + turned * sin[:, None], fused[:, heads:]], dim=1)
     fused = fused.to(kernels.device)
-    kernels.rotate(fused[:, :heads], cos.to(kernels.device), sin.to(kernels.device))
+    kernels.rope(fused[:, :heads], cos.to(kernels.device), sin.to(kernels.device))
     assert_close(fused, expected, kernels.dtype)
 
 

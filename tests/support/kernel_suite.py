@@ -72,8 +72,8 @@ class KernelSuite:
         cases.check_gelu(kernels, rows, width)
 
     @pytest.mark.parametrize(("tokens", "heads", "dim"), [(1, 1, 2), (13, 5, 24), (3, 9, 128)])
-    def test_rotate(self, kernels, tokens, heads, dim):
-        cases.check_rotate(kernels, tokens, heads, dim)
+    def test_rope(self, kernels, tokens, heads, dim):
+        cases.check_rope(kernels, tokens, heads, dim)
 
     def test_rows_of_a_packed_weight(self, kernels):
         cases.check_rows(kernels)

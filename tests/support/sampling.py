@@ -8,7 +8,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from raylora.engine.completion import Completion, SampledToken
-from raylora.engine.sampler import Sampler
+from raylora.engine.sampling.sampler import Sampler
 from raylora.params import SamplingParams
 from raylora.text.grammar import GrammarCompiler
 from raylora.text.prompt_processor import PromptProcessor

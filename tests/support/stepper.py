@@ -10,8 +10,8 @@ from raylora.adapters.adapter import BASE
 from raylora.adapters.build import load_adapter
 from raylora.adapters.pool import AdapterPool
 from raylora.adapters.sources import AdapterSources
-from raylora.engine.forward import EagerForward
-from raylora.engine.graphs import GraphForward
+from raylora.engine.execution.forward import EagerForward
+from raylora.engine.execution.graphs import GraphForward
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.model.description import describe
 from raylora.model.packed import PackedModel

@@ -70,7 +70,7 @@ class TritonSuite(KernelSuite):
         plan, options = kernels.plan_attention(lengths, 2, 2), AttentionOptions(1.0, False, 0, 0.0)
 
         def results(x):
-            kernels.rotate(x, *torch.ones(2, 4, 16, dtype=x.dtype, device=device))
+            kernels.rope(x, *torch.ones(2, 4, 16, dtype=x.dtype, device=device))
             yield x
             yield kernels.attention(x, x, x, None, plan, options)
             yield kernels.rms_norm(x.flatten(1), near[0].flatten(), 1e-5, 0.0)

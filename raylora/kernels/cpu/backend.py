@@ -257,11 +257,11 @@ class CPUKernels:
         self._team.run(pointwise.gelu, _threads_for(x.numel()), x.data_ptr(), x.stride(0), *x.shape)
         return x
 
-    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+    def rope(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
         if cos.shape != (x.shape[0], x.shape[2]) or not cos.is_contiguous():
-            raise ValueError(f"rotate cannot turn {x.shape} by {cos.shape}")
+            raise ValueError(f"rope cannot turn {x.shape} by {cos.shape}")
         self._team.run(
-            pointwise.rotate,
+            pointwise.rope,
             _threads_for(x.numel()),
             x.data_ptr(),
             *x.stride()[:2],

@@ -84,7 +84,7 @@ def gelu(arguments: int) -> None:
 
 
 @kernel
-def rotate(arguments: int) -> None:
+def rope(arguments: int) -> None:
     a = integers(arguments + 8 * FIRST)
     x, x_stride, x_head, cos, sin, rows, heads, dim = a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]
     half = dim // 2

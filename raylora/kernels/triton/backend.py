@@ -91,5 +91,5 @@ class TritonKernels:
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         return F.gelu(x)
 
-    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
-        pointwise.rotate(self.launch, x, cos, sin)
+    def rope(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+        pointwise.rope(self.launch, x, cos, sin)

@@ -127,7 +127,7 @@ def gated(launch: Launch, x: torch.Tensor, activation: Activation) -> torch.Tens
     return out
 
 
-def rotate(launch: Launch, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+def rope(launch: Launch, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
     tokens, heads, dim = x.shape
     block_n = power_of_two_from(dim // 2)
     block_m = _rows_per_program(2 * block_n)

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from raylora.engine.graphs import bucket_sizes
+from raylora.engine.execution.graphs import bucket_sizes
 from raylora.kernels.triton.fixed_tables import MAX_FIXED_RANK
 from tests.support import device_cases
 from tests.support.device_cases import GREEDY, prompts_of, requests_for, triton_engine

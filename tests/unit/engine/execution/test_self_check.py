@@ -7,7 +7,7 @@ import torch
 
 from raylora import LLM
 from raylora.engine import backend
-from raylora.engine.self_check import kernel_fault
+from raylora.engine.execution.self_check import kernel_fault
 from raylora.kernels.interface import Segments
 from raylora.kernels.triton import backend as triton_backend
 from raylora.kernels.triton.fixed_tables import FixedTables
@@ -82,7 +82,7 @@ def test_a_replay_that_drops_adapters_gives_way_to_eager_steps(run_checked, monk
         write(self, rows, per_token, Segments(segments.lengths, segments.slots * 0 - 1), sequences)
 
     monkeypatch.setattr(FixedTables, "write", without_adapters)
-    monkeypatch.setattr("raylora.engine.self_check.kernel_fault", lambda *_: None)
+    monkeypatch.setattr("raylora.engine.execution.self_check.kernel_fault", lambda *_: None)
     warning, replays = run_checked()
     assert "a replay is off by" in warning and "eagerly" in warning and not replays
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from raylora.engine import draw
-from raylora.engine.sampler import Sampler, score_prompt
+from raylora.engine.sampling import random_sample
+from raylora.engine.sampling.sampler import Sampler, score_prompt
 from raylora.errors import RequestError
 from tests.support.sampling import completion, feed, step, tiny_codec
 from tests.support.tiny import EOS
@@ -77,13 +77,13 @@ def expected_probabilities(case):
 
 
 def test_a_mixed_batch_is_drawn_from_transformers_distributions(monkeypatch):
-    race, seen = draw._race, {}
+    race, seen = random_sample._race, {}
 
     def recording_race(weights, streams, positions):
         seen.update(zip(streams.tolist(), weights[:, :WIDTH], strict=True))
         return race(weights, streams, positions)
 
-    monkeypatch.setattr(draw, "_race", recording_race)
+    monkeypatch.setattr(random_sample, "_race", recording_race)
     samples = [case_sample(case, seed=seed) for seed, case in enumerate(CASES)]
     step(case_logits().repeat(len(CASES), 1), samples)
     for case, sample in zip(CASES, samples, strict=True):

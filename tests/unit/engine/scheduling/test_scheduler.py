@@ -8,11 +8,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from raylora.adapters.adapter import BASE, Adapter
 from raylora.adapters.pool import AdapterPool
-from raylora.engine.blocks import BlockManager
-from raylora.engine.scheduler import Scheduler, StepLimits
-from raylora.engine.sequence import Sequence
+from raylora.engine.scheduling.blocks import BlockManager
+from raylora.engine.scheduling.scheduler import Scheduler, StepLimits
+from raylora.engine.scheduling.sequence import Sequence
 from raylora.kernels.cpu.bank import InPlaceBank
-from raylora.model.rope_rule import RopeRule
+from raylora.model.rope import RopeRule
 from raylora.outputs import EngineStats
 
 BLOCK = 2

@@ -13,9 +13,9 @@ from transformers.activations import ACT2FN
 from raylora.adapters.adapter import Adapter, Variant
 from raylora.errors import AdapterError, ConfigError, RequestError
 from raylora.kernels.transfer import upload
-from raylora.model.checkpoint import read_model_file
+from raylora.model.heads.sentence_recipe import SentenceRecipe
+from raylora.model.loading import read_model_file
 from raylora.model.packed import PackedModel
-from raylora.model.sentence_recipe import SentenceRecipe
 from raylora.model.step import Span
 from raylora.outputs import PoolingOutput
 from raylora.params import PoolingParams

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from raylora.engine.adjustments import adjust_logits
 from raylora.engine.completion import Completion, SampledToken
-from raylora.engine.draw import draw_tokens
-from raylora.engine.logprobs import TokenScores, score_columns
+from raylora.engine.sampling.logits_processors import process_logits
+from raylora.engine.sampling.logprobs import TokenScores, score_columns
+from raylora.engine.sampling.random_sample import random_sample
 from raylora.kernels.transfer import Download, upload
 from raylora.outputs import PositionLogprobs
 from raylora.text.prompt_processor import PromptProcessor
@@ -56,9 +56,9 @@ class Sampler:
             whole = len(tops) == len(completions)
             logprobs = (logits if whole else logits.index_select(0, scored)).log_softmax(1)
 
-        adjust_logits(logits, completions, positions)
+        process_logits(logits, completions, positions)
         peaks, token_ids = _row_maxima(logits)
-        draw_tokens(logits, peaks, completions, positions, token_ids)
+        random_sample(logits, peaks, completions, positions, token_ids)
         # Such a row fails when it is read, and until then it needs an id that is safe to embed.
         token_ids.mul_(peaks.isfinite())
 

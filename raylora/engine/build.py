@@ -13,19 +13,19 @@ from raylora.adapters.pool import AdapterPool
 from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.config import EngineConfig
 from raylora.engine.backend import choose_forward, choose_kernels
-from raylora.engine.blocks import BlockManager
-from raylora.engine.core import Core
-from raylora.engine.forward import EagerForward
+from raylora.engine.execution.forward import EagerForward
+from raylora.engine.execution.runner import GenerationRunner, PoolingRunner, Runner
 from raylora.engine.intake import Intake
-from raylora.engine.runner import GenerationRunner, PoolingRunner, Runner
-from raylora.engine.scheduler import Scheduler, StepLimits
+from raylora.engine.loop import EngineLoop
+from raylora.engine.scheduling.blocks import BlockManager
+from raylora.engine.scheduling.scheduler import Scheduler, StepLimits
 from raylora.engine.sizing import Sizes, choose_sizes
 from raylora.errors import AdapterError
 from raylora.kernels.openmp import dismiss_team
-from raylora.model.checkpoint import eos_token_ids
 from raylora.model.description import describe
+from raylora.model.heads.pooling import ClassifierHead, EmbeddingHead, PoolingHead
+from raylora.model.loading import eos_token_ids
 from raylora.model.packed import PackedModel
-from raylora.model.pooling import ClassifierHead, EmbeddingHead, PoolingHead
 from raylora.model.rope import rope_rule
 from raylora.model.step import Span
 from raylora.outputs import EngineStats
@@ -41,7 +41,7 @@ class Parts:
     model: PackedModel
     adapters: HostCache
     scheduler: Scheduler
-    core: Core
+    core: EngineLoop
     intake: Intake
 
 
@@ -84,7 +84,7 @@ def assemble(config: EngineConfig, stats: EngineStats) -> Parts:
         head = EmbeddingHead(model) if config.task_type == "embed" else ClassifierHead(model)
         runner = PoolingRunner(forward, head, scheduler, ahead, stats)
 
-    core = Core(scheduler, runner, stats)
+    core = EngineLoop(scheduler, runner, stats)
     adapters = HostCache(
         AdapterSources(config.lora_cache_dir, config.lora_disk_bytes),
         partial(_load, model, sizes, config.max_lora_rank),

@@ -4,7 +4,7 @@ from array import array
 from collections import OrderedDict
 from hashlib import blake2b
 
-from raylora.engine.sequence import Sequence
+from raylora.engine.scheduling.sequence import Sequence
 
 
 class BlockManager:

@@ -32,7 +32,7 @@ _NOISE_PER_POSITION = 1 << 20
 _MASS_UNIT = 2.0**-40
 
 
-def draw_tokens(
+def random_sample(
     logits: torch.Tensor,
     peaks: torch.Tensor,
     completions: Sequence[Completion],

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from raylora.engine.sequence import Sequence
+from raylora.engine.scheduling.sequence import Sequence
 from raylora.outputs import PoolingOutput, PoolingRequestOutput, PositionLogprobs, RequestOutput
 from raylora.params import PoolingParams, SamplingParams
 from raylora.requests import LoRARequest, Prompt
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from raylora.engine.completion import Completion
     from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
 
-_ABANDONED: Future[Job] = Future()
+_ABANDONED: Future[RequestState] = Future()
 _ABANDONED.cancel()
 
 
 @dataclass(eq=False)
-class Submission:
+class Request:
     """A request as the caller made it. The caller closes it, which cancels it if unfinished."""
 
     request_id: str
@@ -32,10 +32,10 @@ class Submission:
     params: SamplingParams | PoolingParams
     lora_request: LoRARequest | None
     tokenization_kwargs: Mapping[str, Any] | None
-    future: Future[Job] = field(default_factory=Future)
+    future: Future[RequestState] = field(default_factory=Future)
     number: int = 0
 
-    def settle(self, outcome: Job | BaseException) -> None:
+    def settle(self, outcome: RequestState | BaseException) -> None:
         # The caller may cancel at any moment, and then nobody is listening.
         with suppress(InvalidStateError):
             if isinstance(outcome, BaseException):
@@ -50,10 +50,10 @@ class Submission:
 
 
 @dataclass(eq=False)
-class Job:
+class RequestState:
     """A submission whose adapter is in memory and whose prompt is tokens."""
 
-    submission: Submission
+    submission: Request
     # Keeps the adapter in the host cache; None for the base model, which needs no keeping.
     hold: Hold | None
     processor: PromptProcessor
@@ -111,7 +111,7 @@ class Job:
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class JobSequence(Sequence):
-    job: Job
+    job: RequestState
     # None for pooling.
     completion: Completion | None
     # Finished or cancelled. A step that was already under way may still compute it.

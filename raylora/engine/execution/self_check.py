@@ -12,7 +12,7 @@ import torch
 from raylora.adapters.adapter import BASE, Adapter
 from raylora.adapters.layout import LM_HEAD
 from raylora.adapters.pool import AdapterPool, Lease
-from raylora.engine.forward import EagerForward, Forward
+from raylora.engine.execution.forward import EagerForward, Forward
 from raylora.engine.sizing import Sizes
 from raylora.kernels.interface import (
     ABSENT,
@@ -168,7 +168,7 @@ class _Probe:
         yield "SiLU gating", kernels.gated(self._noise(5, 2 * width), "silu")
         yield "GELU gating", kernels.gated(self._noise(5, 2 * width), "gelu_tanh")
         heads = self._noise(5, model.heads, dim)
-        kernels.rotate(heads, self._noise(5, dim), self._noise(5, dim))
+        kernels.rope(heads, self._noise(5, dim), self._noise(5, dim))
         yield "RoPE", heads
 
 

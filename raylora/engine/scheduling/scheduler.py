@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from raylora.engine.blocks import BlockManager
-from raylora.engine.sequence import Sequence
-from raylora.engine.waiting import WaitingQueue
-from raylora.model.rope_rule import RopeRule
+from raylora.engine.scheduling.blocks import BlockManager
+from raylora.engine.scheduling.sequence import Sequence
+from raylora.engine.scheduling.waiting import WaitingQueue
+from raylora.model.rope import RopeRule
 from raylora.outputs import EngineStats
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from raylora.model.layers import (
     SharedProjection,
 )
 from raylora.model.rope import PerRequestRope, rope_rule
-from raylora.model.step import Binding
+from raylora.model.step import ForwardContext
 
 # Sibling modules that read the same input.
 _QKV_NAMES = (
@@ -35,12 +35,16 @@ class Surgery:
     """Rebuilds `task_model`'s backbone in place, on the kernels' device."""
 
     def __init__(
-        self, task_model: Any, description: ModelDescription, kernels: Kernels, binding: Binding
+        self,
+        task_model: Any,
+        description: ModelDescription,
+        kernels: Kernels,
+        context: ForwardContext,
     ) -> None:
         self._description = description
         self._layout = description.layout
         self._kernels = kernels
-        self._binding = binding
+        self._context = context
         # Emptied as layers are swapped, so that no weight is held twice for long.
         self._originals = named_modules(task_model)
         self.backbone = task_model.base_model
@@ -81,7 +85,7 @@ class Surgery:
                 self._swap(name, GELU(self._kernels))
         rule = rope_rule(self._description)
         if rule.kind != "fixed":
-            self._swap("rotary_emb", PerRequestRope(self.backbone.rotary_emb, rule, self._binding))
+            self._swap("rotary_emb", PerRequestRope(self.backbone.rotary_emb, rule, self._context))
         self.backbone.to(self._kernels.device)
 
     def _fuse_mlp(self, parent: str) -> None:
@@ -95,7 +99,7 @@ class Surgery:
 
     def _fuse_attention(self, parent: str) -> None:
         module = self._originals.pop(parent)
-        module.packed_attention = LayerAttention(self._kernels, self._binding)
+        module.packed_attention = LayerAttention(self._kernels, self._context)
         self.attentions.append(module.packed_attention)
         names = self._children(parent, _QKV_NAMES)
         if self._description.family.plain_attention:
@@ -120,7 +124,7 @@ class Surgery:
         transposed = self._layout.modules[names[0]].transposed
         weights = [module.weight.data.T if transposed else module.weight.data for module in modules]
         biases = [None if module.bias is None else module.bias.data for module in modules]
-        linear = LoRALinear(names, weights, biases, first, self._kernels, self._binding)
+        linear = LoRALinear(names, weights, biases, first, self._kernels, self._context)
         self.owners.update(dict.fromkeys(names, linear))
         trim_allocator()  # Or the checkpoint's copies would add up to a second model.
         return linear
@@ -129,13 +133,13 @@ class Surgery:
         family = self._description.family
         token_dim = 2 if name.endswith(family.heads_first_norms) else 1
         base = self._originals.pop(name)
-        norm = Norm(name, base, family.norm_offset, token_dim, self._kernels, self._binding)
+        norm = Norm(name, base, family.norm_offset, token_dim, self._kernels, self._context)
         self.owners[name] = norm
         return norm
 
     def _embedding(self, name: str) -> Embedding:
         tied = self.lm_head if self._layout.tied and name == self._layout.token_embedding else None
-        embedding = Embedding(name, self._originals.pop(name), tied, self._kernels, self._binding)
+        embedding = Embedding(name, self._originals.pop(name), tied, self._kernels, self._context)
         self.owners[name] = embedding
         return embedding
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import torch
 
-from raylora.engine.job import Job, JobSequence
-from raylora.engine.runner import Runner
-from raylora.engine.scheduler import Chunk, Scheduler
+from raylora.engine.execution.runner import Runner
+from raylora.engine.request import JobSequence, RequestState
+from raylora.engine.scheduling.scheduler import Chunk, Scheduler
 from raylora.errors import RequestError
 from raylora.outputs import EngineStats
 
@@ -21,7 +21,7 @@ _LONG_PROMPT = 256
 _STEPS_BEFORE_GROWING = 1000
 
 
-class Core:
+class EngineLoop:
     """Only the stepping thread touches the scheduler. Other threads leave it messages."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner, stats: EngineStats) -> None:
@@ -31,17 +31,17 @@ class Core:
         self._full_limits = scheduler.limits
         self._grow_at_step = 0
         self._wake = threading.Condition()
-        self._arrived: list[Job] = []
-        self._cancelled: list[Job] = []
+        self._arrived: list[RequestState] = []
+        self._cancelled: list[RequestState] = []
         self._gatherers = 0
         self._stopping = False
 
-    def add(self, job: Job) -> None:
+    def add(self, job: RequestState) -> None:
         with self._wake:
             self._arrived.append(job)
             self._wake.notify()
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: RequestState) -> None:
         with self._wake:
             self._cancelled.append(job)
             self._wake.notify()
@@ -124,7 +124,7 @@ class Core:
             self._close(job)
             job.submission.settle(error or job)
 
-    def _close(self, job: Job) -> None:
+    def _close(self, job: RequestState) -> None:
         for sequence in job.sequences:
             self._scheduler.remove(sequence)
         job.close()
@@ -160,9 +160,9 @@ class Core:
         self._grow_at_step = self._stats.steps + _STEPS_BEFORE_GROWING
 
 
-def _by_adapter(jobs: list[Job]) -> list[Job]:
+def _by_adapter(jobs: list[RequestState]) -> list[RequestState]:
     """Each adapter's jobs together, in an order that does not depend on which loaded first."""
-    groups: dict[str | None, list[Job]] = {}
+    groups: dict[str | None, list[RequestState]] = {}
     for job in sorted(jobs, key=lambda job: job.submission.number):
         groups.setdefault(job.sequences[0].variant.digest, []).append(job)
     return [job for group in groups.values() for job in group]

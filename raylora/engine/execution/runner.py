@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from raylora.engine.completion import Completion
-from raylora.engine.forward import Forward
-from raylora.engine.job import JobSequence
-from raylora.engine.sampler import Sampled, Sampler, score_prompt
-from raylora.engine.scheduler import Chunk, Scheduler
+from raylora.engine.execution.forward import Forward
+from raylora.engine.request import JobSequence
+from raylora.engine.sampling.sampler import Sampled, Sampler, score_prompt
+from raylora.engine.scheduling.scheduler import Chunk, Scheduler
 from raylora.errors import RequestError
 from raylora.kernels.transfer import Download, upload
+from raylora.model.heads.pooling import PoolingHead
 from raylora.model.packed import PackedModel
-from raylora.model.pooling import PoolingHead
 from raylora.model.step import Run, Span, runs_of
 from raylora.outputs import EngineStats
 from raylora.params import PoolingParams, SamplingParams

@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 
 from raylora.adapters.layout import LM_HEAD
-from raylora.engine.forward import EagerForward
+from raylora.engine.execution.forward import EagerForward
 from raylora.kernels.triton.bank import ArenaBank
 from raylora.kernels.triton.fixed_tables import FixedTables
 from raylora.kernels.triton.lora import MAX_SHORT_ROWS

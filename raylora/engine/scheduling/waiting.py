@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from itertools import islice
 
-from raylora.engine.sequence import Sequence
+from raylora.engine.scheduling.sequence import Sequence
 
 _PREFIX_TOKENS = 512
 

@@ -15,7 +15,7 @@ from raylora.text.grammar import allowed_tokens
 _MASKED_AT_ONCE = 1 << 22
 
 
-def adjust_logits(
+def process_logits(
     logits: torch.Tensor, completions: Sequence[Completion], positions: Sequence[int]
 ) -> None:
     """In place. Only grammars touch a whole row; the rest touch the tokens that they name."""

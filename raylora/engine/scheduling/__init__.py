@@ -1,0 +1,1 @@
+"""Which tokens each step computes: queues, running rows, KV blocks and adapter slots."""

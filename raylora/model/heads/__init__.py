@@ -1,0 +1,1 @@
+"""What each task makes of the backbone's token states."""
