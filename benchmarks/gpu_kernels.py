@@ -114,8 +114,8 @@ class KernelTimer:
             self._time(
                 f"{case}, {name}",
                 partial(kernels.linear, x, base, None, Site(0, widths), plan),
-                shrink=(rows * depth + adapters * a_size, 2 * rows * a_size),
-                expand=(2 * rows * sum(widths) + adapters * b_size, 2 * rows * b_size),
+                lora_shrink=(rows * depth + adapters * a_size, 2 * rows * a_size),
+                lora_expand=(2 * rows * sum(widths) + adapters * b_size, 2 * rows * b_size),
             )
 
     def _attention(self, case: str, spans: int, new: int, cached: int) -> None:
@@ -136,21 +136,21 @@ class KernelTimer:
             case,
             partial(kernels.attention, q, k, v, cache, plan, options),
             write_kv=(4 * k.numel(), 0),
-            attend=(
+            paged_attention=(
                 2 * q.numel() + 2 * spans * (cached + new) * kv_heads * dim,
                 4 * q.numel() * keys_seen,
             ),
-            merge=(2 * len(plan.decode) * heads * dim + q.numel(), 0),
+            merge_attn_states=(2 * len(plan.decode) * heads * dim + q.numel(), 0),
         )
 
     def _pointwise(self, case: str, rows: int) -> None:
         kernels, config = self._kernels, self._config
         x, weight = self._noise(rows, config.hidden_size), self._noise(config.hidden_size)
         norm = partial(kernels.rms_norm, x, weight, 1e-5, 0.0)
-        self._time(case, norm, normalize=(2 * x.numel(), 0))
+        self._time(case, norm, rms_norm=(2 * x.numel(), 0))
         x = self._noise(rows, 2 * config.intermediate_size)
-        self._time(case, partial(kernels.gated, x, "silu"), gate=(1.5 * x.numel(), 0))
+        self._time(case, partial(kernels.act_and_mul, x, "silu"), act_and_mul=(1.5 * x.numel(), 0))
         x = self._noise(rows, config.num_attention_heads, config.head_dim)
         angles = self._noise(rows, config.head_dim)
         rope = partial(kernels.rope, x, angles.cos(), angles.sin())
-        self._time(case, rope, turn=(2 * x.numel() + 2 * angles.numel(), 0))
+        self._time(case, rope, rope=(2 * x.numel() + 2 * angles.numel(), 0))

@@ -140,7 +140,7 @@ class Kernels(Protocol):
     ) -> torch.Tensor:
         """[rows, n] -> x / sqrt(mean(x^2) + eps) * (offset + weight), summed in float32."""
 
-    def gated(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    def act_and_mul(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
         """[rows, 2n] -> activation(x[:, :n]) * x[:, n:]."""
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:

@@ -160,7 +160,7 @@ class ReferenceKernels:
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
         return (normed * (offset + weight.float())).to(x.dtype)
 
-    def gated(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    def act_and_mul(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
         gate, up = x.chunk(2, dim=-1)
         return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 

@@ -102,7 +102,7 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         gate_up = self.gate_up(x.reshape(-1, x.shape[-1]))
-        return self.down(self.down.kernels.gated(gate_up, self.activation)).view(x.shape)
+        return self.down(self.down.kernels.act_and_mul(gate_up, self.activation)).view(x.shape)
 
 
 class GELU(nn.Module):

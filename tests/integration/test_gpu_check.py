@@ -25,7 +25,15 @@ def test_the_check_writes_a_whole_report(tmp_path):
         assert case["graph_replays"] > 0 and case["share_of_roofline"] > 0
         assert case["peft"]["rows_timed"] > 0
     timed = {entry["kernel"] for entry in model["kernels"]}
-    assert timed >= {"shrink", "expand", "write_kv", "attend", "normalize", "gate", "turn"}
+    assert timed >= {
+        "lora_shrink",
+        "lora_expand",
+        "write_kv",
+        "paged_attention",
+        "rms_norm",
+        "act_and_mul",
+        "rope",
+    }
 
 
 def test_a_failing_test_is_named_in_the_report(tmp_path):

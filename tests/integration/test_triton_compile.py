@@ -25,7 +25,7 @@ from raylora.outputs import EngineStats
 from tests.support.ahead_of_time import Variants, compile_launch
 
 MODELS = {"llama-8b": "generate", "qwen3-0.6b": "generate", "bert": "embed"}
-MULTIPLY = {"shrink", "expand", "attend"}
+MULTIPLY = {"lora_shrink", "lora_expand", "paged_attention"}
 # sm_86 and sm_89 have the least of any card from Ampere on.
 SHARED_BYTES = 99 << 10
 MAX_BLOCKS = 512
@@ -129,7 +129,7 @@ def test_every_variant_compiles_well(folders, dtype, capability):
     for name, task in MODELS.items():
         warmed_up(folders / name, task, dtype, variants)
     names = {name for name, *_ in variants.launches}
-    assert names == {*MULTIPLY, "write_kv", "merge", "normalize", "gate", "turn"}
+    assert names == {*MULTIPLY, "write_kv", "merge_attn_states", "rms_norm", "act_and_mul", "rope"}
 
     faults = []
     for (name, *_), (kernel, args, named) in variants.launches.items():
@@ -141,7 +141,7 @@ def test_every_variant_compiles_well(folders, dtype, capability):
             f"takes {compiled.shared_bytes} shared bytes": compiled.shared_bytes > SHARED_BYTES,
             "uses no tensor cores": name in MULTIPLY
             and tall.get(capability, "mma.sync") not in compiled.ptx,
-            "loads 16 bits at a time": name != "normalize" and "ld.global.b16" in compiled.ptx,
+            "loads 16 bits at a time": name != "rms_norm" and "ld.global.b16" in compiled.ptx,
             "has no 16-byte loads": not re.search(r"ld\.global\.v4|cp\.async\.cg", compiled.ptx),
             "uses atomics": re.search(r"\b(atom|red)\.global", compiled.ptx),
         }

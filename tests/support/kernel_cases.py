@@ -304,7 +304,7 @@ def check_rms_norm(kernels, rows, width, offset):
     assert_close(actual, expected, kernels.dtype)
 
 
-def check_gated(kernels, rows, width, activation):
+def check_act_and_mul(kernels, rows, width, activation):
     x = noise(np.random.default_rng(0), kernels.dtype, rows, 2 * width, scale=3)
     x[0, 0] = -200
     gate, up = x.double().chunk(2, dim=1)
@@ -313,7 +313,9 @@ def check_gated(kernels, rows, width, activation):
     else:
         inner = math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)
         expected = gate / 2 * (1 + inner.tanh()) * up
-    assert_close(kernels.gated(strided(x, kernels.device), activation), expected, kernels.dtype)
+    assert_close(
+        kernels.act_and_mul(strided(x, kernels.device), activation), expected, kernels.dtype
+    )
 
 
 def check_gelu(kernels, rows, width):

@@ -64,8 +64,8 @@ class KernelSuite:
 
     @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
     @pytest.mark.parametrize(("rows", "width"), [(37, 13), (3, 1100)])
-    def test_gated(self, kernels, rows, width, activation):
-        cases.check_gated(kernels, rows, width, activation)
+    def test_act_and_mul(self, kernels, rows, width, activation):
+        cases.check_act_and_mul(kernels, rows, width, activation)
 
     @pytest.mark.parametrize(("rows", "width"), [(37, 13), (17, 1100)])
     def test_gelu(self, kernels, rows, width):

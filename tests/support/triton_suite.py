@@ -74,7 +74,7 @@ class TritonSuite(KernelSuite):
             yield x
             yield kernels.attention(x, x, x, None, plan, options)
             yield kernels.rms_norm(x.flatten(1), near[0].flatten(), 1e-5, 0.0)
-            yield kernels.gated(x.flatten(1), "silu")
+            yield kernels.act_and_mul(x.flatten(1), "silu")
 
         for expected, actual in zip(results(near), results(far), strict=True):
             assert torch.equal(actual, expected)

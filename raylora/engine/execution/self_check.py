@@ -165,8 +165,8 @@ class _Probe:
             return
         width, dim = model.config.hidden_size, model.head_dim
         yield "RMS norm", kernels.rms_norm(self._noise(5, width), self._noise(width), 1e-5, 1.0)
-        yield "SiLU gating", kernels.gated(self._noise(5, 2 * width), "silu")
-        yield "GELU gating", kernels.gated(self._noise(5, 2 * width), "gelu_tanh")
+        yield "SiLU gating", kernels.act_and_mul(self._noise(5, 2 * width), "silu")
+        yield "GELU gating", kernels.act_and_mul(self._noise(5, 2 * width), "gelu_tanh")
         heads = self._noise(5, model.heads, dim)
         kernels.rope(heads, self._noise(5, dim), self._noise(5, dim))
         yield "RoPE", heads

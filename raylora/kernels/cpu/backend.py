@@ -235,11 +235,11 @@ class CPUKernels:
         )
         return y
 
-    def gated(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    def act_and_mul(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
         rows, width = x.shape[0], x.shape[1] // 2
         y = _empty(rows, width)
         self._team.run(
-            pointwise.gated,
+            pointwise.act_and_mul,
             _threads_for(rows * width),
             y.data_ptr(),
             x.data_ptr(),

@@ -47,7 +47,7 @@ def rms_norm(arguments: int) -> None:
 
 
 @kernel
-def gated(arguments: int) -> None:
+def act_and_mul(arguments: int) -> None:
     """Both activations are g * sigmoid(g * (linear + cubic * g^2))."""
     a, numbers = integers(arguments + 8 * FIRST), floats(arguments + 8 * (FIRST + 5))
     y, x, x_stride, rows, width = a[0], a[1], a[2], a[3], a[4]

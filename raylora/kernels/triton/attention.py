@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from raylora.kernels.interface import AttentionOptions, Sequences
-from raylora.kernels.triton.attention_kernels import attend, merge, write_kv
+from raylora.kernels.triton.attention_kernels import merge_attn_states, paged_attention, write_kv
 from raylora.kernels.triton.launch import Launch, ceil_div, power_of_two_from, stride
 from raylora.kernels.triton.lora import spread
 
@@ -92,7 +92,7 @@ def decode_capacity(rows: int, kv_heads: int) -> tuple[int, int]:
     return min(rows * MAX_SPLITS, rows + shares), min(rows, shares // 2)
 
 
-def paged_attention(
+def launch_attention(
     launch: Launch,
     q: torch.Tensor,
     k: torch.Tensor,
@@ -125,7 +125,7 @@ def paged_attention(
     for tiles, decoding in ((plan.prefill, False), (plan.decode, True)):
         if len(tiles):
             launch(
-                attend,
+                paged_attention,
                 (len(tiles), kv_heads),
                 *(q, k, v, out, pieces, log_sums, tiles, plan.block_tables),
                 *(*_strides(q, k, v), float(options.scale)),
@@ -141,7 +141,7 @@ def paged_attention(
             )
     if len(plan.merges):
         launch(
-            merge,
+            merge_attn_states,
             (len(plan.merges), heads),
             *(out, pieces, log_sums, plan.merges),
             DIM=dim,

@@ -51,7 +51,7 @@ def write_kv(
 
 
 @triton.jit
-def attend(
+def paged_attention(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -82,7 +82,7 @@ def attend(
 
     With PAGE, the cache's block size, k and v are the cache; with 0 they are the step's own. With
     SPLIT a tile is one query, and one that covers a share of its keys writes `pieces`
-    [tiles, heads, DIM] and `log_sums` [tiles, heads] for `merge`.
+    [tiles, heads, DIM] and `log_sums` [tiles, heads] for `merge_attn_states`.
     """
     tile = tl.program_id(0).to(tl.int64)
     entry = tiles + tile * _TILE_COLUMNS
@@ -165,7 +165,7 @@ def attend(
 
 
 @triton.jit
-def merge(
+def merge_attn_states(
     out: tl.tensor,
     pieces: tl.tensor,
     log_sums: tl.tensor,

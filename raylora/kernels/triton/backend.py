@@ -15,7 +15,7 @@ from raylora.kernels.interface import (
     Site,
 )
 from raylora.kernels.triton import pointwise
-from raylora.kernels.triton.attention import AttentionPlan, PagedCache, cut_spans, paged_attention
+from raylora.kernels.triton.attention import AttentionPlan, PagedCache, cut_spans, launch_attention
 from raylora.kernels.triton.bank import ArenaBank
 from raylora.kernels.triton.launch import launcher
 from raylora.kernels.triton.lora import LoRAPlan, apply_adapters, plan_lora
@@ -78,18 +78,18 @@ class TritonKernels:
         plan: AttentionPlan,
         options: AttentionOptions,
     ) -> torch.Tensor:
-        return paged_attention(self.launch, q, k, v, cache, plan, options)
+        return launch_attention(self.launch, q, k, v, cache, plan, options)
 
     def rms_norm(
         self, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float
     ) -> torch.Tensor:
-        return pointwise.rms_norm(self.launch, x, weight, eps, offset)
+        return pointwise.launch_rms_norm(self.launch, x, weight, eps, offset)
 
-    def gated(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
-        return pointwise.gated(self.launch, x, activation)
+    def act_and_mul(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        return pointwise.launch_act_and_mul(self.launch, x, activation)
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         return F.gelu(x)
 
     def rope(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
-        pointwise.rope(self.launch, x, cos, sin)
+        pointwise.launch_rope(self.launch, x, cos, sin)

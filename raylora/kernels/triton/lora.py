@@ -10,7 +10,7 @@ import torch
 from raylora.kernels.interface import BASE_SLOT, Segments, Site
 from raylora.kernels.triton.bank import ArenaBank
 from raylora.kernels.triton.launch import Launch, ceil_div, stride
-from raylora.kernels.triton.lora_kernels import MAX_PARTS, RANK_STEP, expand, shrink
+from raylora.kernels.triton.lora_kernels import MAX_PARTS, RANK_STEP, lora_expand, lora_shrink
 from raylora.kernels.triton.upload import upload
 
 
@@ -121,7 +121,7 @@ def _apply(
 
     lanes = parts * plan.rank_lanes
     launch(
-        shrink,
+        lora_shrink,
         (lanes, splits, min(tiles, ceil_div(_PROGRAMS, lanes * splits))),
         *(x, *shared, *sizes, stride(x, 0), depth),
         BLOCK_M=tiling.rows,
@@ -131,7 +131,7 @@ def _apply(
     )
     blocks = sum(ceil_div(width, block_n) for width in widths)
     launch(
-        expand,
+        lora_expand,
         (blocks, min(tiles, ceil_div(_PROGRAMS, blocks))),
         *(out, *shared, *sizes, stride(out, 0), *widths, *(0,) * (MAX_PARTS - parts)),
         BLOCK_M=tiling.rows,

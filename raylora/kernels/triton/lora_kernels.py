@@ -25,7 +25,7 @@ _VARYING = ["rows", "splits", "parts", "first_slice", "slices"]
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def shrink(
+def lora_shrink(
     x: tl.tensor,
     low: tl.tensor,
     weights: tl.tensor,
@@ -78,7 +78,7 @@ def shrink(
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def expand(
+def lora_expand(
     out: tl.tensor,
     low: tl.tensor,
     weights: tl.tensor,

@@ -17,7 +17,7 @@ _TWICE_GELU_SCALE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def normalize(
+def rms_norm(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
@@ -39,7 +39,7 @@ def normalize(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def gate(
+def act_and_mul(
     x: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -63,7 +63,7 @@ def gate(
 
 
 @triton.jit(do_not_specialize=["rows", "heads"])
-def turn(
+def rope(
     x: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
@@ -93,7 +93,7 @@ def turn(
     tl.store(own + HALF, new_high.to(x.dtype.element_ty), mask)
 
 
-def rms_norm(
+def launch_rms_norm(
     launch: Launch, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float
 ) -> torch.Tensor:
     rows, width = x.shape
@@ -101,7 +101,7 @@ def rms_norm(
     block_n = power_of_two_from(width)
     block_m = _rows_per_program(block_n)
     launch(
-        normalize,
+        rms_norm,
         (ceil_div(rows, block_m),),
         *(x, weight, out, rows, stride(x, 0), width, float(eps), float(offset)),
         BLOCK_M=block_m,
@@ -111,13 +111,13 @@ def rms_norm(
     return out
 
 
-def gated(launch: Launch, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+def launch_act_and_mul(launch: Launch, x: torch.Tensor, activation: Activation) -> torch.Tensor:
     rows, width = len(x), x.shape[1] // 2
     out = torch.empty((rows, width), dtype=x.dtype, device=x.device)
     block_n = min(power_of_two_from(width), _ENTRIES // 2)
     block_m = _rows_per_program(block_n)
     launch(
-        gate,
+        act_and_mul,
         (ceil_div(rows, block_m), ceil_div(width, block_n)),
         *(x, out, rows, stride(x, 0), width),
         GELU=activation == "gelu_tanh",
@@ -127,12 +127,12 @@ def gated(launch: Launch, x: torch.Tensor, activation: Activation) -> torch.Tens
     return out
 
 
-def rope(launch: Launch, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+def launch_rope(launch: Launch, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
     tokens, heads, dim = x.shape
     block_n = power_of_two_from(dim // 2)
     block_m = _rows_per_program(2 * block_n)
     launch(
-        turn,
+        rope,
         (ceil_div(tokens * heads, block_m),),
         *(x, cos, sin, tokens * heads, heads, stride(x, 0), stride(x, 1)),
         HALF=dim // 2,

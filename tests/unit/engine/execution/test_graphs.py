@@ -119,7 +119,9 @@ def test_batches_in_one_bucket_launch_exactly_the_same(tmp_path, monkeypatch, fa
     spans = stepper.decoding(leases, [1000, 3, 16, 15, 700, 0, 31, 32])
     second = recorded(stepper, spans, monkeypatch)
 
-    assert {"shrink", "expand", "write_kv", "attend", "merge"} <= {name for name, _ in first.calls}
+    assert {"lora_shrink", "lora_expand", "write_kv", "paged_attention", "merge_attn_states"} <= {
+        name for name, _ in first.calls
+    }
     assert first.calls == second.calls
     assert first.host_traffic == []
 

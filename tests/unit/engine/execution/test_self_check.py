@@ -31,7 +31,7 @@ def skipping(name):
     def launch(kernel, grid, *args, **named):
         if kernel.fn.__name__ != name:
             interpret(kernel, grid, *args, **named)
-        elif name == "merge":
+        elif name == "merge_attn_states":
             args[0].fill_(1)
 
     return launch
@@ -61,7 +61,7 @@ def test_sound_kernels_pass_in_silence(run_checked):
 
 
 def test_a_wrong_kernel_gives_way_to_plain_torch(run_checked, monkeypatch):
-    monkeypatch.setattr(triton_backend, "launcher", lambda device: skipping("expand"))
+    monkeypatch.setattr(triton_backend, "launcher", lambda device: skipping("lora_expand"))
     warning, replays = run_checked()
     assert "LoRA over 20 rows is off by" in warning and "plain torch" in warning and not replays
 
@@ -87,7 +87,9 @@ def test_a_replay_that_drops_adapters_gives_way_to_eager_steps(run_checked, monk
     assert "a replay is off by" in warning and "eagerly" in warning and not replays
 
 
-@pytest.mark.parametrize(("kernel", "named"), [("merge", "decode attention"), ("turn", "RoPE")])
+@pytest.mark.parametrize(
+    ("kernel", "named"), [("merge_attn_states", "decode attention"), ("rope", "RoPE")]
+)
 def test_the_check_reaches_the_later_kernels(kernel, named):
     kernels = triton_backend.TritonKernels("cpu", torch.float16)
     kernels.launch = skipping(kernel)
