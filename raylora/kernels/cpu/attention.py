@@ -19,14 +19,47 @@ from raylora.kernels.cpu.simd import (
     load,
     splat,
     store,
-    take_next,
     total,
 )
-from raylora.kernels.cpu.threads import FIRST, TASKS, WORKERS, kernel
+from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker
 from raylora.kernels.cpu.tiles import PANEL, TILE_ROWS, multiply
 
 # How many (token, query head) pairs have their scores in hand at once.
 QUERY_ROWS = 2 * TILE_ROWS
+
+
+class AttentionCall(NamedTuple):
+    """The arguments of both kernels. q, k and v each have a row stride and a head stride."""
+
+    out: int
+    q: int
+    q_stride: int
+    q_head: int
+    k: int
+    k_stride: int
+    k_head: int
+    v: int
+    v_stride: int
+    v_head: int
+    tokens: int
+    heads: int
+    kv_heads: int
+    dim: int
+    # The cache, or zeros for none. `places` counts, for each token, tokens from the cache's start.
+    keys: int
+    values: int
+    block_size: int
+    places: int
+    # Each is (first row, rows, first position, the sequence's length, its block table).
+    pieces: int
+    piece_count: int
+    zeros: int
+    scratch: int
+    scratch_bytes: int
+    scale: float
+    causal: int
+    window: int
+    softcap: float
 
 
 class _Context(NamedTuple):
@@ -127,73 +160,64 @@ def _attend(
 
 
 @kernel
-def attention(arguments: int) -> None:
-    """Each piece is (first row, rows, first position, the sequence's length, its block table)."""
-    a = integers(arguments + 8 * FIRST)
-    out, q, q_stride, q_head, heads, kv_heads, dim = a[0], a[1], a[2], a[3], a[4], a[5], a[6]
-    k, k_stride, k_head, v, v_stride, v_head = a[7], a[8], a[9], a[10], a[11], a[12]
-    block_size, pieces, piece_count, zeros, scratch_bytes = a[13], a[14], a[15], a[16], a[18]
-    scratch = a[17] + scratch_bytes * take_next(arguments + WORKERS)
-    numbers = floats(arguments + 8 * (FIRST + 21))
-    rule = _Rule(heads // kv_heads, dim, a[19], a[20], numbers[0], numbers[2])
+def paged_attention(launch: int) -> None:
+    call = arguments(launch, AttentionCall)
+    heads, kv_heads, dim = call.heads, call.kv_heads, call.dim
+    scratch = call.scratch + call.scratch_bytes * next_worker(launch)
+    rule = _Rule(heads // kv_heads, dim, call.causal, call.window, call.scale, call.softcap)
     tile_tokens = max(1, QUERY_ROWS // rule.group)
-    task = take_next(arguments + TASKS)
-    while task < piece_count * kv_heads:
-        piece, head = integers(pieces + 40 * (task // kv_heads)), task % kv_heads
+    task = next_task(launch)
+    while task < call.piece_count * kv_heads:
+        piece, head = integers(call.pieces + 40 * (task // kv_heads)), task % kv_heads
         first_row, rows, position, length = piece[0], piece[1], piece[2], piece[3]
         queries = scratch
-        if block_size:
-            size = block_size * dim
-            keys, values = k + 4 * head * size, v + 4 * head * size
-            kv = _Context(keys, values, piece[4], block_size, kv_heads * size, dim, length)
+        if call.block_size:
+            size = call.block_size * dim
+            keys, values = call.keys + 4 * head * size, call.values + 4 * head * size
+            kv = _Context(keys, values, piece[4], call.block_size, kv_heads * size, dim, length)
         else:
             # With no cache the sequence is one block, whose keys are transposed here.
             row = first_row - position
             padded = (length + PANEL - 1) // PANEL * PANEL + LANES
-            transposed, keys = floats(scratch), k + 4 * (row * k_stride + head * k_head)
+            transposed = floats(scratch)
             for token in range(length):
-                key = floats(keys + 4 * token * k_stride)
+                key = floats(call.k + 4 * ((row + token) * call.k_stride + head * call.k_head))
                 for i in range(dim):
                     transposed[i * padded + token] = key[i]
             for i in range(dim):
                 store(scratch, i * padded + length, LANES, splat(0.0))
-            values = v + 4 * (row * v_stride + head * v_head)
-            kv = _Context(scratch, values, zeros, padded, 0, v_stride, length)
+            values = call.v + 4 * (row * call.v_stride + head * call.v_head)
+            kv = _Context(scratch, values, call.zeros, padded, 0, call.v_stride, length)
             queries += 4 * dim * padded
         scores = queries + 4 * tile_tokens * rule.group * dim
         for done in range(0, rows, tile_tokens):
             tokens = min(tile_tokens, rows - done)
             for i in range(tokens * rule.group):
                 row, own = first_row + done + i // rule.group, head * rule.group + i % rule.group
-                _copy(
-                    queries + 4 * i * dim, q + 4 * (row * q_stride + own * q_head), dim, rule.scale
-                )
-            _attend(queries, tokens, position + done, kv, rule, scores, zeros)
+                query = call.q + 4 * (row * call.q_stride + own * call.q_head)
+                _copy(queries + 4 * i * dim, query, dim, rule.scale)
+            _attend(queries, tokens, position + done, kv, rule, scores, call.zeros)
             width = rule.group * dim
             for i in range(tokens):
-                target = out + 4 * ((first_row + done + i) * heads * dim + head * width)
+                target = call.out + 4 * ((first_row + done + i) * heads * dim + head * width)
                 _copy(target, queries + 4 * i * width, width, np.float32(1.0))
-        task = take_next(arguments + TASKS)
+        task = next_task(launch)
 
 
 @kernel
-def write_cache(arguments: int) -> None:
-    """Token i goes to place `places[i]`, which counts tokens from the cache's start."""
-    a = integers(arguments + 8 * FIRST)
-    keys, values, places, tokens, kv_heads, dim, size = a[0], a[1], a[2], a[3], a[4], a[5], a[6]
-    k, k_stride, k_head, v, v_stride, v_head = a[7], a[8], a[9], a[10], a[11], a[12]
-    first = 32 * take_next(arguments + TASKS)
-    while first < tokens:
-        for token in range(first, min(tokens, first + 32)):
-            block, within = divmod(integers(places)[token], size)
-            for head in range(kv_heads):
-                offset = 4 * (block * kv_heads + head) * size * dim
-                key, column = (
-                    floats(k + 4 * (token * k_stride + head * k_head)),
-                    floats(keys + offset),
-                )
+def write_kv(launch: int) -> None:
+    call = arguments(launch, AttentionCall)
+    dim, size = call.dim, call.block_size
+    first = 32 * next_task(launch)
+    while first < call.tokens:
+        for token in range(first, min(call.tokens, first + 32)):
+            block, within = divmod(integers(call.places)[token], size)
+            for head in range(call.kv_heads):
+                offset = 4 * (block * call.kv_heads + head) * size * dim
+                key = floats(call.k + 4 * (token * call.k_stride + head * call.k_head))
+                column = floats(call.keys + offset)
                 for i in range(dim):
                     column[i * size + within] = key[i]
-                value = v + 4 * (token * v_stride + head * v_head)
-                _copy(values + offset + 4 * within * dim, value, dim, np.float32(1.0))
-        first = 32 * take_next(arguments + TASKS)
+                value = call.v + 4 * (token * call.v_stride + head * call.v_head)
+                _copy(call.values + offset + 4 * within * dim, value, dim, np.float32(1.0))
+        first = 32 * next_task(launch)

@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ import torch
 from raylora.kernels.cpu import attention, linear, pointwise
 from raylora.kernels.cpu.bank import InPlaceBank
 from raylora.kernels.cpu.huge_pages import HugePageSlabs
-from raylora.kernels.cpu.threads import Team, bits
+from raylora.kernels.cpu.threads import Team
 from raylora.kernels.cpu.tiles import DOT_COLUMNS, PANEL
 from raylora.kernels.interface import (
     BASE_SLOT,
@@ -28,7 +28,7 @@ _THREADED_FLOATS = 1 << 14
 # Query tokens in one attention task. Without a cache each task transposes the keys anew.
 _PIECE_TOKENS = {True: 64, False: 512}
 _GELU = 2 * math.sqrt(2 / math.pi)
-_GATES = {"silu": (bits(1.0), bits(0.0)), "gelu_tanh": (bits(_GELU), bits(_GELU * 0.044715))}
+_GATES = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715)}
 
 # The kernels write float32 through raw addresses, and any thread may change torch's default type.
 _empty = partial(torch.empty, dtype=torch.float32, device="cpu")
@@ -148,18 +148,18 @@ class CPUKernels:
         y = _empty(rows, width)
         threads = torch.get_num_threads()
         bias_at = self._zeros_for(width) if bias is None else bias.data_ptr()
-        call = (
+        call = linear.LinearCall(
             *(y.data_ptr(), x.data_ptr(), x.stride(0), packed.panels.data_ptr(), bias_at),
             *(rows, width, depth, plan.tiles.data_ptr(), plan.count),
             *self._scratch_for(threads, plan.scratch_floats),
-            *(site.first_slice, len(site.widths), *site.widths),
+            *(site.first_slice, len(site.widths), _widths(site.widths).data_ptr()),
         )
         if rows >= threads * linear.ROWS_WORTH_A_THREAD:
-            self._team.run(linear.linear_by_rows, threads, *call)
+            self._team.run(linear.linear_by_rows, threads, call)
         else:
-            self._team.run(linear.base_by_panels, threads, *call)
+            self._team.run(linear.base_by_panels, threads, call)
             if plan.count:
-                self._team.run(linear.adapters_by_tiles, threads if plan.count > 1 else 1, *call)
+                self._team.run(linear.adapters_by_tiles, threads if plan.count > 1 else 1, call)
         return y
 
     def attention(
@@ -174,101 +174,56 @@ class CPUKernels:
         (tokens, heads, dim), kv_heads = q.shape, k.shape[1]
         if not q.stride(2) == k.stride(2) == v.stride(2) == 1 or tokens != len(plan.spans):
             raise ValueError("attention needs contiguous heads, and as many tokens as planned")
-        threads = torch.get_num_threads()
-        context = (k.data_ptr(), *k.stride()[:2], v.data_ptr(), *v.stride()[:2])
-        block_size = 0
+        threads, out, paged = torch.get_num_threads(), _empty(tokens, heads, dim), (0, 0, 0, 0)
         if cache is not None:
-            keys, values, block_size = cache[0].data_ptr(), cache[1].data_ptr(), cache[0].shape[3]
-            self._team.run(
-                attention.write_cache,
-                threads if tokens > 32 else 1,
-                keys,
-                values,
-                self._places(plan, block_size),
-                tokens,
-                kv_heads,
-                dim,
-                block_size,
-                *context,
-            )
-            context = (keys, 0, 0, values, 0, 0)
-        out = _empty(tokens, heads, dim)
+            size = cache[0].shape[3]
+            paged = (cache[0].data_ptr(), cache[1].data_ptr(), size, self._places(plan, size))
         floats = attention.scratch_floats(plan.longest, heads // kv_heads, dim, cache is not None)
-        self._team.run(
-            attention.attention,
-            threads,
-            out.data_ptr(),
-            q.data_ptr(),
-            *q.stride()[:2],
-            heads,
-            kv_heads,
-            dim,
-            *context,
-            block_size,
-            plan.pieces.data_ptr(),
-            plan.pieces.shape[0],
+        call = attention.AttentionCall(
+            *(out.data_ptr(), *_strided(q), *_strided(k), *_strided(v)),
+            *(tokens, heads, kv_heads, dim, *paged, plan.pieces.data_ptr(), plan.pieces.shape[0]),
             self._zeros_for(plan.longest + dim + 2 * PANEL),
             *self._scratch_for(threads, floats),
+            options.scale,
             options.causal,
             options.window,
-            bits(options.scale),
-            bits(options.softcap),
+            options.softcap,
         )
+        if cache is not None:
+            self._team.run(attention.write_kv, threads if tokens > 32 else 1, call)
+        self._team.run(attention.paged_attention, threads, call)
         return out
 
     def rms_norm(
         self, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float
     ) -> torch.Tensor:
-        rows, width = x.shape
-        y = _empty(rows, width)
-        self._team.run(
-            pointwise.rms_norm,
-            _threads_for(rows * width),
-            y.data_ptr(),
-            x.data_ptr(),
-            x.stride(0),
-            weight.data_ptr(),
-            rows,
-            width,
-            bits(eps),
-            bits(offset),
-        )
+        y = _empty(x.shape)
+        self._by_rows(pointwise.rms_norm, y, x, weight=weight.data_ptr(), eps=eps, offset=offset)
         return y
 
     def act_and_mul(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
-        rows, width = x.shape[0], x.shape[1] // 2
-        y = _empty(rows, width)
-        self._team.run(
-            pointwise.act_and_mul,
-            _threads_for(rows * width),
-            y.data_ptr(),
-            x.data_ptr(),
-            x.stride(0),
-            rows,
-            width,
-            *_GATES[activation],
-        )
+        y, (linear, cubic) = _empty(x.shape[0], x.shape[1] // 2), _GATES[activation]
+        self._by_rows(pointwise.act_and_mul, y, x, linear=linear, cubic=cubic)
         return y
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         # torch's compiles and keeps code for each new row count, which adds up to 300 MB.
         if x.dtype != torch.float32 or x.stride(1) != 1:
             raise ValueError(f"gelu cannot read {x.dtype} with strides {x.stride()}")
-        self._team.run(pointwise.gelu, _threads_for(x.numel()), x.data_ptr(), x.stride(0), *x.shape)
+        self._by_rows(pointwise.gelu, x, x)
         return x
 
     def rope(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
-        if cos.shape != (x.shape[0], x.shape[2]) or not cos.is_contiguous():
+        tokens, heads, dim = x.shape
+        if cos.shape != (tokens, dim) or not cos.is_contiguous():
             raise ValueError(f"rope cannot turn {x.shape} by {cos.shape}")
-        self._team.run(
-            pointwise.rope,
-            _threads_for(x.numel()),
-            x.data_ptr(),
-            *x.stride()[:2],
-            cos.data_ptr(),
-            sin.data_ptr(),
-            *x.shape,
-        )
+        call = pointwise.RopeCall(*_strided(x), cos.data_ptr(), sin.data_ptr(), tokens, heads, dim)
+        self._team.run(pointwise.rope, _threads_for(x.numel()), call)
+
+    def _by_rows(self, kernel: Any, y: torch.Tensor, x: torch.Tensor, **own: Any) -> None:
+        rows, width = y.shape
+        call = pointwise.RowsCall(y.data_ptr(), x.data_ptr(), x.stride(0), rows, width, **own)
+        self._team.run(kernel, _threads_for(rows * width), call)
 
     def _places(self, plan: AttentionPlan, block_size: int) -> int:
         if block_size not in plan.places:
@@ -293,3 +248,13 @@ class CPUKernels:
 
 def _threads_for(floats: int) -> int:
     return torch.get_num_threads() if floats >= _THREADED_FLOATS else 1
+
+
+def _strided(heads: torch.Tensor) -> tuple[int, int, int]:
+    return heads.data_ptr(), heads.stride(0), heads.stride(1)
+
+
+@cache
+def _widths(widths: tuple[int, ...]) -> torch.Tensor:
+    """Kept for good, since a kernel is given its address."""
+    return torch.tensor(widths, dtype=torch.int64, device="cpu")

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from raylora.kernels.cpu.simd import LANES, compiled, integers, load, store, take_next
-from raylora.kernels.cpu.threads import FIRST, TASKS, THREADS, WORKERS, kernel
+from raylora.kernels.cpu.simd import LANES, compiled, integers, load, store
+from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker, num_threads
 from raylora.kernels.cpu.tiles import DOT_COLUMNS, DOT_ROWS, PANEL, TILE_ROWS, dot_tile, multiply
 from raylora.kernels.interface import ABSENT, Column
 
@@ -19,8 +19,8 @@ _COLUMNS = len(Column)
 _RANK, _A, _B, _GAIN, _SHIFT = (int(column) for column in Column)
 
 
-class _Call(NamedTuple):
-    """The arguments of all three kernels. The slices' widths follow them."""
+class LinearCall(NamedTuple):
+    """The arguments of all three kernels."""
 
     y: int
     x: int
@@ -38,19 +38,12 @@ class _Call(NamedTuple):
     scratch_bytes: int
     first_slice: int
     slices: int
+    # The address of the slices' widths.
     widths: int
 
 
 @compiled
-def _read_call(arguments: int) -> _Call:
-    a = integers(arguments + 8 * FIRST)
-    matmul = (a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7])
-    adapters = (a[8], a[9], a[10], a[11], a[12], a[13], arguments + 8 * (FIRST + 14))
-    return _Call(*(matmul + adapters))
-
-
-@compiled
-def _panel(call: _Call, panel: int, row: int, rows: int, beside: tuple[int, int]) -> None:
+def _panel(call: LinearCall, panel: int, row: int, rows: int, beside: tuple[int, int]) -> None:
     """y = x @ W.T + bias for one panel of some rows, prefetching the next panel."""
     column, width, depth = panel * PANEL, call.width, call.depth
     c = call.y + 4 * (row * width + column)
@@ -66,7 +59,7 @@ def _panel(call: _Call, panel: int, row: int, rows: int, beside: tuple[int, int]
 
 @compiled
 def _shrink_and_expand(
-    call: _Call, y: int, x: int, rows: int, width: int, entry: int, h: int
+    call: LinearCall, y: int, x: int, rows: int, width: int, entry: int, h: int
 ) -> None:
     table, depth = integers(entry), call.depth
     rank, a, b = table[_RANK], table[_A], table[_B]
@@ -101,7 +94,7 @@ def _gain_and_shift(y: int, y_stride: int, rows: int, width: int, gain: int, shi
 
 
 @compiled
-def _adapt(call: _Call, row: int, rows: int, tables: int, scratch: int) -> None:
+def _adapt(call: LinearCall, row: int, rows: int, tables: int, scratch: int) -> None:
     x, y = call.x + 4 * row * call.x_stride, call.y + 4 * row * call.width
     for index in range(call.slices):
         width, entry = (
@@ -116,7 +109,7 @@ def _adapt(call: _Call, row: int, rows: int, tables: int, scratch: int) -> None:
 
 
 @compiled
-def _adapter_piece(call: _Call, panel: int, panels: int) -> tuple[int, int]:
+def _adapter_piece(call: LinearCall, panel: int, panels: int) -> tuple[int, int]:
     """The share of the adapters' weights to prefetch during one panel: an address and floats."""
     pieces = max(1, panels // max(1, call.tile_count))
     tile, piece = divmod(panel, pieces)
@@ -134,12 +127,12 @@ def _adapter_piece(call: _Call, panel: int, panels: int) -> tuple[int, int]:
 
 
 @kernel
-def linear_by_rows(arguments: int) -> None:
+def linear_by_rows(launch: int) -> None:
     """All of `linear` for a large step. Each thread keeps to its rows, and so to its own cache."""
-    call, threads = _read_call(arguments), integers(arguments)[THREADS]
-    scratch = call.scratch + call.scratch_bytes * take_next(arguments + WORKERS)
+    call, threads = arguments(launch, LinearCall), num_threads(launch)
+    scratch = call.scratch + call.scratch_bytes * next_worker(launch)
     most_rows = max(4 * TILE_ROWS, _BLOCK_FLOATS // min(call.depth, _DEPTH_CHUNK))
-    share = take_next(arguments + TASKS)
+    share = next_task(launch)
     while share < threads:
         row, last = share * call.rows // threads, (share + 1) * call.rows // threads
         for blocks in range((last - row + most_rows - 1) // most_rows, 0, -1):
@@ -154,33 +147,33 @@ def linear_by_rows(arguments: int) -> None:
                 if low < high:
                     _adapt(call, low, high - low, tile[2], scratch)
             row = stop
-        share = take_next(arguments + TASKS)
+        share = next_task(launch)
 
 
 @kernel
-def base_by_panels(arguments: int) -> None:
+def base_by_panels(launch: int) -> None:
     """The base's part of a small step, which also brings the adapters' weights into the cache."""
-    call, threads = _read_call(arguments), integers(arguments)[THREADS]
+    call, threads = arguments(launch, LinearCall), num_threads(launch)
     panels = (call.width + PANEL - 1) // PANEL
     most_rows = max(4 * TILE_ROWS, _BLOCK_FLOATS // min(call.depth, _DEPTH_CHUNK))
-    share = take_next(arguments + TASKS)
+    share = next_task(launch)
     while share < threads:
         for row in range(0, call.rows, most_rows):
             rows = min(most_rows, call.rows - row)
             for panel in range(share * panels // threads, (share + 1) * panels // threads):
                 beside = _adapter_piece(call, panel, panels) if row == 0 else (call.y, 0)
                 _panel(call, panel, row, rows, beside)
-        share = take_next(arguments + TASKS)
+        share = next_task(launch)
 
 
 @kernel
-def adapters_by_tiles(arguments: int) -> None:
+def adapters_by_tiles(launch: int) -> None:
     """The adapters' part of a small step. A thread takes the tiles that it prefetched."""
-    call, threads = _read_call(arguments), integers(arguments)[THREADS]
-    scratch = call.scratch + call.scratch_bytes * take_next(arguments + WORKERS)
-    share, count = take_next(arguments + TASKS), call.tile_count
+    call, threads = arguments(launch, LinearCall), num_threads(launch)
+    scratch = call.scratch + call.scratch_bytes * next_worker(launch)
+    share, count = next_task(launch), call.tile_count
     while share < threads:
         for index in range(share * count // threads, (share + 1) * count // threads):
             tile = integers(call.tiles + 24 * index)
             _adapt(call, tile[0], tile[1], tile[2], scratch)
-        share = take_next(arguments + TASKS)
+        share = next_task(launch)

@@ -1,75 +1,93 @@
 """Row-by-row kernels: one pass over memory each, where torch would make several."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from raylora.kernels.cpu.simd import (
-    LANES,
-    compiled,
-    exp,
-    floats,
-    integers,
-    larger,
-    load,
-    splat,
-    store,
-    take_next,
-    total,
-)
-from raylora.kernels.cpu.threads import FIRST, TASKS, THREADS, kernel
+from raylora.kernels.cpu.simd import LANES, compiled, exp, larger, load, splat, store, total
+from raylora.kernels.cpu.threads import arguments, kernel, next_task, num_threads
+
+
+class RowsCall(NamedTuple):
+    """From x to a contiguous y, which has `width` columns."""
+
+    y: int
+    x: int
+    x_stride: int
+    rows: int
+    width: int
+    # rms_norm only.
+    weight: int = 0
+    eps: float = 0.0
+    offset: float = 0.0
+    # act_and_mul only: both activations are g * sigmoid(g * (linear + cubic * g^2)).
+    linear: float = 0.0
+    cubic: float = 0.0
+
+
+class RopeCall(NamedTuple):
+    x: int
+    x_stride: int
+    head_stride: int
+    cos: int
+    sin: int
+    rows: int
+    heads: int
+    dim: int
 
 
 @compiled
-def _next_rows(arguments: int, rows: int) -> tuple[int, int]:
+def _next_rows(launch: int, rows: int) -> tuple[int, int]:
     """This thread's next share of the rows; (rows, rows) when none is left."""
-    threads = integers(arguments)[THREADS]
-    each = (rows + threads - 1) // threads
-    first = min(rows, each * take_next(arguments + TASKS))
+    each = (rows + num_threads(launch) - 1) // num_threads(launch)
+    first = min(rows, each * next_task(launch))
     return first, min(rows, first + each)
 
 
 @kernel
-def rms_norm(arguments: int) -> None:
-    a, numbers = integers(arguments + 8 * FIRST), floats(arguments + 8 * (FIRST + 6))
-    y, x, x_stride, weight, rows, width = a[0], a[1], a[2], a[3], a[4], a[5]
-    eps, offset = numbers[0], splat(numbers[2])
-    first, stop = _next_rows(arguments, rows)
+def rms_norm(launch: int) -> None:
+    call = arguments(launch, RowsCall)
+    x, width, offset = call.x, call.width, splat(call.offset)
+    first, stop = _next_rows(launch, call.rows)
     while first < stop:
         for row in range(first, stop):
             squares = splat(0.0)
             for i in range(0, width, LANES):
-                v = load(x, row * x_stride + i, width - i, 0.0)
+                v = load(x, row * call.x_stride + i, width - i, 0.0)
                 squares = squares + v * v
-            factor = splat(1.0 / np.sqrt(total(squares) / width + eps))
+            factor = splat(1.0 / np.sqrt(total(squares) / width + call.eps))
             for i in range(0, width, LANES):
-                v = load(x, row * x_stride + i, width - i, 0.0) * factor
-                store(y, row * width + i, width - i, v * (offset + load(weight, i, width - i, 0.0)))
-        first, stop = _next_rows(arguments, rows)
+                v = load(x, row * call.x_stride + i, width - i, 0.0) * factor
+                gain = offset + load(call.weight, i, width - i, 0.0)
+                store(call.y, row * width + i, width - i, v * gain)
+        first, stop = _next_rows(launch, call.rows)
 
 
 @kernel
-def act_and_mul(arguments: int) -> None:
-    """Both activations are g * sigmoid(g * (linear + cubic * g^2))."""
-    a, numbers = integers(arguments + 8 * FIRST), floats(arguments + 8 * (FIRST + 5))
-    y, x, x_stride, rows, width = a[0], a[1], a[2], a[3], a[4]
-    linear, cubic = splat(-numbers[0]), splat(-numbers[2])
-    first, stop = _next_rows(arguments, rows)
+def act_and_mul(launch: int) -> None:
+    call = arguments(launch, RowsCall)
+    width, linear, cubic = call.width, splat(-call.linear), splat(-call.cubic)
+    first, stop = _next_rows(launch, call.rows)
     while first < stop:
         for row in range(first, stop):
             for i in range(0, width, LANES):
-                gate = load(x, row * x_stride + i, width - i, 0.0)
-                up = load(x, row * x_stride + width + i, width - i, 0.0)
+                gate = load(call.x, row * call.x_stride + i, width - i, 0.0)
+                up = load(call.x, row * call.x_stride + width + i, width - i, 0.0)
                 divisor = splat(1.0) + exp(gate * (linear + cubic * gate * gate))
-                store(y, row * width + i, width - i, gate * up / divisor)
-        first, stop = _next_rows(arguments, rows)
+                store(call.y, row * width + i, width - i, gate * up / divisor)
+        first, stop = _next_rows(launch, call.rows)
 
 
 @kernel
-def gelu(arguments: int) -> None:
-    """max(x, 0) - |x| * tail(|x|), with the normal tail of Abramowitz and Stegun's 26.2.17."""
-    a = integers(arguments + 8 * FIRST)
-    x, x_stride, rows, width = a[0], a[1], a[2], a[3]
+def gelu(launch: int) -> None:
+    """max(x, 0) - |x| * tail(|x|), with the normal tail of Abramowitz and Stegun's 26.2.17.
+
+    It works in place, and leaves y unused.
+    """
+    call = arguments(launch, RowsCall)
+    x, x_stride, width = call.x, call.x_stride, call.width
     zero, one = splat(0.0), splat(1.0)
-    first, stop = _next_rows(arguments, rows)
+    first, stop = _next_rows(launch, call.rows)
     while first < stop:
         for row in range(first, stop):
             for i in range(0, width, LANES):
@@ -80,24 +98,23 @@ def gelu(arguments: int) -> None:
                     series = (series + splat(factor)) * t
                 density = splat(1 / np.sqrt(2 * np.pi)) * exp(splat(-0.5) * v * v)
                 store(x, row * x_stride + i, width - i, larger(v, zero) - size * density * series)
-        first, stop = _next_rows(arguments, rows)
+        first, stop = _next_rows(launch, call.rows)
 
 
 @kernel
-def rope(arguments: int) -> None:
-    a = integers(arguments + 8 * FIRST)
-    x, x_stride, x_head, cos, sin, rows, heads, dim = a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]
-    half = dim // 2
-    first, stop = _next_rows(arguments, rows)
+def rope(launch: int) -> None:
+    call = arguments(launch, RopeCall)
+    x, cos, sin, half = call.x, call.cos, call.sin, call.dim // 2
+    first, stop = _next_rows(launch, call.rows)
     while first < stop:
         for row in range(first, stop):
             for i in range(0, half, LANES):
-                count, at = half - i, row * dim + i
+                count, at = half - i, row * call.dim + i
                 cos_low, cos_high = load(cos, at, count, 0.0), load(cos, at + half, count, 0.0)
                 sin_low, sin_high = load(sin, at, count, 0.0), load(sin, at + half, count, 0.0)
-                for head in range(heads):
-                    at = row * x_stride + head * x_head + i
+                for head in range(call.heads):
+                    at = row * call.x_stride + head * call.head_stride + i
                     low, high = load(x, at, count, 0.0), load(x, at + half, count, 0.0)
                     store(x, at, count, low * cos_low - high * sin_low)
                     store(x, at + half, count, high * cos_high + low * sin_high)
-        first, stop = _next_rows(arguments, rows)
+        first, stop = _next_rows(launch, call.rows)

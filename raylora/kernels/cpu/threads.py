@@ -2,6 +2,9 @@
 
 The threads are torch's own OpenMP team where it has one. A second pool would spin on the cores
 that the first one needs, between every torch op and the kernel after it.
+
+Every thread calls `kernel(launch)`. At that address lie two shared counters, the number of
+threads, and then the kernel's arguments: the fields of a NamedTuple, 8 bytes each.
 """
 
 import ctypes
@@ -9,17 +12,18 @@ import hashlib
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from numba import cfunc, types
+from numba.extending import intrinsic
 
+from raylora.kernels.cpu.simd import INT, compiled, integers, take_next
 from raylora.kernels.openmp import parallel_entry
 
-# A kernel's arguments are int64s at one address: two shared counters, the thread count, its own.
-WORKERS, TASKS, THREADS, FIRST = 0, 8, 2, 3
-_MOST_ARGUMENTS = 40
-
+_HEADER_BYTES = 24
+_LAUNCH_BYTES = 320
 # Numba checks only a kernel's own file before reusing its compiled code, so this joins its name.
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -27,7 +31,7 @@ _SOURCES = hashlib.sha256(
 
 
 def kernel(function: Callable[[int], None]) -> Any:
-    """Compile `function(arguments)`, which every thread calls, and keep it on disk if allowed."""
+    """Compile `function(launch)`, and keep it on disk if allowed."""
     function.__qualname__ += f"_{_SOURCES}"
     try:
         return cfunc(types.void(types.int64), cache=True, error_model="numpy")(function)
@@ -35,9 +39,49 @@ def kernel(function: Callable[[int], None]) -> Any:
         return cfunc(types.void(types.int64), error_model="numpy")(function)
 
 
-def bits(value: float) -> int:
-    """A float32 as an integer argument."""
-    return struct.unpack("<i", struct.pack("<f", value))[0]
+@intrinsic
+def arguments(context: Any, launch: Any, kind: Any) -> Any:
+    """The launch's arguments as a `kind`, whose fields are int64 or float32."""
+    fields = [
+        types.float32 if is_float else types.int64 for is_float in _floats(kind.instance_class)
+    ]
+    result = types.BaseTuple.from_types(fields, kind.instance_class)
+
+    def generate(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        values = []
+        for index, field in enumerate(fields):
+            address = builder.add(given[0], INT(_HEADER_BYTES + 8 * index))
+            pointer = builder.inttoptr(address, context.get_value_type(field).as_pointer())
+            values.append(builder.load(pointer))
+        return context.make_tuple(builder, result, values)
+
+    return result(types.int64, kind), generate
+
+
+@compiled
+def next_worker(launch: int) -> int:
+    """A number for the calling thread, from 0."""
+    return take_next(launch)
+
+
+@compiled
+def next_task(launch: int) -> int:
+    return take_next(launch + 8)
+
+
+@compiled
+def num_threads(launch: int) -> int:
+    return integers(launch)[2]
+
+
+def _floats(kind: type) -> list[bool]:
+    return [annotation is float for annotation in kind.__annotations__.values()]
+
+
+@cache
+def _writer(kind: type) -> Callable[..., None]:
+    fields = "".join("f4x" if is_float else "q" for is_float in _floats(kind))
+    return struct.Struct(f"=3q{fields}").pack_into
 
 
 class Team:
@@ -46,18 +90,17 @@ class Team:
     def __init__(self, openmp: bool = True) -> None:
         self._parallel: Any = parallel_entry() if openmp else None
         self._pool = None if self._parallel else ThreadPoolExecutor(256, "raylora-kernel")
-        self._arguments = (ctypes.c_int64 * _MOST_ARGUMENTS)()
-        self._address = ctypes.addressof(self._arguments)
-        self._writers = [struct.Struct(f"{count}q").pack_into for count in range(_MOST_ARGUMENTS)]
+        self._launch = (ctypes.c_int64 * (_LAUNCH_BYTES // 8))()
+        self._address = ctypes.addressof(self._launch)
 
-    def run(self, compiled: Any, threads: int, *arguments: int) -> None:
-        self._writers[FIRST + len(arguments)](self._arguments, 0, 0, 0, threads, *arguments)
+    def run(self, function: Any, threads: int, call: tuple[float, ...]) -> None:
+        _writer(type(call))(self._launch, 0, 0, 0, threads, *call)
         if threads == 1:
-            compiled.ctypes(self._address)
+            function.ctypes(self._address)
         elif self._pool is None:
-            self._parallel(compiled.address, self._address, threads, 0)
+            self._parallel(function.address, self._address, threads, 0)
         else:
-            others = [self._pool.submit(compiled.ctypes, self._address) for _ in range(threads - 1)]
-            compiled.ctypes(self._address)
+            others = [self._pool.submit(function.ctypes, self._address) for _ in range(threads - 1)]
+            function.ctypes(self._address)
             for other in others:
                 other.result()
