@@ -11,8 +11,8 @@ from benchmarks.gpu_workload import Rates, Scale
 from raylora.kernels.interface import (
     ABSENT,
     AttentionOptions,
+    AttentionShape,
     Column,
-    KVShape,
     Segments,
     Sequences,
     Site,
@@ -113,7 +113,7 @@ class KernelTimer:
             x, base = self._noise(rows, depth), self._noise(sum(widths), depth)
             self._time(
                 f"{case}, {name}",
-                partial(kernels.linear, x, base, None, Site(0, widths), plan),
+                partial(kernels.pack(base).linear, x, None, Site(0, widths), plan),
                 lora_shrink=(rows * depth + adapters * a_size, 2 * rows * a_size),
                 lora_expand=(2 * rows * sum(widths) + adapters * b_size, 2 * rows * b_size),
             )
@@ -122,13 +122,14 @@ class KernelTimer:
         kernels, config = self._kernels, self._config
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         dim, blocks = config.head_dim, (cached + new) // _BLOCK_SIZE + 1
-        (cache,) = kernels.new_cache(KVShape(1, spans * blocks, _BLOCK_SIZE, kv_heads, dim))
+        shape = AttentionShape(heads, kv_heads, dim)
+        cache = kernels.new_cache(shape, spans * blocks, _BLOCK_SIZE)
         cache.keys.normal_()
         cache.values.normal_()
         tables = np.random.default_rng(0).permutation(spans * blocks).astype(np.int32)
         lengths = (np.full(spans, length, np.int32) for length in (new, cached))
         sequences = Sequences(*lengths, tables.reshape(spans, blocks))
-        plan = kernels.plan_attention(sequences, heads, kv_heads)
+        plan = kernels.plan_attention(sequences, shape)
         q, k, v = (self._noise(spans * new, n, dim) for n in (heads, kv_heads, kv_heads))
         options = AttentionOptions(dim**-0.5, causal=True, window=0, softcap=0.0)
         keys_seen = cached + (new + 1) / 2

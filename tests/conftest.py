@@ -9,4 +9,4 @@ keep_local()
 def either_pace(request, monkeypatch):
     """Also runs a test the way a GPU steps: launching a step before the last one is read."""
     if request.param == "running ahead":
-        monkeypatch.setattr("raylora.engine.build.RUN_AHEAD_BACKENDS", ("cpu", "triton"))
+        monkeypatch.setattr("raylora.kernels.cpu.backend.CPUKernels.runs_ahead", True)

@@ -31,9 +31,6 @@ from raylora.model.step import Span
 from raylora.outputs import EngineStats
 from raylora.text.prompt_processor import PromptProcessor
 
-# The Triton backend behaves alike on every device, so the interpreter tests the GPU's way.
-RUN_AHEAD_BACKENDS: tuple[str, ...] = ("triton",)
-
 
 @dataclass(frozen=True)
 class Parts:
@@ -57,7 +54,7 @@ def assemble(config: EngineConfig, stats: EngineStats) -> Parts:
         eos_token_ids(description),
     )
     model = PackedModel(description, kernels)
-    sizes = choose_sizes(config, model.description, kernels.device, kernels.dtype)
+    sizes = choose_sizes(config, model)
     model.allocate(sizes.slots, sizes.lora_device_bytes, sizes.blocks, sizes.block_size)
     pool = AdapterPool(model.bank, sizes.slots)
     _try_one_token(model, pool)
@@ -75,7 +72,7 @@ def assemble(config: EngineConfig, stats: EngineStats) -> Parts:
     scheduler = Scheduler(limits, pool, blocks, rope, stats)
     head: PoolingHead | None = None
     runner: Runner
-    ahead = kernels.name in RUN_AHEAD_BACKENDS or kernels.device.type == "cuda"
+    ahead = kernels.runs_ahead
     if generates:
         runner = GenerationRunner(
             model, forward, scheduler, sizes.num_scheduler_steps, ahead, stats
@@ -114,5 +111,7 @@ def _try_one_token(model: PackedModel, pool: AdapterPool) -> None:
     lease = pool.acquire(BASE)
     assert lease is not None
     with torch.inference_mode():
-        EagerForward(model).hidden([Span(lease, [0], blocks=[0] if model.cache else [])], None)
+        EagerForward(model).hidden(
+            [Span(lease, [0], blocks=[0] if model.attentions[0].cache else [])], None
+        )
     pool.release(lease)

@@ -8,6 +8,7 @@ from raylora.config import EngineConfig
 from raylora.engine.memory import device_budget, gpus_on_node, host_budget, usable_cpus
 from raylora.errors import ConfigError
 from raylora.model.description import ModelDescription
+from raylora.model.packed import PackedModel
 
 DEFAULT_BLOCK_SIZE = 16
 
@@ -38,10 +39,9 @@ def choose_threads(config: EngineConfig) -> int:
     return config.num_threads or min(torch.get_num_threads(), usable_cpus())
 
 
-def choose_sizes(
-    config: EngineConfig, model: ModelDescription, device: torch.device, dtype: torch.dtype
-) -> Sizes:
+def choose_sizes(config: EngineConfig, packed: PackedModel) -> Sizes:
     """Call once the base's weights are loaded, so that what is free is known."""
+    model, device, dtype = packed.description, packed.kernels.device, packed.kernels.dtype
     on_gpu, generates = device.type == "cuda", config.task_type == "generate"
     tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512 if generates else 1024)
     seats = min(tokens, config.max_num_seqs or ((256 if on_gpu else 128) if generates else 1024))
@@ -66,8 +66,7 @@ def choose_sizes(
     block_size = config.block_size or DEFAULT_BLOCK_SIZE
     blocks = max_idle = 0
     if generates:
-        layers = model.config.num_hidden_layers
-        block_bytes = 2 * layers * model.kv_heads * model.head_dim * block_size * dtype.itemsize
+        block_bytes = block_size * sum(layer.cache_bytes_per_token for layer in packed.attentions)
         most_needed = seats * -(-max_len // block_size)
         blocks = config.num_gpu_blocks_override or min(
             most_needed, (budget - device_bytes) // block_bytes

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -55,13 +56,20 @@ class Sequences:
     block_tables: np.ndarray | None
 
 
-@dataclass(frozen=True)
-class KVShape:
-    layers: int
-    blocks: int
-    block_size: int
+class AttentionShape(NamedTuple):
+    """One layer's heads. Its KV cache holds `2 * kv_heads * head_dim` numbers for each token."""
+
+    heads: int
     kv_heads: int
     head_dim: int
+
+
+class LayerSizes(NamedTuple):
+    hidden_size: int
+    attention: AttentionShape
+    decoder: bool
+    # 0 for no KV cache.
+    block_size: int
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,66 @@ class AdapterBank(Protocol):
         """Empty a slot. Steps that are already launched still see its weights."""
 
 
+class PackedWeight(Protocol):
+    """An [out, in] base weight, in the layout and number type that its own matmul reads."""
+
+    def linear(
+        self, x: torch.Tensor, bias: torch.Tensor | None, site: Site, plan: Any
+    ) -> torch.Tensor:
+        """[rows, in] -> contiguous [rows, out]: the matmul, then `Kernels.add_lora`.
+
+        It may fuse the two where that is faster.
+        """
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        """`weight[indices]`, so that a tied embedding needs no second copy."""
+
+
+class DenseWeight(NamedTuple):
+    """A weight that torch multiplies as it is."""
+
+    weight: torch.Tensor
+    kernels: Kernels
+
+    def linear(
+        self, x: torch.Tensor, bias: torch.Tensor | None, site: Site, plan: Any
+    ) -> torch.Tensor:
+        y = torch.nn.functional.linear(x, self.weight, bias)
+        self.kernels.add_lora(y, x, site, plan)
+        return y
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.embedding(indices, self.weight)
+
+
+class StepTables(NamedTuple):
+    """A step on the device."""
+
+    # int64 [fields, tokens]
+    per_token: torch.Tensor
+    lora: Any
+    attention: Mapping[AttentionShape, Any]
+
+
+class Graphs(Protocol):
+    """Steps of one-token spans, padded to a few sizes so that each size can be replayed.
+
+    `run(rows)` computes the step in `tables(rows)`, at the same addresses every time.
+    """
+
+    buckets: Sequence[int]
+
+    def tables(self, rows: int) -> StepTables:
+        """What a step of this bucket reads, whichever batch was written last."""
+
+    def capture(self, run: Callable[[int], None]) -> None: ...
+
+    def write(self, per_token: np.ndarray, segments: Segments, sequences: Sequences) -> int | None:
+        """Upload a batch and return its bucket; None if no graph can hold it."""
+
+    def replay(self, rows: int, run: Callable[[int], None]) -> None: ...
+
+
 class Kernels(Protocol):
     """One device's implementation. `Any` stands for a backend's own type, which only it reads.
 
@@ -97,28 +165,29 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype
+    # Whether a step is worth launching before the last one's results are read.
+    runs_ahead: bool
 
     def new_bank(self, slots: int, slices: int, budget_bytes: int) -> AdapterBank: ...
 
-    def new_cache(self, shape: KVShape) -> list[Any]:
-        """A paged KV cache for each layer. Unwritten entries may hold anything, NaN included."""
+    def new_cache(self, shape: AttentionShape, blocks: int, block_size: int) -> Any:
+        """One layer's paged KV cache. Unwritten entries may hold anything, NaN included."""
 
-    def pack(self, weight: torch.Tensor) -> Any:
-        """Lay out an [out, in] base weight for `linear`."""
+    def new_graphs(
+        self, bank: Any, shapes: Sequence[AttentionShape], fields: int, rows: int, blocks: int
+    ) -> Graphs | None:
+        """For up to `rows` spans of up to `blocks` blocks each. None if the backend has none."""
 
-    def rows(self, packed: Any, indices: torch.Tensor) -> torch.Tensor:
-        """`weight[indices]` of a packed weight, so that a tied embedding needs no second copy."""
+    def pack(self, weight: torch.Tensor) -> PackedWeight: ...
 
     def plan_lora(self, segments: Segments, bank: Any) -> Any:
-        """Tables for every `linear` call over these rows. Several plans may be live at once."""
+        """Tables for every `add_lora` call over these rows. Several plans may be live at once."""
 
-    def plan_attention(self, sequences: Sequences, heads: int, kv_heads: int) -> Any:
-        """Tables for every `attention` call of a step."""
+    def plan_attention(self, sequences: Sequences, shape: AttentionShape) -> Any:
+        """Tables for a step's `attention` calls in the layers of this shape."""
 
-    def linear(
-        self, x: torch.Tensor, packed: Any, bias: torch.Tensor | None, site: Site, plan: Any
-    ) -> torch.Tensor:
-        """[rows, in] -> contiguous [rows, sum(site.widths)], by the formula in `Column`."""
+    def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: Any) -> None:
+        """Turn the base's contiguous output for x into each row's adapter's, as `Column` says."""
 
     def attention(
         self,

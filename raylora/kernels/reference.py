@@ -16,8 +16,9 @@ from raylora.kernels.interface import (
     BASE_SLOT,
     Activation,
     AttentionOptions,
+    AttentionShape,
     Column,
-    KVShape,
+    DenseWeight,
     Segments,
     Sequences,
     Site,
@@ -71,24 +72,22 @@ class ReferenceKernels:
     def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:
         self.device = torch.device(device)
         self.dtype = dtype
+        self.runs_ahead = self.device.type == "cuda"
         self._block_size = 0
 
     def new_bank(self, slots: int, slices: int, budget_bytes: int) -> ReferenceBank:
         return ReferenceBank(self.device, budget_bytes)
 
-    def new_cache(self, shape: KVShape) -> list[_Cache]:
-        self._block_size = shape.block_size
-        size = (2, shape.blocks * shape.block_size, shape.kv_heads, shape.head_dim)
-        return [
-            _Cache(*torch.empty(size, dtype=self.dtype, device=self.device))
-            for _ in range(shape.layers)
-        ]
+    def new_cache(self, shape: AttentionShape, blocks: int, block_size: int) -> _Cache:
+        self._block_size = block_size
+        size = (2, blocks * block_size, shape.kv_heads, shape.head_dim)
+        return _Cache(*torch.empty(size, dtype=self.dtype, device=self.device))
 
-    def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.to(self.device, self.dtype).contiguous()
+    def new_graphs(self, *_: object) -> None:
+        return None
 
-    def rows(self, packed: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        return F.embedding(indices, packed)
+    def pack(self, weight: torch.Tensor) -> DenseWeight:
+        return DenseWeight(weight.to(self.device, self.dtype).contiguous(), self)
 
     def plan_lora(self, segments: Segments, bank: ReferenceBank) -> list[_Run]:
         ends = np.cumsum(segments.lengths).tolist()
@@ -99,7 +98,7 @@ class ReferenceKernels:
             if slot != BASE_SLOT
         ]
 
-    def plan_attention(self, sequences: Sequences, heads: int, kv_heads: int) -> list[_Span]:
+    def plan_attention(self, sequences: Sequences, shape: AttentionShape) -> list[_Span]:
         spans, start = [], 0
         lengths = zip(sequences.query_lens.tolist(), sequences.cached_lens.tolist(), strict=True)
         for index, (new, cached) in enumerate(lengths):
@@ -112,20 +111,11 @@ class ReferenceKernels:
             start += new
         return spans
 
-    def linear(
-        self,
-        x: torch.Tensor,
-        packed: torch.Tensor,
-        bias: torch.Tensor | None,
-        site: Site,
-        plan: list[_Run],
-    ) -> torch.Tensor:
-        out = F.linear(x, packed, bias)
+    def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: list[_Run]) -> None:
         for run in plan:
-            parts = out[run.rows].split(list(site.widths), dim=1)
+            parts = y[run.rows].split(list(site.widths), dim=1)
             for index, part in enumerate(parts, site.first_slice):
                 _adapt(x[run.rows], part, run.weights, run.table[index].tolist())
-        return out
 
     def attention(
         self,
@@ -202,3 +192,13 @@ def _attend(
     if options.window:
         scores.masked_fill_(behind.abs() >= options.window, -torch.inf)
     return torch.einsum("hgij,jhd->ihgd", scores.softmax(-1), v).flatten(1, 2)
+
+
+def difference(
+    name: str, actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype
+) -> str | None:
+    """What to say if some row is further from `expected` than `dtype` explains."""
+    actual, expected = actual.float().flatten(1), expected.float().flatten(1)
+    error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    allowed = max(8 * torch.finfo(dtype).eps, 1e-3)
+    return None if error <= allowed else f"{name} is off by {error:.1%}, over {allowed:.1%}"

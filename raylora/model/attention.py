@@ -1,5 +1,6 @@
 """Attention over packed spans, for transformers' attention modules to call."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 from transformers import AttentionInterface
 
 from raylora.errors import ConfigError
-from raylora.kernels.interface import AttentionOptions, Kernels
+from raylora.kernels.interface import AttentionOptions, AttentionShape, Kernels
 from raylora.model.layers import LoRALinear
 from raylora.model.step import ForwardContext
 
@@ -18,54 +19,82 @@ _INERT = {"dropout", "position_ids", "cache_position", "use_cache", "determinist
 
 
 class LayerAttention:
-    """One layer's way to the step's tables and to its own KV cache."""
+    """One layer's attention. It says what it caches, and holds that cache."""
 
-    def __init__(self, kernels: Kernels, context: ForwardContext) -> None:
+    def __init__(self, shape: AttentionShape, kernels: Kernels, context: ForwardContext) -> None:
+        self.shape = shape
         self.kernels = kernels
         self.context = context
         self.cache: Any = None
 
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return 2 * self.shape.kv_heads * self.shape.head_dim * self.kernels.dtype.itemsize
+
+    def allocate_cache(self, blocks: int, block_size: int) -> None:
+        self.cache = self.kernels.new_cache(self.shape, blocks, block_size)
+
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: AttentionOptions
     ) -> torch.Tensor:
-        return self.kernels.attention(q, k, v, self.cache, self.context.step.attention, options)
+        # The kernels write through raw addresses, into a cache that was sized by `shape`.
+        if (q.shape[1], *k.shape[1:]) != self.shape:
+            raise ConfigError(f"this model's attention has keys of {k.shape}, not {self.shape}")
+        plan = self.context.step.attention[self.shape]
+        return self.kernels.attention(q, k, v, self.cache, plan, options)
 
 
 class PlainAttention(nn.Module):
     """Llama-style attention with one matmul and in-place RoPE, in place of a dozen small ops."""
 
-    def __init__(self, base: Any, qkv: LoRALinear, attend: LayerAttention) -> None:
+    def __init__(
+        self, base: Any, qkv: LoRALinear, attend: LayerAttention, options: AttentionOptions
+    ) -> None:
         super().__init__()
         self.qkv = qkv
         self.o_proj = base.o_proj
         self.q_norm = getattr(base, "q_norm", None)
         self.k_norm = getattr(base, "k_norm", None)
         self.attend = attend
-        self.head_dim: int = base.head_dim
-        self.head_counts = [width // base.head_dim for width in qkv.site.widths]
-        window = getattr(base, "sliding_window", None)
-        if base.config.model_type == "mistral":
-            window = base.config.sliding_window
-        self.options = AttentionOptions(base.scaling, causal=True, window=window or 0, softcap=0.0)
+        self.options = options
 
     def forward(
         self,
         hidden_states: torch.Tensor,
         position_embeddings: tuple[torch.Tensor, torch.Tensor],
-        **_: Any,
+        **others: Any,
     ) -> tuple[torch.Tensor, None]:
-        tokens = hidden_states.shape[1]
+        _refuse_unknown(others, self.options.causal)
+        tokens, (heads, kv_heads, dim) = hidden_states.shape[1], self.attend.shape
         cos, sin = position_embeddings[0][0], position_embeddings[1][0]
         rope = self.attend.kernels.rope
-        heads = self.qkv(hidden_states).view(tokens, -1, self.head_dim)
-        q, k, v = heads.split_with_sizes(self.head_counts, dim=1)
+        qkv = self.qkv(hidden_states).view(tokens, -1, dim)
+        q, k, v = qkv.split_with_sizes((heads, kv_heads, kv_heads), dim=1)
         if self.q_norm is None or self.k_norm is None:
-            rope(heads[:, : -self.head_counts[2]], cos, sin)
+            rope(qkv[:, :-kv_heads], cos, sin)
         else:
             q, k = self.q_norm(q[None])[0], self.k_norm(k[None])[0]
             rope(q, cos, sin)
             rope(k, cos, sin)
         return self.o_proj(self.attend(q, k, v, self.options).view(1, tokens, -1)), None
+
+
+def options_of(module: Any) -> AttentionOptions:
+    """What a Llama-style module asks of attention, learnt by running it on one token.
+
+    `PlainAttention` never runs transformers' code, and so would miss an argument that it adds.
+    """
+    asked = []
+
+    def record(q: torch.Tensor, *rest: Any) -> torch.Tensor:
+        asked.append(rest[-1])
+        return q
+
+    module.packed_attention = record
+    hidden = module.q_proj.weight.new_zeros(1, 1, module.q_proj.in_features)
+    angles = hidden.new_zeros(1, 1, module.head_dim)
+    module(hidden_states=hidden, position_embeddings=(angles, angles), attention_mask=None)
+    return asked[0]
 
 
 def _attention_function(
@@ -79,13 +108,16 @@ def _attention_function(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    others["attention_mask"] = attention_mask
-    for name, given in others.items():
-        if name not in _INERT and given is not None and given is not False:
-            raise ConfigError(f"this model's attention needs {name!r}, which raylora lacks")
+    _refuse_unknown({**others, "attention_mask": attention_mask}, module.is_causal)
     options = AttentionOptions(scaling, module.is_causal, sliding_window or 0, softcap or 0.0)
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     return module.packed_attention(q, k, v, options)[None], None
+
+
+def _refuse_unknown(arguments: Mapping[str, Any], causal: bool) -> None:
+    for name, given in arguments.items():
+        if not (given is None or name in _INERT or (name == "is_causal" and given is causal)):
+            raise ConfigError(f"this model's attention needs {name!r}, which raylora lacks")
 
 
 AttentionInterface.register(ATTENTION_NAME, _attention_function)

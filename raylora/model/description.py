@@ -1,7 +1,7 @@
 """What can be known of a base model from its config alone."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from raylora.adapters.layout import LM_HEAD, ModelLayout, ModuleKind, ModuleSpec
 from raylora.config import Task
 from raylora.errors import ConfigError
+from raylora.kernels.interface import AttentionShape
 from raylora.model.families import Family, family_of
 
 _POOLER = "pooler.dense"
@@ -34,18 +35,12 @@ class ModelDescription:
     config: Any
     family: Family
     layout: ModelLayout
+    # By the name of each attention module.
+    attention: Mapping[str, AttentionShape]
 
     @property
-    def heads(self) -> int:
-        return self.config.num_attention_heads
-
-    @property
-    def kv_heads(self) -> int:
-        return getattr(self.config, "num_key_value_heads", None) or self.heads
-
-    @property
-    def head_dim(self) -> int:
-        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.heads
+    def attention_shapes(self) -> list[AttentionShape]:
+        return list(dict.fromkeys(self.attention.values()))
 
     @property
     def rope(self) -> dict[str, Any]:
@@ -107,7 +102,12 @@ def describe(
         tied=LM_HEAD in modules and modules[LM_HEAD].weight is embedding.weight,
         classifier=classifier,
     )
-    description = ModelDescription(model, revision, config, family, layout)
+    attention = {
+        name: _attention_shape(module, config)
+        for name, module in modules.items()
+        if name and hasattr(module, "is_causal")
+    }
+    description = ModelDescription(model, revision, config, family, layout, attention)
     return description.lacking(_absent_heads(description))
 
 
@@ -146,11 +146,10 @@ def _read_config(model: str, revision: str | None, trust_remote_code: bool) -> t
         "is_decoder": not family.decoder and getattr(config, "is_decoder", False),
         "use_bidirectional_attention": getattr(config, "use_bidirectional_attention", False),
         "is_causal": family.decoder and fields.get("is_causal") is False,
-        "position_embedding_type": config.model_type != "modernbert"
-        and fields.get("position_embedding_type", "absolute") != "absolute",
+        "position_embedding_type": fields.get("position_embedding_type", "absolute") != "absolute",
     }
     for name, switched_on in unsupported.items():
-        if switched_on:
+        if switched_on and name not in family.unread_fields:
             raise ConfigError(f"{model} sets {name}={fields[name]!r}, which is not supported")
     return config, family
 
@@ -173,6 +172,13 @@ def _spec(module: Any, is_head: bool) -> ModuleSpec | None:
         has_bias=getattr(module, "bias", None) is not None,
         transposed=transposed,
     )
+
+
+def _attention_shape(module: Any, config: Any) -> AttentionShape:
+    """From the module itself, since a model's layers need not agree."""
+    heads = config.num_attention_heads
+    head_dim = getattr(module, "head_dim", config.hidden_size // heads)
+    return AttentionShape(heads, heads // getattr(module, "num_key_value_groups", 1), head_dim)
 
 
 def _absent_heads(description: ModelDescription) -> set[str]:

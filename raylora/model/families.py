@@ -4,7 +4,7 @@ This is an allowlist because several other families run over packed tokens witho
 give wrong results.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raylora.errors import ConfigError
 
@@ -20,6 +20,13 @@ class HeadLayer:
 class Family:
     decoder: bool = True
     classifier: tuple[HeadLayer, ...] = (HeadLayer("score"),)
+    # Sibling linears that read one input, and so run as one matmul. Empty if they are one already.
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    # The config fields that name the MLP's activation, and what divides and caps the logits.
+    activation: str = "hidden_act"
+    logits_divisor: str | None = None
+    logits_softcap: str | None = None
     # Attention is q/k/v, optional per-head norms, full-width RoPE and o_proj, with nothing else.
     plain_attention: bool = False
     # RMS norms multiply by `norm_offset + weight`.
@@ -28,15 +35,25 @@ class Family:
     heads_first_norms: tuple[str, ...] = ()
     token_types: bool = False
     positions_follow_pad: bool = False
+    # Config fields that checkpoints carry and the model's class never reads.
+    unread_fields: tuple[str, ...] = ()
     # False if a step's shapes depend on its values, as with expert routing.
     capturable: bool = True
 
 
 _PLAIN = Family(plain_attention=True)
-_ROBERTA = Family(
+_GEMMA = Family(
+    activation="hidden_activation", logits_softcap="final_logit_softcapping", norm_offset=1.0
+)
+_BERT = Family(
     decoder=False,
-    classifier=(HeadLayer("classifier.dense", "tanh"), HeadLayer("classifier.out_proj")),
+    classifier=(HeadLayer("pooler.dense", "tanh"), HeadLayer("classifier")),
+    qkv=("query", "key", "value"),
     token_types=True,
+)
+_ROBERTA = replace(
+    _BERT,
+    classifier=(HeadLayer("classifier.dense", "tanh"), HeadLayer("classifier.out_proj")),
     positions_follow_pad=True,
 )
 
@@ -45,20 +62,18 @@ FAMILIES = {
     "mistral": _PLAIN,
     "qwen2": _PLAIN,
     "qwen3": _PLAIN,
-    "granite": _PLAIN,
-    "qwen3_moe": Family(plain_attention=True, capturable=False),
-    "gemma2": Family(norm_offset=1.0),
-    "gemma3_text": Family(norm_offset=1.0, heads_first_norms=("q_norm", "k_norm")),
-    "phi3": Family(),
+    "granite": replace(_PLAIN, logits_divisor="logits_scaling"),
+    "qwen3_moe": replace(_PLAIN, capturable=False),
+    "gemma2": _GEMMA,
+    "gemma3_text": replace(_GEMMA, heads_first_norms=("q_norm", "k_norm")),
+    "phi3": Family(qkv=(), gate_up=("gate_up_proj",)),
     "olmo2": Family(),
-    "gpt2": Family(),
-    "bert": Family(
-        decoder=False,
-        classifier=(HeadLayer("pooler.dense", "tanh"), HeadLayer("classifier")),
-        token_types=True,
-    ),
+    "gpt2": Family(qkv=(), gate_up=()),
+    "bert": _BERT,
     "distilbert": Family(
-        decoder=False, classifier=(HeadLayer("pre_classifier", "relu"), HeadLayer("classifier"))
+        decoder=False,
+        classifier=(HeadLayer("pre_classifier", "relu"), HeadLayer("classifier")),
+        qkv=("q_lin", "k_lin", "v_lin"),
     ),
     "modernbert": Family(
         decoder=False,
@@ -67,6 +82,8 @@ FAMILIES = {
             HeadLayer("head.norm"),
             HeadLayer("classifier"),
         ),
+        qkv=(),
+        unread_fields=("position_embedding_type",),
     ),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,

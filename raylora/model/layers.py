@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from raylora.adapters.adapter import Adapter
-from raylora.kernels.interface import Activation, Kernels, Site
+from raylora.kernels.interface import Activation, DenseWeight, Kernels, Site
 from raylora.kernels.transfer import upload
 from raylora.model.step import ForwardContext, Run
 
@@ -48,7 +48,7 @@ class LoRALinear(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         step = self.context.step
         rows = x.reshape(-1, x.shape[-1])
-        y = self.kernels.linear(rows, self.packed, self.bias, self.site, step.lora)
+        y = self.packed.linear(rows, self.bias, self.site, step.lora)
         if step.patches:
             for name, columns in self.columns.items():
                 for start, stop, lease in step.patches.get(name, ()):
@@ -63,7 +63,7 @@ class LoRALinear(nn.Module):
             assert self.bias is not None
             return self.bias[columns]
         indices = torch.arange(columns.start, columns.stop, device=self.kernels.device)
-        return self.kernels.rows(self.packed, indices)
+        return self.packed.rows(indices)
 
 
 class SharedProjection:
@@ -173,8 +173,11 @@ class Embedding(nn.Module):
         self.kernels = kernels
         self.context = context
         self.size: int = base.num_embeddings
-        self.tied = tied is not None
-        self.table = base.weight.data.to(kernels.device, copy=True) if tied is None else tied.packed
+        self.packed = (
+            tied.packed
+            if tied is not None
+            else DenseWeight(base.weight.data.to(kernels.device, copy=True), kernels)
+        )
         scale = getattr(base, "embed_scale", None)
         self.scale = None if scale is None else float(scale.to(kernels.dtype))
 
@@ -182,16 +185,13 @@ class Embedding(nn.Module):
         flat = ids.reshape(-1)
         runs = self.context.step.patches.get(self.name, ())
         # Ids past the base's table belong to adapters that bring their own.
-        y = self._look_up(flat.clamp(max=self.size - 1) if runs else flat)
+        y = self.packed.rows(flat.clamp(max=self.size - 1) if runs else flat)
         for run in runs:
             rows = slice(run.start, run.stop)
             y[rows] = self._patched(flat[rows], y[rows], run)
         if self.scale is not None:
             y = y * self.scale
         return y.view(*ids.shape, -1)
-
-    def _look_up(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.kernels.rows(self.table, ids) if self.tied else F.embedding(ids, self.table)
 
     def _patched(self, ids: torch.Tensor, y: torch.Tensor, run: Run) -> torch.Tensor:
         patch = run.lease.patch(self.name)
@@ -207,9 +207,9 @@ class Embedding(nn.Module):
         return y
 
     def base_tensor(self, name: str, parameter: str) -> torch.Tensor:
-        if not self.tied:
-            return self.table
-        return self._look_up(torch.arange(self.size, device=self.kernels.device))
+        if isinstance(self.packed, DenseWeight):
+            return self.packed.weight
+        return self.packed.rows(torch.arange(self.size, device=self.kernels.device))
 
 
 def replaced_tokens(run: Run, module: str) -> torch.Tensor:

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 
 from raylora.adapters.adapter import Adapter, Variant
 from raylora.adapters.layout import LM_HEAD
-from raylora.kernels.interface import AdapterBank, Kernels, KVShape
+from raylora.kernels.interface import AdapterBank, Kernels
 from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription, named_modules
 from raylora.model.layers import replaced_tokens
 from raylora.model.loading import load_checkpoint
-from raylora.model.replace_layers import Surgery
+from raylora.model.replace_layers import ReplacedLayers
 from raylora.model.step import (
     ForwardContext,
     Run,
@@ -34,7 +34,6 @@ class PackedModel:
         task_model, self.description = load_checkpoint(description, kernels.dtype)
         self.layout = self.description.layout
         self.kernels = kernels
-        self.cache: list[Any] = []
         modules = named_modules(task_model)
         self.head_norm_eps = {
             name: modules[name].eps
@@ -43,24 +42,18 @@ class PackedModel:
         }
         del modules
         self._context = ForwardContext()
-        surgery = Surgery(task_model, self.description, kernels, self._context)
-        self._backbone = surgery.backbone
-        self._owners = surgery.owners
-        self._attentions = surgery.attentions
-        self._lm_head = surgery.lm_head
-        self.head_tensors = surgery.head_tensors
+        layers = ReplacedLayers(task_model, self.description, kernels, self._context)
+        self._backbone = layers.backbone
+        self._owners = layers.owners
+        self.attentions = layers.attentions
+        self._lm_head = layers.lm_head
+        self.head_tensors = layers.head_tensors
 
     def allocate(self, slots: int, adapter_bytes: int, blocks: int, block_size: int) -> None:
         """Make the adapter bank and the KV cache. They are sized once the weights are in."""
         self.bank = self.kernels.new_bank(slots, len(self.layout.slices), adapter_bytes)
-        if blocks:
-            model = self.description
-            shape = KVShape(
-                len(self._attentions), blocks, block_size, model.kv_heads, model.head_dim
-            )
-            self.cache = self.kernels.new_cache(shape)
-            for attention, cache in zip(self._attentions, self.cache, strict=True):
-                attention.cache = cache
+        for layer in self.attentions if blocks else ():
+            layer.allocate_cache(blocks, block_size)
 
     def base_tensor(self, module: str, parameter: str) -> torch.Tensor:
         """One of the base's own tensors, on the CPU."""
@@ -85,7 +78,10 @@ class PackedModel:
             rope_lengths=rope_lengths,
             token_type_ids=token_type_ids,
             lora=self.kernels.plan_lora(segments_of(runs), self.bank),
-            attention=self.kernels.plan_attention(sequences, model.heads, model.kv_heads),
+            attention={
+                shape: self.kernels.plan_attention(sequences, shape)
+                for shape in model.attention_shapes
+            },
             patches=patches_of(runs),
         )
 
@@ -111,7 +107,7 @@ class PackedModel:
         head = self._lm_head
         assert head is not None
         plan = self.kernels.plan_lora(segments_of(runs), self.bank)
-        logits = self.kernels.linear(hidden, head.packed, head.bias, head.site, plan).float()
+        logits = head.packed.linear(hidden, head.bias, head.site, plan).float()
         patched = patches_of(runs).get(LM_HEAD, ())
         sizes = [self.vocab_size(run.lease.variant) for run in runs]
         if max(sizes) > logits.shape[1]:
@@ -124,16 +120,12 @@ class PackedModel:
             else:
                 own = F.linear(hidden[rows], patch["rows"]).float()
                 logits[rows].index_copy_(1, replaced_tokens(run, LM_HEAD), own)
-        self._rescale(logits)
+        config, family = self.description.config, self.description.family
+        if family.logits_divisor:
+            logits.div_(getattr(config, family.logits_divisor))
+        if family.logits_softcap and (cap := getattr(config, family.logits_softcap)):
+            logits.div_(cap).tanh_().mul_(cap)
         for run, size in zip(runs, sizes, strict=True):
             if size < logits.shape[1]:
                 logits[run.start : run.stop, size:] = -torch.inf
         return logits
-
-    def _rescale(self, logits: torch.Tensor) -> None:
-        """What Granite's and Gemma's task models do after `lm_head`."""
-        config = self.description.config
-        if config.model_type == "granite":
-            logits.div_(config.logits_scaling)
-        if config.model_type.startswith("gemma") and (cap := config.final_logit_softcapping):
-            logits.div_(cap).tanh_().mul_(cap)

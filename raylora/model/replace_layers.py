@@ -6,8 +6,8 @@ from transformers.activations import GELUActivation
 
 from raylora.adapters.cache.memory import trim_allocator
 from raylora.adapters.layout import LM_HEAD
-from raylora.kernels.interface import Activation, Kernels
-from raylora.model.attention import LayerAttention, PlainAttention
+from raylora.kernels.interface import Activation, AttentionOptions, Kernels
+from raylora.model.attention import LayerAttention, PlainAttention, options_of
 from raylora.model.description import ModelDescription, named_modules
 from raylora.model.layers import (
     GELU,
@@ -21,18 +21,11 @@ from raylora.model.layers import (
 from raylora.model.rope import PerRequestRope, rope_rule
 from raylora.model.step import ForwardContext
 
-# Sibling modules that read the same input.
-_QKV_NAMES = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("q_lin", "k_lin", "v_lin"),
-)
-_GATE_UP_NAMES = (("gate_proj", "up_proj"), ("gate_up_proj",))
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
-class Surgery:
-    """Rebuilds `task_model`'s backbone in place, on the kernels' device."""
+class ReplacedLayers:
+    """`task_model`'s backbone, rebuilt in place on the kernels' device, and its new layers."""
 
     def __init__(
         self,
@@ -66,6 +59,11 @@ class Surgery:
         # It would pool the whole pack as one sequence; pooling.py runs it per request.
         if getattr(self.backbone, "pooler", None) is not None:
             self.backbone.pooler = None
+        family, attention = self._description.family, self._description.attention
+        # Before any of their parts is swapped.
+        options = {
+            name: options_of(self._originals[name]) for name in attention if family.plain_attention
+        }
         parents = [name for name in self._originals if name not in self._layout.modules]
         for name, spec in self._layout.modules.items():
             if spec.kind == "norm":
@@ -74,9 +72,8 @@ class Surgery:
                 self._swap(name, self._embedding(name))
         for name in parents:
             self._fuse_mlp(name)
-        for name in parents:
-            if name and hasattr(self._originals.get(name), "is_causal"):
-                self._fuse_attention(name)
+        for name in attention:
+            self._fuse_attention(name, options.get(name))
         for name in self._layout.slices:
             if name not in self.owners:
                 self._swap(name, self._linear([name]))
@@ -89,33 +86,26 @@ class Surgery:
         self.backbone.to(self._kernels.device)
 
     def _fuse_mlp(self, parent: str) -> None:
-        config = self._description.config
-        name = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "")
-        gate_up = self._children(parent, _GATE_UP_NAMES)
-        if gate_up and name in _ACTIVATIONS:
+        family = self._description.family
+        gate_up = [f"{parent}.{child}" for child in family.gate_up]
+        activation = getattr(self._description.config, family.activation, None)
+        if gate_up and gate_up[0] in self._layout.slices and activation in _ACTIVATIONS:
             down = self._linear([f"{parent}.down_proj"])
-            self._swap(parent, GatedMLP(self._linear(gate_up), down, _ACTIVATIONS[name]))
+            self._swap(parent, GatedMLP(self._linear(gate_up), down, _ACTIVATIONS[activation]))
             del self._originals[parent]
 
-    def _fuse_attention(self, parent: str) -> None:
-        module = self._originals.pop(parent)
-        module.packed_attention = LayerAttention(self._kernels, self._context)
-        self.attentions.append(module.packed_attention)
-        names = self._children(parent, _QKV_NAMES)
-        if self._description.family.plain_attention:
+    def _fuse_attention(self, parent: str, plain: AttentionOptions | None) -> None:
+        module, shape = self._originals.pop(parent), self._description.attention[parent]
+        attend = module.packed_attention = LayerAttention(shape, self._kernels, self._context)
+        self.attentions.append(attend)
+        names = [f"{parent}.{child}" for child in self._description.family.qkv]
+        if plain is not None:
             module.o_proj = self._linear([f"{parent}.o_proj"])
-            self._swap(parent, PlainAttention(module, self._linear(names), module.packed_attention))
+            self._swap(parent, PlainAttention(module, self._linear(names), attend, plain))
         elif names:
             shared = SharedProjection(self._linear(names))
             for name in names:
                 self._swap(name, ProjectionPart(shared, name))
-
-    def _children(self, parent: str, candidates: tuple[tuple[str, ...], ...]) -> list[str]:
-        for children in candidates:
-            names = [f"{parent}.{child}" for child in children]
-            if all(name in self._layout.slices for name in names):
-                return names
-        return []
 
     def _linear(self, names: list[str]) -> LoRALinear:
         first = self._layout.slices[names[0]]

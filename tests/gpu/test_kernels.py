@@ -46,7 +46,7 @@ def test_an_upload_waits_for_a_step_that_still_reads_its_memory(kernels):
 
     def step():
         plan = kernels.plan_lora(cases.segments_of(slots), case.bank)
-        result = kernels.linear(on_device, case.packed, bias, Site(1, case.widths), plan)
+        result = case.packed.linear(on_device, bias, Site(1, case.widths), plan)
         return result, case.expected(x, slots)
 
     step()  # Compiles, which would outlast the delay.

@@ -52,7 +52,9 @@ class ShapesOnly:
         self.pool = AdapterPool(self.model.bank, 64)
         self.forwards = [EagerForward(self.model)]
         if self.generates:
-            self.forwards.append(GraphForward(self.model, 256, MAX_BLOCKS, EngineStats()))
+            shapes = self.model.description.attention_shapes
+            graphs = kernels.new_graphs(self.model.bank, shapes, 4, 256, MAX_BLOCKS)
+            self.forwards.append(GraphForward(self.model, graphs, EngineStats()))
 
     def lease(self, rank):
         if not rank:

@@ -12,8 +12,9 @@ from raylora.kernels.interface import (
     ABSENT,
     BASE_SLOT,
     AttentionOptions,
+    AttentionShape,
     Column,
-    KVShape,
+    DenseWeight,
     Segments,
     Sequences,
     Site,
@@ -119,7 +120,7 @@ class LinearCase:
         plan = kernels.plan_lora(segments_of(slots), self.bank)
         bias = None if self.bias is None else self.bias.to(kernels.device)
         site = Site(1, self.widths)
-        actual = kernels.linear(strided(x, kernels.device), self.packed, bias, site, plan)
+        actual = self.packed.linear(strided(x, kernels.device), bias, site, plan)
         return actual, self.expected(x, slots)
 
     def expected(self, x, slots):
@@ -161,6 +162,13 @@ def check_gain_shift_and_missing_slices(kernels, depth=67, widths=(35, 9, 21)):
     case.check([0, 0, 1, BASE_SLOT, 2, 2, 2, 3, 4])
     for slot in (BASE_SLOT, 1, 3, 4):
         case.check([slot])
+
+
+def check_lora_after_another_matmul(kernels):
+    case = LinearCase(kernels)
+    case.packed = DenseWeight(case.weight.to(kernels.device), kernels)
+    case.place(0, case.adapter(5, gain=True, shift=True))
+    case.check([0] * 60 + [BASE_SLOT, 0])
 
 
 def check_reused_slot(kernels):
@@ -209,7 +217,7 @@ class AttentionCase:
     """Random sequences over a cache whose blocks are shuffled and start out as NaN."""
 
     def __init__(self, kernels, lengths, heads, kv_heads, dim, block_size, first_block=0):
-        self.kernels, self.heads, self.kv_heads = kernels, heads, kv_heads
+        self.kernels, self.shape = kernels, AttentionShape(heads, kv_heads, dim)
         rng = np.random.default_rng(0)
         self.q = [noise(rng, kernels.dtype, n, heads, dim, scale=2) for n in lengths]
         self.k = [noise(rng, kernels.dtype, n, kv_heads, dim) for n in lengths]
@@ -217,8 +225,7 @@ class AttentionCase:
         self.cache = self.tables = None
         if block_size:
             counts = [-(-n // block_size) for n in lengths]
-            shape = KVShape(1, first_block + sum(counts), block_size, kv_heads, dim)
-            (self.cache,) = kernels.new_cache(shape)
+            self.cache = kernels.new_cache(self.shape, first_block + sum(counts), block_size)
             if not first_block:
                 _poison(self.cache)
             free = iter(first_block + rng.permutation(sum(counts)))
@@ -235,7 +242,7 @@ class AttentionCase:
         )
         tables = None if self.tables is None else self.tables[ids]
         kernels, device = self.kernels, self.kernels.device
-        plan = kernels.plan_attention(Sequences(new, cached, tables), self.heads, self.kv_heads)
+        plan = kernels.plan_attention(Sequences(new, cached, tables), self.shape)
         # Transformers hands over heads that are outermost in memory, and views of a fused output.
         q = q.transpose(0, 1).contiguous().to(device).transpose(0, 1)
         v = strided(v.flatten(1), device).unflatten(1, v.shape[1:])
@@ -345,4 +352,4 @@ def check_rows(kernels):
     weight = noise(np.random.default_rng(0), kernels.dtype, 45, 19)
     indices = torch.tensor([44, 0, 7, 7])
     packed = kernels.pack(weight.clone().to(kernels.device))
-    assert torch.equal(kernels.rows(packed, indices.to(kernels.device)).cpu(), weight[indices])
+    assert torch.equal(packed.rows(indices.to(kernels.device)).cpu(), weight[indices])

@@ -27,6 +27,9 @@ class KernelSuite:
     def test_gain_shift_and_missing_slices(self, kernels):
         cases.check_gain_shift_and_missing_slices(kernels)
 
+    def test_lora_is_an_operation_of_its_own(self, kernels):
+        cases.check_lora_after_another_matmul(kernels)
+
     def test_a_reused_slot_inherits_nothing(self, kernels):
         cases.check_reused_slot(kernels)
 

@@ -27,12 +27,15 @@ class Stepper:
     def __init__(self, folder, device="cpu", dtype=torch.float32):
         self.model = PackedModel(describe(folder, "generate"), TritonKernels(device, dtype))
         self.model.allocate(8, 16 << 20, MAX_ROWS * MAX_BLOCKS, BLOCK_SIZE)
-        for cache in self.model.cache:
-            cache.keys.normal_()
-            cache.values.normal_()
+        for layer in self.model.attentions:
+            layer.cache.keys.normal_()
+            layer.cache.values.normal_()
         self.stats = EngineStats()
         self.eager = EagerForward(self.model)
-        self.graphs = GraphForward(self.model, MAX_ROWS, MAX_BLOCKS, self.stats)
+        shapes = self.model.description.attention_shapes
+        graphs = self.model.kernels.new_graphs(self.model.bank, shapes, 4, MAX_ROWS, MAX_BLOCKS)
+        self.graphs = GraphForward(self.model, graphs, self.stats)
+        self.graphs.capture()
         self._pool = AdapterPool(self.model.bank, 8)
 
     def lease(self, adapter):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from raylora.kernels.interface import BASE_SLOT, AttentionOptions, Sequences, Site
+from raylora.kernels.interface import BASE_SLOT, AttentionOptions, AttentionShape, Sequences, Site
 from raylora.kernels.triton.attention import MIN_SPLIT_KEYS
-from raylora.kernels.triton.lora import MAX_SHORT_ROWS, SHORT, TALL, apply_adapters
+from raylora.kernels.triton.lora import MAX_SHORT_ROWS, SHORT, TALL
 from tests.support import kernel_cases as cases
 from tests.support.kernel_suite import KernelSuite
 
@@ -52,7 +52,7 @@ class TritonSuite(KernelSuite):
         out = far_apart((x.float() @ case.weight.float().T).to(x.dtype), kernels.device)
         plan = kernels.plan_lora(cases.segments_of(slots), case.bank)
         site = Site(1, case.widths)
-        apply_adapters(kernels.launch, far_apart(x, kernels.device), out, site, plan)
+        kernels.add_lora(out, far_apart(x, kernels.device), site, plan)
         cases.assert_close(out.contiguous(), case.expected(x, slots), kernels.dtype)
 
     def test_cache_blocks_past_2_to_the_31(self, kernels):
@@ -67,7 +67,10 @@ class TritonSuite(KernelSuite):
         x = cases.noise(rng, kernels.dtype, 4, 2, 16).to(device)
         near, far = x.clone(), far_apart(x, device)
         lengths = Sequences(np.array([3, 1], np.int32), np.zeros(2, np.int32), None)
-        plan, options = kernels.plan_attention(lengths, 2, 2), AttentionOptions(1.0, False, 0, 0.0)
+        plan, options = (
+            kernels.plan_attention(lengths, AttentionShape(2, 2, 16)),
+            AttentionOptions(1.0, False, 0, 0.0),
+        )
 
         def results(x):
             kernels.rope(x, *torch.ones(2, 4, 16, dtype=x.dtype, device=device))

@@ -17,7 +17,7 @@ from raylora.kernels.interface import (
     BASE_SLOT,
     Activation,
     AttentionOptions,
-    KVShape,
+    AttentionShape,
     Segments,
     Sequences,
     Site,
@@ -33,12 +33,6 @@ _GATES = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715)}
 # The kernels write float32 through raw addresses, and any thread may change torch's default type.
 _empty = partial(torch.empty, dtype=torch.float32, device="cpu")
 _zeros = partial(torch.zeros, dtype=torch.float32, device="cpu")
-
-
-class PackedWeight(NamedTuple):
-    # [panels, in, PANEL]: what one tile reads is contiguous.
-    panels: torch.Tensor
-    width: int
 
 
 @dataclass(frozen=True)
@@ -72,6 +66,7 @@ class CPUKernels:
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
+    runs_ahead = False
 
     def __init__(self, openmp: bool = True) -> None:
         self._team = Team(openmp)
@@ -82,22 +77,23 @@ class CPUKernels:
     def new_bank(self, slots: int, slices: int, budget_bytes: int) -> InPlaceBank:
         return InPlaceBank(budget_bytes)
 
-    def new_cache(self, shape: KVShape) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def new_cache(
+        self, shape: AttentionShape, blocks: int, block_size: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         # Left uninitialised, so that a block takes memory only once it is used.
-        keys = (shape.blocks, shape.kv_heads, shape.head_dim, shape.block_size)
-        values = (shape.blocks, shape.kv_heads, shape.block_size, shape.head_dim)
-        return [(_empty(keys), _empty(values)) for _ in range(shape.layers)]
+        keys = _empty(blocks, shape.kv_heads, shape.head_dim, block_size)
+        return keys, _empty(blocks, shape.kv_heads, block_size, shape.head_dim)
 
-    def pack(self, weight: torch.Tensor) -> PackedWeight:
+    def new_graphs(self, *_: object) -> None:
+        return None
+
+    def pack(self, weight: torch.Tensor) -> "PanelWeight":
         width, depth = weight.shape
         whole = width // PANEL
         panels = self._slabs.zeros(-(-width // PANEL) * depth * PANEL).view(-1, depth, PANEL)
         panels[:whole] = weight[: whole * PANEL].reshape(whole, PANEL, depth).transpose(1, 2)
         panels[whole:, :, : width % PANEL] = weight[whole * PANEL :].T
-        return PackedWeight(panels, width)
-
-    def rows(self, packed: PackedWeight, indices: torch.Tensor) -> torch.Tensor:
-        return packed.panels[indices // PANEL, :, indices % PANEL].contiguous()
+        return PanelWeight(panels, width, self)
 
     def plan_lora(self, segments: Segments, bank: InPlaceBank) -> LoRAPlan:
         lengths = segments.lengths.astype(np.int64)
@@ -111,7 +107,7 @@ class CPUKernels:
         floats = linear.LORA_TILE_ROWS * (bank.max_rank + DOT_COLUMNS)
         return LoRAPlan(int(lengths.sum()), torch.from_numpy(tiles), len(tiles), floats)
 
-    def plan_attention(self, sequences: Sequences, heads: int, kv_heads: int) -> AttentionPlan:
+    def plan_attention(self, sequences: Sequences, shape: AttentionShape) -> AttentionPlan:
         lengths, cached = sequences.query_lens.astype(np.int64), sequences.cached_lens
         paged = sequences.block_tables is not None
         tables, addresses = None, np.zeros(len(lengths), np.int64)
@@ -133,34 +129,8 @@ class CPUKernels:
         table = torch.from_numpy(np.ascontiguousarray(pieces))
         return AttentionPlan(table, int(totals.max()), spans, positions, tables, {})
 
-    def linear(
-        self,
-        x: torch.Tensor,
-        packed: PackedWeight,
-        bias: torch.Tensor | None,
-        site: Site,
-        plan: LoRAPlan,
-    ) -> torch.Tensor:
-        (rows, depth), width = x.shape, packed.width
-        planned = (plan.rows, packed.panels.shape[1])
-        if x.dtype != torch.float32 or (rows, depth) != planned or x.stride(1) != 1:
-            raise ValueError(f"linear cannot read {x.dtype} {x.shape} with strides {x.stride()}")
-        y = _empty(rows, width)
-        threads = torch.get_num_threads()
-        bias_at = self._zeros_for(width) if bias is None else bias.data_ptr()
-        call = linear.LinearCall(
-            *(y.data_ptr(), x.data_ptr(), x.stride(0), packed.panels.data_ptr(), bias_at),
-            *(rows, width, depth, plan.tiles.data_ptr(), plan.count),
-            *self._scratch_for(threads, plan.scratch_floats),
-            *(site.first_slice, len(site.widths), _widths(site.widths).data_ptr()),
-        )
-        if rows >= threads * linear.ROWS_WORTH_A_THREAD:
-            self._team.run(linear.linear_by_rows, threads, call)
-        else:
-            self._team.run(linear.base_by_panels, threads, call)
-            if plan.count:
-                self._team.run(linear.adapters_by_tiles, threads if plan.count > 1 else 1, call)
-        return y
+    def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: LoRAPlan) -> None:
+        self._add_lora(self._linear_call(y, x, 0, 0, site, plan))
 
     def attention(
         self,
@@ -220,6 +190,24 @@ class CPUKernels:
         call = pointwise.RopeCall(*_strided(x), cos.data_ptr(), sin.data_ptr(), tokens, heads, dim)
         self._team.run(pointwise.rope, _threads_for(x.numel()), call)
 
+    def _add_lora(self, call: linear.LinearCall) -> None:
+        if call.tile_count:
+            threads = torch.get_num_threads() if call.tile_count > 1 else 1
+            self._team.run(linear.adapters_by_tiles, threads, call)
+
+    def _linear_call(
+        self, y: torch.Tensor, x: torch.Tensor, weight: int, bias: int, site: Site, plan: LoRAPlan
+    ) -> linear.LinearCall:
+        (rows, depth), width = x.shape, y.shape[1]
+        if x.dtype != torch.float32 or rows != plan.rows or x.stride(1) != 1:
+            raise ValueError(f"linear cannot read {x.dtype} {x.shape} with strides {x.stride()}")
+        return linear.LinearCall(
+            *(y.data_ptr(), x.data_ptr(), x.stride(0), weight, bias),
+            *(rows, width, depth, plan.tiles.data_ptr(), plan.count),
+            *self._scratch_for(torch.get_num_threads(), plan.scratch_floats),
+            *(site.first_slice, len(site.widths), _widths(site.widths).data_ptr()),
+        )
+
     def _by_rows(self, kernel: Any, y: torch.Tensor, x: torch.Tensor, **own: Any) -> None:
         rows, width = y.shape
         call = pointwise.RowsCall(y.data_ptr(), x.data_ptr(), x.stride(0), rows, width, **own)
@@ -244,6 +232,32 @@ class CPUKernels:
         if self._zeros.shape[0] < floats:
             self._zeros = _zeros(2 * floats)
         return self._zeros.data_ptr()
+
+
+class PanelWeight(NamedTuple):
+    # [panels, in, PANEL]: what one tile reads is contiguous.
+    panels: torch.Tensor
+    width: int
+    kernels: CPUKernels
+
+    def linear(
+        self, x: torch.Tensor, bias: torch.Tensor | None, site: Site, plan: LoRAPlan
+    ) -> torch.Tensor:
+        kernels, threads, (rows, depth) = self.kernels, torch.get_num_threads(), x.shape
+        if depth != self.panels.shape[1]:
+            raise ValueError(f"linear cannot multiply {x.shape} by {self.panels.shape[1]} inputs")
+        y = _empty(rows, self.width)
+        bias_at = kernels._zeros_for(self.width) if bias is None else bias.data_ptr()
+        call = kernels._linear_call(y, x, self.panels.data_ptr(), bias_at, site, plan)
+        if rows >= threads * linear.ROWS_WORTH_A_THREAD:
+            kernels._team.run(linear.linear_by_rows, threads, call)
+        else:
+            kernels._team.run(linear.base_by_panels, threads, call)
+            kernels._add_lora(call)
+        return y
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        return self.panels[indices // PANEL, :, indices % PANEL].contiguous()
 
 
 def _threads_for(floats: int) -> int:

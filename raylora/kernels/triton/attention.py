@@ -38,7 +38,6 @@ class AttentionTables(NamedTuple):
     decode: np.ndarray
     merges: np.ndarray
     tokens: np.ndarray
-    # Last, since it is the only one whose size varies between steps that replay one graph.
     block_tables: np.ndarray
 
 

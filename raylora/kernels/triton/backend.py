@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 
@@ -9,7 +11,8 @@ from raylora.errors import ConfigError
 from raylora.kernels.interface import (
     Activation,
     AttentionOptions,
-    KVShape,
+    AttentionShape,
+    DenseWeight,
     Segments,
     Sequences,
     Site,
@@ -17,13 +20,16 @@ from raylora.kernels.interface import (
 from raylora.kernels.triton import pointwise
 from raylora.kernels.triton.attention import AttentionPlan, PagedCache, cut_spans, launch_attention
 from raylora.kernels.triton.bank import ArenaBank
+from raylora.kernels.triton.graphs import DecodeGraphs
 from raylora.kernels.triton.launch import launcher
-from raylora.kernels.triton.lora import LoRAPlan, apply_adapters, plan_lora
+from raylora.kernels.triton.lora import LoRAPlan, launch_lora, plan_lora
 from raylora.kernels.triton.upload import upload
 
 
 class TritonKernels:
     name = "triton"
+    # On a CPU too, so that the interpreter tests the GPU's way.
+    runs_ahead = True
 
     def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:
         self.device = torch.device(device)
@@ -38,36 +44,28 @@ class TritonKernels:
     def new_bank(self, slots: int, slices: int, budget_bytes: int) -> ArenaBank:
         return ArenaBank(slots, slices, budget_bytes, self.device, self.dtype)
 
-    def new_cache(self, shape: KVShape) -> list[PagedCache]:
-        def half() -> torch.Tensor:
-            size = (shape.blocks * shape.block_size, shape.kv_heads, shape.head_dim)
-            return torch.empty(size, dtype=self.dtype, device=self.device)
+    def new_cache(self, shape: AttentionShape, blocks: int, block_size: int) -> PagedCache:
+        size = (blocks * block_size, shape.kv_heads, shape.head_dim)
+        keys = torch.empty(size, dtype=self.dtype, device=self.device)
+        return PagedCache(keys, torch.empty_like(keys), block_size)
 
-        return [PagedCache(half(), half(), shape.block_size) for _ in range(shape.layers)]
+    def new_graphs(
+        self, bank: ArenaBank, shapes: Sequence[AttentionShape], fields: int, rows: int, blocks: int
+    ) -> DecodeGraphs:
+        return DecodeGraphs(bank, shapes, fields, rows, blocks)
 
-    def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.to(self.device, self.dtype).contiguous()
-
-    def rows(self, packed: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        return F.embedding(indices, packed)
+    def pack(self, weight: torch.Tensor) -> DenseWeight:
+        return DenseWeight(weight.to(self.device, self.dtype).contiguous(), self)
 
     def plan_lora(self, segments: Segments, bank: ArenaBank) -> LoRAPlan:
         return plan_lora(segments, bank)
 
-    def plan_attention(self, sequences: Sequences, heads: int, kv_heads: int) -> AttentionPlan:
-        return AttentionPlan(*upload(cut_spans(sequences, heads, kv_heads), self.device))
+    def plan_attention(self, sequences: Sequences, shape: AttentionShape) -> AttentionPlan:
+        tables = cut_spans(sequences, shape.heads, shape.kv_heads)
+        return AttentionPlan(*upload(tables, self.device))
 
-    def linear(
-        self,
-        x: torch.Tensor,
-        packed: torch.Tensor,
-        bias: torch.Tensor | None,
-        site: Site,
-        plan: LoRAPlan,
-    ) -> torch.Tensor:
-        out = F.linear(x, packed, bias)
-        apply_adapters(self.launch, x, out, site, plan)
-        return out
+    def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: LoRAPlan) -> None:
+        launch_lora(self.launch, x, y, site, plan)
 
     def attention(
         self,

@@ -84,7 +84,7 @@ def plan_lora(segments: Segments, bank: ArenaBank) -> LoRAPlan:
     return LoRAPlan(bank, tiling, count, on_device, max_rank, adapts, rank_lanes)
 
 
-def apply_adapters(
+def launch_lora(
     launch: Launch, x: torch.Tensor, out: torch.Tensor, site: Site, plan: LoRAPlan
 ) -> None:
     """Turn the base's output for `x` into each row's own adapter's, in place."""

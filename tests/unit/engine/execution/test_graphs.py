@@ -5,8 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from raylora.engine.execution.graphs import bucket_sizes
-from raylora.kernels.triton.fixed_tables import MAX_FIXED_RANK
+from raylora.kernels.triton.graphs import MAX_FIXED_RANK, bucket_sizes
 from tests.support import device_cases
 from tests.support.device_cases import GREEDY, prompts_of, requests_for, triton_engine
 from tests.support.parity import assert_exact
@@ -50,7 +49,7 @@ def test_a_padded_step_equals_an_eager_one(tmp_path):
 
 def test_padding_leaves_the_cache_alone():
     stepper = Stepper(tiny_model("llama", **ONE_LAYER))
-    (cache,) = stepper.model.cache
+    cache = stepper.model.attentions[0].cache
     before = cache.keys.clone()
     spans = stepper.decoding([stepper.lease(None)] * 3, [1, 2, 3])
     stepper.graphs.hidden(spans, None)

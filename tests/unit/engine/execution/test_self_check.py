@@ -6,13 +6,12 @@ import pytest
 import torch
 
 from raylora import LLM
-from raylora.engine import backend
-from raylora.engine.execution.self_check import kernel_fault
-from raylora.kernels.interface import Segments
+from raylora.kernels import select
+from raylora.kernels.interface import AttentionShape, LayerSizes, Segments
+from raylora.kernels.self_check import kernel_fault
 from raylora.kernels.triton import backend as triton_backend
-from raylora.kernels.triton.fixed_tables import FixedTables
+from raylora.kernels.triton.graphs import DecodeGraphs
 from raylora.kernels.triton.interpreter import interpret
-from raylora.model.description import describe
 from tests.support.device_cases import GREEDY, prompts_of, requests_for
 from tests.support.parity import assert_exact
 from tests.support.tiny import make_adapter, tiny_model
@@ -40,7 +39,7 @@ def skipping(name):
 @pytest.fixture
 def run_checked(tmp_path, monkeypatch, caplog):
     """Starts an engine as on a GPU, checks its results, and gives its warnings and replays."""
-    monkeypatch.setattr(backend, "CHECKED_DEVICES", ("cpu",))
+    monkeypatch.setattr(select, "CHECKED_DEVICES", ("cpu",))
 
     def run():
         model = tiny_model("llama", **SMALL)
@@ -76,13 +75,13 @@ def test_a_kernel_that_cannot_compile_gives_way_to_plain_torch(run_checked, monk
 
 
 def test_a_replay_that_drops_adapters_gives_way_to_eager_steps(run_checked, monkeypatch):
-    write = FixedTables.write
+    write = DecodeGraphs.write
 
-    def without_adapters(self, rows, per_token, segments, sequences):
-        write(self, rows, per_token, Segments(segments.lengths, segments.slots * 0 - 1), sequences)
+    def without_adapters(self, per_token, segments, sequences):
+        return write(self, per_token, Segments(segments.lengths, segments.slots * 0 - 1), sequences)
 
-    monkeypatch.setattr(FixedTables, "write", without_adapters)
-    monkeypatch.setattr("raylora.engine.execution.self_check.kernel_fault", lambda *_: None)
+    monkeypatch.setattr(DecodeGraphs, "write", without_adapters)
+    monkeypatch.setattr("raylora.kernels.self_check.kernel_fault", lambda *_: None)
     warning, replays = run_checked()
     assert "a replay is off by" in warning and "eagerly" in warning and not replays
 
@@ -93,5 +92,5 @@ def test_a_replay_that_drops_adapters_gives_way_to_eager_steps(run_checked, monk
 def test_the_check_reaches_the_later_kernels(kernel, named):
     kernels = triton_backend.TritonKernels("cpu", torch.float16)
     kernels.launch = skipping(kernel)
-    model = describe(tiny_model("llama", **SMALL), "generate")
-    assert kernel_fault(kernels, model, 16).startswith(f"{named} is off by")
+    layer = LayerSizes(32, AttentionShape(1, 1, 32), decoder=True, block_size=16)
+    assert kernel_fault(kernels, layer).startswith(f"{named} is off by")
