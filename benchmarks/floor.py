@@ -11,6 +11,7 @@ from benchmarks.workloads import Row, Workload, block_linears
 from raylora.kernels.cpu.backend import CPUKernels
 from raylora.kernels.interface import BASE_SLOT, Segments, Site
 from raylora.model.description import describe
+from raylora.tasks import TASKS
 
 
 @cache
@@ -35,7 +36,7 @@ def matmul_flops() -> float:
 
 
 def floor_rate(workload: Workload, rows: list[Row]) -> float:
-    config = describe(workload.model, "embed").config
+    config = describe(workload.model, TASKS["embed"]).config
     shapes = block_linears(workload).values()
     base, per_rank = sum(w * d for w, d in shapes), sum(w + d for w, d in shapes)
     products = 0.0

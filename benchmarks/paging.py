@@ -27,6 +27,7 @@ from raylora import LLM, LoRARequest, SamplingParams
 from raylora.local_only import keep_local
 from raylora.model.description import describe
 from raylora.storage.uris import join
+from raylora.tasks import TASKS
 
 MIB = 1 << 20
 RSS_NOISE_MIB = 16
@@ -75,7 +76,7 @@ def wait_for_port(server, port):
 
 def upload_adapters(root, model, count, rank):
     """Returns the bytes stored."""
-    layout = describe(model, "generate").layout
+    layout = describe(model, TASKS["generate"]).layout
     shapes = {name: spec.shape for name, spec in layout.modules.items() if name.endswith(TARGETS)}
     if not shapes:
         raise SystemExit(f"{model} has no {' or '.join(TARGETS)} layers")

@@ -104,8 +104,9 @@ class Workload:
 def block_linears(workload: Workload) -> dict[str, tuple[int, ...]]:
     """Each linear layer of the model's blocks, and its [out, in]."""
     from raylora.model.description import describe
+    from raylora.tasks import TASKS
 
-    layout = describe(workload.model, "embed").layout
+    layout = describe(workload.model, TASKS["embed"]).layout
     return {name: layout.modules[name].shape for name in layout.slices}
 
 

@@ -3,16 +3,14 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from typing import Any
 
 from raylora.errors import ConfigError, unknown_name
-
-Task = Literal["generate", "embed", "classify", "score"]
-TASKS: tuple[Task, ...] = get_args(Task)
+from raylora.tasks import TASKS, Task
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _CHOICES = {
-    "task_type": TASKS,
+    "task_type": tuple(TASKS),
     "dtype": ("auto", "float32", "float16", "bfloat16"),
     "kernel_backend": ("auto", "cpu", "triton"),
 }
@@ -46,7 +44,7 @@ class EngineConfig:
     """A count left as None is sized from the model and the device at start-up."""
 
     model: str
-    task_type: Task = "generate"
+    task_type: str = "generate"
     device: str = "auto"
     dtype: str = "auto"
     kernel_backend: str = "auto"
@@ -94,6 +92,10 @@ class EngineConfig:
         dtype = str(given.pop("dtype", "auto")).removeprefix("torch.")
         device = str(given.pop("device", "auto"))
         return cls(dtype=_DTYPE_ALIASES.get(dtype, dtype), device=device, **given)
+
+    @property
+    def task(self) -> Task:
+        return TASKS[self.task_type]
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

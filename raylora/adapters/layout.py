@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from raylora.config import Task
+from raylora.tasks import Task
 
 LM_HEAD = "lm_head"
 

@@ -11,11 +11,11 @@ from raylora.adapters.files import AdapterFiles
 from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft.format import ParsedAdapter, parse_adapter
 from raylora.adapters.sources import AdapterSources, fetch_model
-from raylora.config import Task
 from raylora.errors import AdapterError
 from raylora.model.description import describe
 from raylora.model.heads.sentence_recipe import SentenceRecipe
 from raylora.storage.uris import redact
+from raylora.tasks import TASKS
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.tokenizer_files import bears_on_text
 
@@ -38,8 +38,8 @@ class Finding:
 
 
 class Checker:
-    def __init__(self, model: str, task: Task, revision: str | None = None) -> None:
-        self._description = describe(fetch_model(model, weights=False), task, revision)
+    def __init__(self, model: str, task: str, revision: str | None = None) -> None:
+        self._description = describe(fetch_model(model, weights=False), TASKS[task], revision)
         self._sources = AdapterSources()
 
     def check(self, roots: Sequence[str]) -> Iterator[Finding]:
@@ -101,7 +101,7 @@ class Checker:
                         f"no embedding was saved for {len(lost)} added token(s), such as "
                         f"{lost[0]!r:.40}; a prompt that has one fails"
                     )
-        if self._description.layout.task == "embed" and (
+        if self._description.layout.task.head == "embedding" and (
             recipe := SentenceRecipe.from_files(files.contents)
         ):
             recipe.width(self._description.config.hidden_size)

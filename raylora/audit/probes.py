@@ -15,6 +15,7 @@ from raylora.params import PoolingParams, SamplingParams
 from raylora.reference import Reference
 from raylora.stage.rows import RowRequest
 from raylora.stage.settings import StageSettings
+from raylora.tasks import Task
 
 _CANDIDATES = 5
 
@@ -46,11 +47,11 @@ def run_probes(
     samples: Sequence[Sample], settings: StageSettings, max_tokens: int
 ) -> list[list[Probe]]:
     """Each sample's probes. A row that fails adds to `Sample.errors`."""
-    task = settings.task_type
-    engine = AsyncLLM(settings.model, task, **settings.engine_kwargs or {})
-    submit: Any = engine.generate if task == "generate" else engine.encode
-    params: Any = PoolingParams(use_activation=None if task == "embed" else False)
-    if task == "generate":
+    task = settings.task
+    engine = AsyncLLM(settings.model, task.name, **settings.engine_kwargs or {})
+    submit: Any = engine.generate if task.generates else engine.encode
+    params: Any = PoolingParams(use_activation=None if task.head == "embedding" else False)
+    if task.generates:
         params = SamplingParams(
             temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=_CANDIDATES
         )
@@ -83,9 +84,9 @@ def run_probes(
         engine.shutdown()
 
 
-def _probe(request: RowRequest, output: Any, task: str) -> Probe:
+def _probe(request: RowRequest, output: Any, task: Task) -> Probe:
     prompt = list(output.prompt_token_ids)
-    if task != "generate":
+    if not task.generates:
         pair = request.prompt if isinstance(request.prompt, tuple) else None
         return Probe(output.lora_digest, prompt, output.outputs.data, [], pair)
     completion = output.outputs[0]

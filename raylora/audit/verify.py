@@ -65,7 +65,7 @@ class _Judge:
         self._config = config
         self._device = device
         self._model = fetch_model(config.model, config.lora_cache_dir)
-        description = describe(self._model, config.task_type, config.revision)
+        description = describe(self._model, config.task, config.revision)
         self._layout = description.layout
         self._dtype = choose_kernels(config, description).dtype
         self._sources = AdapterSources(config.lora_cache_dir, config.lora_disk_bytes)
@@ -100,7 +100,7 @@ class _Judge:
             return
 
         exact = LOGIT_TOLERANCE
-        if self._config.task_type == "embed":
+        if self._config.task.head == "embedding":
             exact = EMBEDDING_TOLERANCE * max(1, *(float(row.abs().max()) for row in expected))
         result.tolerance = max(exact, ROUNDING_ALLOWANCE * (_distance(rounded, expected) or 0))
         distance = result.distance_from_reference = _distance(actual, expected)

@@ -10,7 +10,7 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from raylora.config import TASKS
+from raylora.tasks import TASKS
 
 if TYPE_CHECKING:
     from raylora.audit.check import Finding

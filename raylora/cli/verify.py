@@ -18,8 +18,8 @@ from raylora.cli.input_options import (
     named_values,
     read_options,
 )
-from raylora.config import TASKS
 from raylora.errors import ConfigError
+from raylora.tasks import TASKS
 
 if TYPE_CHECKING:
     from raylora.audit.verify import Comparison

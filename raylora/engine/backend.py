@@ -17,7 +17,7 @@ from raylora.outputs import EngineStats
 
 def choose_kernels(config: EngineConfig, description: ModelDescription) -> Kernels:
     device = _device(config)
-    block_size = (config.block_size or DEFAULT_BLOCK_SIZE) * (config.task_type == "generate")
+    block_size = (config.block_size or DEFAULT_BLOCK_SIZE) * (config.task.generates)
     layers = [
         LayerSizes(description.config.hidden_size, shape, description.family.decoder, block_size)
         for shape in description.attention_shapes

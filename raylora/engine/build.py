@@ -44,7 +44,7 @@ class Parts:
 
 def assemble(config: EngineConfig, stats: EngineStats) -> Parts:
     source = fetch_model(config.model, config.lora_cache_dir)
-    description = describe(source, config.task_type, config.revision, config.trust_remote_code)
+    description = describe(source, config.task, config.revision, config.trust_remote_code)
     rope = rope_rule(description)
     kernels = choose_kernels(config, description)
     processor = PromptProcessor.load(
@@ -60,7 +60,7 @@ def assemble(config: EngineConfig, stats: EngineStats) -> Parts:
     _try_one_token(model, pool)
     forward = choose_forward(config, model, sizes, stats)
 
-    generates = config.task_type == "generate"
+    generates = config.task.generates
     limits = StepLimits(
         sizes.max_num_seqs,
         sizes.max_num_batched_tokens,
@@ -78,7 +78,7 @@ def assemble(config: EngineConfig, stats: EngineStats) -> Parts:
             model, forward, scheduler, sizes.num_scheduler_steps, ahead, stats
         )
     else:
-        head = EmbeddingHead(model) if config.task_type == "embed" else ClassifierHead(model)
+        head = EmbeddingHead(model) if config.task.head == "embedding" else ClassifierHead(model)
         runner = PoolingRunner(forward, head, scheduler, ahead, stats)
 
     core = EngineLoop(scheduler, runner, stats)

@@ -17,7 +17,6 @@ from raylora.engine.sizing import choose_threads
 from raylora.errors import EngineDeadError, RequestError
 from raylora.kernels.openmp import dismiss_team
 from raylora.outputs import EngineStats
-from raylora.params import PoolingParams, SamplingParams
 from raylora.requests import LoRARequest
 
 # How long a call's first rows may wait for its last, so that all are ordered together.
@@ -103,12 +102,12 @@ class Engine:
             torch.cuda.empty_cache()
 
     def _problem(self, submission: Request) -> str | None:
-        task, params = self.config.task_type, submission.params
-        wanted = SamplingParams if task == "generate" else PoolingParams
+        task, params = self.config.task, submission.params
+        wanted = task.params_type
         if not isinstance(params, wanted):
-            method = "generate" if task == "generate" else "encode"
+            method = "generate" if task.generates else "encode"
             return (
-                f"this engine has task_type={task!r}: call {method}() with {wanted.__name__}, "
+                f"this engine has task_type={task.name!r}: call {method}() with {wanted.__name__}, "
                 f"not {type(params).__name__}"
             )
         if not isinstance(submission.lora_request, LoRARequest | None):

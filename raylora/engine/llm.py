@@ -97,7 +97,7 @@ class LLM(Frontend):
     ) -> list[Any]:
         """embed, classify or score. For score, a tuple of two strings is one pair."""
         is_pair = (
-            self._engine.config.task_type == "score"
+            self._engine.config.task.scores_pairs
             and isinstance(prompts, tuple)
             and [type(part) for part in prompts] == [str, str]
         )

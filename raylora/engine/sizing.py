@@ -42,7 +42,7 @@ def choose_threads(config: EngineConfig) -> int:
 def choose_sizes(config: EngineConfig, packed: PackedModel) -> Sizes:
     """Call once the base's weights are loaded, so that what is free is known."""
     model, device, dtype = packed.description, packed.kernels.device, packed.kernels.dtype
-    on_gpu, generates = device.type == "cuda", config.task_type == "generate"
+    on_gpu, generates = device.type == "cuda", config.task.generates
     tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512 if generates else 1024)
     seats = min(tokens, config.max_num_seqs or ((256 if on_gpu else 128) if generates else 1024))
     if on_gpu:
@@ -102,5 +102,5 @@ def _working_bytes(model: ModelDescription, tokens: int, seats: int, dtype: torc
     layout = model.layout
     widest = max(max(layout.modules[name].shape) for name in layout.slices if name != "lm_head")
     activations = tokens * (16 * model.config.hidden_size + 6 * widest) * dtype.itemsize
-    logits = 8 * seats * layout.vocab_size * 4 if layout.task == "generate" else 0
+    logits = 8 * seats * layout.vocab_size * 4 if layout.task.generates else 0
     return activations + logits + 1024 * _MIB

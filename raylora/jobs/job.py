@@ -10,7 +10,6 @@ from typing import Any, BinaryIO, Protocol
 import numpy as np
 import pyarrow as pa
 
-from raylora.config import Task
 from raylora.errors import ConfigError, RayLoRAError
 from raylora.jobs.inputs.options import ReadOptions
 from raylora.jobs.inputs.reading import Note, Source, survey
@@ -26,6 +25,7 @@ from raylora.openai.answers import answers
 from raylora.stage.settings import StageSettings
 from raylora.storage.paths import StoragePath
 from raylora.storage.uris import absolute, public_name
+from raylora.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Job:
     output: str
     model: str
     # None: an OpenAI batch has its own, and any other input generates.
-    task: Task | None = None
+    task: str | None = None
     read_options: ReadOptions = field(default_factory=ReadOptions)
     stage_arguments: Mapping[str, Any] = field(default_factory=dict)
     # The rest of `infer`'s arguments. They have no bearing on results.
@@ -113,7 +113,7 @@ def run_job(
 def _plan(job: Job, source: Source) -> tuple[Source, dict[str, Any]]:
     """The source and the stage's arguments, now that the input's kind is known."""
     arguments = {**job.stage_arguments, "task_type": source.task, "should_continue_on_error": True}
-    if source.is_openai and source.task == "generate":
+    if source.is_openai and TASKS[source.task].generates:
         defaults = arguments.get("sampling_params") or {}
         source = replace(source, job_limits_tokens="max_tokens" in defaults)
         # In that format, a chat request that sets no limit has none.
@@ -136,7 +136,7 @@ def _check_fit(source: Source, settings: StageSettings) -> None:
             f"are {', '.join(map(repr, source.schema.names[:50]))}. Name one with --model-column"
         )
     for param in source.options.param_columns:
-        if PARAM_HOMES[param] != settings.params_column:
+        if PARAM_HOMES[param] != settings.task.params_column:
             raise ConfigError(f"{param} has no meaning for the task {source.task}")
 
 

@@ -14,17 +14,16 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from raylora.adapters.layout import LM_HEAD, ModelLayout, ModuleKind, ModuleSpec
-from raylora.config import Task
 from raylora.errors import ConfigError
 from raylora.kernels.interface import AttentionShape
 from raylora.model.families import Family, family_of
+from raylora.tasks import Task
 
 _POOLER = "pooler.dense"
 _AUTO_CLASSES = {
-    "generate": "AutoModelForCausalLM",
-    "embed": "AutoModel",
-    "classify": "AutoModelForSequenceClassification",
-    "score": "AutoModelForSequenceClassification",
+    "lm": "AutoModelForCausalLM",
+    "embedding": "AutoModel",
+    "classifier": "AutoModelForSequenceClassification",
 }
 
 
@@ -66,7 +65,7 @@ class ModelDescription:
 
 
 def auto_class(task: Task) -> Any:
-    return getattr(transformers, _AUTO_CLASSES[task])
+    return getattr(transformers, _AUTO_CLASSES[task.head])
 
 
 def describe(
@@ -74,7 +73,7 @@ def describe(
 ) -> ModelDescription:
     """Describe a model in a folder or on the Hub, reading none of its weights."""
     config, family = _read_config(model, revision, trust_remote_code)
-    if task == "generate" and not family.decoder:
+    if task.generates and not family.decoder:
         raise ConfigError(
             f"{model} is an encoder ({config.model_type}) and cannot generate; "
             "set task_type to embed, classify or score"
@@ -85,7 +84,7 @@ def describe(
     except ValueError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"transformers cannot build {model} for {task}: {reason}") from error
-    classifies = task in ("classify", "score")
+    classifies = task.head == "classifier"
     classifier = tuple(layer.module for layer in family.classifier) if classifies else ()
     modules = named_modules(skeleton)
     specs = {

@@ -5,12 +5,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from raylora.config import Task
 from raylora.errors import RequestError, unknown_name
 from raylora.values import as_dict, as_list, as_text, as_whole, shown
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-URL_TASKS: dict[str, Task] = {CHAT: "generate", COMPLETIONS: "generate", EMBEDDINGS: "embed"}
+URL_TASKS: dict[str, str] = {CHAT: "generate", COMPLETIONS: "generate", EMBEDDINGS: "embed"}
 MAX_INPUTS = 8192
 # The format's default. For chat it has none.
 _COMPLETIONS_MAX_TOKENS = 16
@@ -58,7 +57,7 @@ def is_openai_request(values: Mapping[str, Any]) -> bool:
     return "custom_id" in values or url_task(values) is not None
 
 
-def url_task(values: Mapping[str, Any]) -> Task | None:
+def url_task(values: Mapping[str, Any]) -> str | None:
     return URL_TASKS.get(str(values.get("url")))
 
 
@@ -75,7 +74,7 @@ def identity(values: Mapping[str, Any]) -> Columns:
 
 
 def expand(
-    values: Mapping[str, Any], task: Task, job_limits_tokens: bool
+    values: Mapping[str, Any], task: str, job_limits_tokens: bool
 ) -> list[tuple[Columns, Columns]]:
     """For each of the request's inputs, its OPENAI_SCHEMA columns and its stage row."""
     columns = identity(values)

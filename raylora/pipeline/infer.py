@@ -106,7 +106,7 @@ def add_stage(
     engine = stage.engine_config()
     placement = _place(engine.device, pipeline)
 
-    usual = _BATCH_SIZES[stage.task_type == "generate", bool(placement.reserved_gpus)]
+    usual = _BATCH_SIZES[stage.task.generates, bool(placement.reserved_gpus)]
     batch_size = pipeline.batch_size or usual
     rows = max(usual * _BATCHES_IN_FLIGHT, (engine.max_num_seqs or 0) * _ROWS_PER_RUNNING_REQUEST)
     calls = pipeline.max_concurrent_batches or min(

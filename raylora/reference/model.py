@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 
-from raylora.config import Task
 from raylora.reference.peft_loading import load_model, quietly
 from raylora.reference.sentence import SentenceModules
 
@@ -23,7 +22,7 @@ class Reference:
         self,
         model: str,
         adapter: str | None,
-        task: Task,
+        task: str,
         dtype: torch.dtype = torch.float32,
         device: str | torch.device = "cpu",
         revision: str | None = None,

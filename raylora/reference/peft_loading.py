@@ -17,7 +17,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from raylora.config import Task
 from raylora.errors import AdapterError, ConfigError
 
 Tensors = dict[str, torch.Tensor]
@@ -55,7 +54,7 @@ def quietly() -> Iterator[None]:
 
 
 def load_model(
-    base: str, revision: str | None, adapter: Path | None, task: Task, dtype: torch.dtype
+    base: str, revision: str | None, adapter: Path | None, task: str, dtype: torch.dtype
 ) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that the base's checkpoint left random."""
     tensors = {} if adapter is None else _read_tensors(adapter)

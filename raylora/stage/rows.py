@@ -26,10 +26,10 @@ class RowReader:
     def __init__(self, settings: StageSettings) -> None:
         self._settings = settings
         self._names = settings.adapter_names()
-        self._pairs = settings.task_type == "score"
+        self._pairs = settings.task.scores_pairs
         self._defaults = {
             name: settings.defaults(name)
-            for name in (settings.params_column, "tokenization_kwargs", "chat_template_kwargs")
+            for name in (settings.task.params_column, "tokenization_kwargs", "chat_template_kwargs")
         }
 
     def check_columns(self, names: Collection[str]) -> None:
@@ -49,7 +49,7 @@ class RowReader:
         nulls = [None] * batch.num_rows
         cells = {name: batch.cells(name) if name in names else nulls for name in INPUT_COLUMNS}
         adapter = _once_per_value(self._adapter, cells["model"])
-        params = _once_per_value(self._params, cells[self._settings.params_column])
+        params = _once_per_value(self._params, cells[self._settings.task.params_column])
         tokenization, template = (
             _once_per_value(self._options(name), cells[name])
             for name in ("tokenization_kwargs", "chat_template_kwargs")
@@ -93,8 +93,8 @@ class RowReader:
         return lora_request
 
     def _params(self, cell: Any) -> Any:
-        column = self._settings.params_column
-        return self._settings.params_type.from_mapping(cell, self._defaults[column])
+        column = self._settings.task.params_column
+        return self._settings.task.params_type.from_mapping(cell, self._defaults[column])
 
     def _options(self, column: str) -> Callable[[Any], dict[str, Any] | None]:
         def merged(cell: Any) -> dict[str, Any] | None:

@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
-from raylora.config import TASKS
 from raylora.errors import ConfigError, unknown_name
+from raylora.tasks import TASKS
 
 ERROR_COLUMN = "__inference_error__"
 

@@ -9,6 +9,7 @@ from raylora.adapters.naming import AdapterNames
 from raylora.config import EngineConfig
 from raylora.errors import ConfigError, RequestError, unknown_name
 from raylora.params import PoolingParams, SamplingParams
+from raylora.tasks import TASKS, Task
 from raylora.values import as_dict
 
 _SWITCHES = ("should_continue_on_error", "require_adapter", "log_engine_metrics")
@@ -39,23 +40,19 @@ class StageSettings:
                 raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
         self.engine_config()
         self.adapter_names()
-        unused = "pooling_params" if self.task_type == "generate" else "sampling_params"
+        unused = "pooling_params" if self.task.generates else "sampling_params"
         try:
             if self.defaults(unused):
                 raise ConfigError(f"{unused} has no meaning for task_type={self.task_type!r}")
-            self.params_type.from_mapping({}, self.defaults(self.params_column))
+            self.task.params_type.from_mapping({}, self.defaults(self.task.params_column))
             self.defaults("tokenization_kwargs")
             self.defaults("chat_template_kwargs")
         except RequestError as error:
             raise ConfigError(str(error)) from None
 
     @property
-    def params_column(self) -> str:
-        return "sampling_params" if self.task_type == "generate" else "pooling_params"
-
-    @property
-    def params_type(self) -> type[SamplingParams] | type[PoolingParams]:
-        return SamplingParams if self.task_type == "generate" else PoolingParams
+    def task(self) -> Task:
+        return TASKS[self.task_type]
 
     def defaults(self, column: str) -> dict[str, Any]:
         """The job's values for one of the columns that hold options."""

@@ -50,7 +50,7 @@ class LoRAEngineStage:
         from raylora.engine.llm import AsyncLLM
 
         engine = self._engine = AsyncLLM(model, settings.task_type, **settings.engine_kwargs or {})
-        self._submit = engine.generate if settings.task_type == "generate" else engine.encode
+        self._submit = engine.generate if settings.task.generates else engine.encode
 
     async def __call__(self, batch: Any) -> pa.Table | dict[str, Any]:
         inputs = Batch(batch)

@@ -22,6 +22,7 @@ from raylora.model.attention import ATTENTION_NAME
 from raylora.model.description import auto_class, describe
 from raylora.model.step import Span, runs_of
 from raylora.outputs import EngineStats
+from raylora.tasks import TASKS
 from tests.support.ahead_of_time import Variants, compile_launch
 
 MODELS = {"llama-8b": "generate", "qwen3-0.6b": "generate", "bert": "embed"}
@@ -37,7 +38,7 @@ class ShapesOnly:
     def __init__(self, folder, task, dtype, variants):
         def load(description, dtype):
             with torch.device("meta"):
-                model = auto_class(task).from_config(
+                model = auto_class(TASKS[task]).from_config(
                     description.config, dtype=dtype, attn_implementation=ATTENTION_NAME
                 )
             return model.eval().requires_grad_(False), description
@@ -46,7 +47,7 @@ class ShapesOnly:
         kernels.launch = variants
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(packed, "load_checkpoint", load)
-            self.model = packed.PackedModel(describe(str(folder), task), kernels)
+            self.model = packed.PackedModel(describe(str(folder), TASKS[task]), kernels)
         self.generates = task == "generate"
         self.model.allocate(64, 1 << 30, 4096 if self.generates else 0, 16)
         self.pool = AdapterPool(self.model.bank, 64)

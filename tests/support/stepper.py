@@ -17,6 +17,7 @@ from raylora.model.description import describe
 from raylora.model.packed import PackedModel
 from raylora.model.step import Span
 from raylora.outputs import EngineStats
+from raylora.tasks import TASKS
 
 BLOCK_SIZE = 16
 MAX_BLOCKS = 64
@@ -25,7 +26,7 @@ MAX_ROWS = 20
 
 class Stepper:
     def __init__(self, folder, device="cpu", dtype=torch.float32):
-        self.model = PackedModel(describe(folder, "generate"), TritonKernels(device, dtype))
+        self.model = PackedModel(describe(folder, TASKS["generate"]), TritonKernels(device, dtype))
         self.model.allocate(8, 16 << 20, MAX_ROWS * MAX_BLOCKS, BLOCK_SIZE)
         for layer in self.model.attentions:
             layer.cache.keys.normal_()

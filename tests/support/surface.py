@@ -10,12 +10,13 @@ import pkgutil
 
 import raylora
 from raylora.cli.main import build_parser
-from raylora.config import TASKS, EngineConfig
+from raylora.config import EngineConfig
 from raylora.outputs import EngineStats, PoolingOutput
 from raylora.pipeline.infer import PipelineSettings
 from raylora.stage.batch import INPUT_COLUMNS
 from raylora.stage.schema import output_schema
 from raylora.stage.settings import StageSettings
+from raylora.tasks import TASKS
 
 # What the docs and examples import from below the top of the package.
 _DEEPER = {

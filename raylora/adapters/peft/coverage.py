@@ -25,7 +25,7 @@ def select_modules(
     Targets and patterns are written against the names of the model in training. The keys carry
     those names unless someone has renamed them since; then the usual prefix that fits is used.
     """
-    native = "" if layout.task == "embed" else f"{layout.prefix}."
+    native = "" if layout.task.head == "embedding" else f"{layout.prefix}."
     own = native if placed.prefix is None else placed.prefix
     best: dict[str, Selection] = {}
     best_fit = None

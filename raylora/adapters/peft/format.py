@@ -96,7 +96,7 @@ def _check_classifier(deltas: Mapping[str, ModuleDelta], layout: ModelLayout) ->
             f"a head is never filled with random weights; train with task_type='SEQ_CLS' and "
             f"modules_to_save={parents}, or use the base that has this head"
         )
-    if layout.task == "score" and labels != 1:
+    if layout.task.scores_pairs and labels != 1:
         raise AdapterError(f"score needs a head with one output, not {labels}; run classify")
     return labels
 

@@ -129,7 +129,7 @@ def _leftover_message(keys: list[str], layout: ModelLayout) -> str:
     names = {part for key in keys for part in key.split(".")}
     if "experts" in names:
         remedy = "LoRA on experts is not implemented, so merge it into the base with PEFT"
-    elif LM_HEAD in names and layout.task != "generate":
+    elif LM_HEAD in names and not layout.task.generates:
         remedy = f"only generate runs {LM_HEAD}, so run that task or remove these tensors"
     elif names & {"score", "classifier"} and not layout.classifier:
         remedy = "it has a classification head, so run classify or score, or remove these tensors"

@@ -18,8 +18,8 @@ from raylora.cli.input_options import (
     named_values,
     read_options,
 )
-from raylora.config import TASKS
 from raylora.errors import ConfigError
+from raylora.tasks import TASKS
 
 # A stage argument -> the settings in it that have flags of their own. JSON gives the rest.
 _SETTINGS: dict[str, dict[str, dict[str, Any]]] = {

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raylora.config import Task
 from raylora.errors import ConfigError, RequestError
 from raylora.jobs.inputs.column_types import ColumnTypes, to_table
 from raylora.jobs.inputs.csv_records import csv_records
@@ -61,7 +60,7 @@ class Source:
     name: str
     files: tuple[InputFile, ...]
     options: ReadOptions
-    task: Task
+    task: str
     is_openai: bool
     # Of `Chunk.inputs`, and the rows in each file. Both come from the survey.
     schema: pa.Schema
@@ -163,7 +162,7 @@ class Source:
 
 
 def survey(
-    input: str, options: ReadOptions | None = None, task: Task | None = None, note: Note = _no_note
+    input: str, options: ReadOptions | None = None, task: str | None = None, note: Note = _no_note
 ) -> Source:
     """With no `task`, an OpenAI batch has that of its first request, and any other generates."""
     options = options or ReadOptions()
@@ -271,7 +270,7 @@ def _records(file: InputFile, options: ReadOptions, note: Note) -> Iterator[Reco
 
 
 def _openai_rows(
-    record: Record, task: Task, job_limits_tokens: bool = False
+    record: Record, task: str, job_limits_tokens: bool = False
 ) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     error = record.error
     if error is None:

@@ -104,7 +104,7 @@ class ClassifierHead:
         last = layout.classifier[-1]
         own = patches[last].tensors.get("weight") if last in patches else None
         labels = (own or layout.modules[last]).shape[0]
-        if layout.task == "score" and labels != 1:
+        if layout.task.scores_pairs and labels != 1:
             error = AdapterError if own else RequestError
             raise error(f"score needs a head with one output, and this has {labels}; use classify")
 
@@ -142,7 +142,7 @@ class ClassifierHead:
             data = logits.sigmoid()
         else:
             data = logits.softmax(dim=0)
-        if self._model.layout.task == "score":
+        if self._model.layout.task.scores_pairs:
             return PoolingOutput(data)
         return PoolingOutput(data, self._label(variant, int(vector.argmax())))
 

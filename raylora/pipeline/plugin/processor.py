@@ -48,7 +48,7 @@ class LoRAEngineProcessor(Processor):
         # Ray's own wrappers nest each row in one column. Here columns stay columns.
         self.preprocess = preprocess and with_preprocess(preprocess)
         self.postprocess = postprocess and with_postprocess(
-            postprocess, self._stage.task_type == "generate", config.should_continue_on_error
+            postprocess, self._stage.task.generates, config.should_continue_on_error
         )
 
     def __call__(self, dataset: Dataset) -> Dataset:

@@ -49,7 +49,7 @@ class LoRAEngineProcessorActor(LoRAEngineActor):
             "batch_uuid": pa.array([uuid.uuid4().hex] * len(rows), pa.string()),
             "time_taken_llm": column(done, lambda row: row.seconds, pa.float64()),
         }
-        if self._settings.task_type in ("classify", "score"):
+        if self._settings.task.head == "classifier":
             added["embeddings"] = column(outputs, vector, VECTOR)
         for name, values in added.items():
             results = results.append_column(name, values)

@@ -12,6 +12,7 @@ from raylora.adapters.build import load_adapter
 from raylora.adapters.sources import AdapterSources
 from raylora.kernels.interface import Column
 from raylora.model.description import describe
+from raylora.tasks import TASKS
 from tests.support.adapter_files import (
     CONFIG,
     WEIGHTS,
@@ -281,7 +282,7 @@ def load(folder, base=None):
     def from_checkpoint(module, name):
         return weights[f"{module}.{name}" if module == "lm_head" else f"model.{module}.{name}"]
 
-    files, layout = AdapterSources().read(str(folder)), describe(MODEL, "generate").layout
+    files, layout = AdapterSources().read(str(folder)), describe(MODEL, TASKS["generate"]).layout
     return load_adapter(files, layout, base or from_checkpoint, torch.float32, None)
 
 

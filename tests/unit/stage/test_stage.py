@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from raylora import AdapterError, ConfigError, EngineDeadError, RequestError, SamplingParams
-from raylora.config import TASKS
 from raylora.stage.schema import ERROR_COLUMN, output_schema
 from raylora.stage.stage import LoRAEngineStage
+from raylora.tasks import TASKS
 from tests.support.faulty_actors import break_the_device
 from tests.support.stage_jobs import GREEDY, job_for
 
