@@ -10,6 +10,7 @@ from benchmarks.gpu_models import RANK, config_of
 from benchmarks.gpu_workload import Rates, Scale
 from raylora.kernels.interface import (
     ABSENT,
+    BANK_ALIGNMENT,
     AttentionOptions,
     AttentionShape,
     Column,
@@ -105,9 +106,10 @@ class KernelTimer:
             table[:, Column.A] = RANK * depth * np.arange(len(widths))
             table[:, Column.B] = a_size + RANK * (np.cumsum(widths) - widths)
             weights = (self._noise(a_size + b_size) * 0.01).cpu()
-            bank = kernels.new_bank(adapters, len(widths), adapters * (weights.nbytes + 1024))
+            room = weights.nbytes + -weights.nbytes % BANK_ALIGNMENT
+            bank = kernels.new_bank(adapters, len(widths), adapters * room)
             for slot in range(adapters):
-                bank.place(slot, weights, table)
+                bank.place(slot, slot * room, weights, table)
             slots = np.arange(adapters, dtype=np.int32)
             plan = kernels.plan_lora(Segments(np.full_like(slots, run), slots), bank)
             x, base = self._noise(rows, depth), self._noise(sum(widths), depth)

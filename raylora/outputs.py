@@ -1,14 +1,9 @@
 """What the engine hands back, in vLLM's shapes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
 from raylora.requests import LoRARequest
-
-if TYPE_CHECKING:
-    import torch
 
 FinishReason = Literal["stop", "length"]
 
@@ -31,7 +26,8 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[PositionLogprobs] | None
-    finish_reason: FinishReason
+    # None while a streamed sample goes on.
+    finish_reason: FinishReason | None
     stop_reason: int | str | None
 
 
@@ -53,7 +49,8 @@ class RequestOutput:
 @dataclass
 class PoolingOutput:
     # float32 on the CPU: an embedding, a probability per label, or one score with shape (1,).
-    data: torch.Tensor
+    # It is a torch tensor from `LLM.encode` and `AsyncLLM.encode`, and a numpy array below them.
+    data: Any
     # classify only: the name of the likeliest label.
     label: str | None = None
 

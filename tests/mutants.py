@@ -23,12 +23,16 @@ class Mutant(NamedTuple):
 
 
 def _dropped_when(condition):
-    """The span runs on the base model, and is still labelled with its adapter."""
-    base = "type(chunk.lease)(chunk.lease.variant, -1, chunk.lease.weights)"
+    """The span runs on the base model, and the scheduler expects no other."""
     return (
-        "raylora/engine/execution/runner.py",
-        "lease=chunk.lease,",
-        f"lease={base} if {condition} else chunk.lease,",
+        "raylora/engine/scheduling/scheduler.py",
+        "        self._backlogged |=",
+        "        prompts = running.num_prompt_tokens[seats]\n"
+        "        ends = running.num_computed_tokens[seats]\n"
+        f"        spans.slots[{condition}] = -1\n"
+        "        digests = self._planned[-1].digests\n"
+        "        digests[:] = np.where(spans.slots < 0, None, digests)\n"
+        "        self._backlogged |=",
     )
 
 
@@ -36,18 +40,69 @@ _MATRIX = "tests/unit/engine/scheduling/test_features.py::test_every_mix_of_feat
 MUTANTS = [
     Mutant(
         "adapter dropped in encode",
-        *_dropped_when("sequence.completion is None"),
+        *_dropped_when("np.full(len(seats), bool(pooling))"),
         "tests/unit/model/test_families.py::test_pooling[bert-embed]",
     ),
     Mutant(
         "adapter dropped after the first decode step",
-        *_dropped_when("chunk.start > sequence.prompt_len"),
+        *_dropped_when("spans.cached_lens > prompts"),
         f"{_MATRIX}[in step-multi_step]",
     ),
     Mutant(
         "adapter dropped on resume from preemption",
-        *_dropped_when("chunk.stop > max(sequence.prompt_len, chunk.start + 1)"),
+        *_dropped_when("(ends > prompts) & (spans.query_lens > 1)"),
         f"{_MATRIX}[in step-preemption]",
+    ),
+    Mutant(
+        "adapter dropped in the kernels' tables, under its digest",
+        "raylora/model/step.py",
+        "[run.slot for run in runs]",
+        "[-1 if run.start else run.slot for run in runs]",
+        "tests/unit/model/test_families.py::test_generate[llama]",
+    ),
+    Mutant(
+        "lease ends with its first user",
+        "raylora/engine/scheduling/slots.py",
+        "if lease.users == 0 and isinstance(lease.variant, Adapter):",
+        "if lease.slot >= 0 and self._leased.get(lease.variant.digest) is lease:",
+        "tests/unit/engine/scheduling/test_scheduler.py::TestScheduler",
+    ),
+    Mutant(
+        "lease kept after its sequence ends",
+        "raylora/engine/scheduling/scheduler.py",
+        "        self._slots.release(sequence.lease)\n",
+        "",
+        f"{_MATRIX}[in step-plain]",
+    ),
+    Mutant(
+        "leased slot's digest not checked",
+        "raylora/engine/scheduling/scheduler.py",
+        "if output.digests != step.digests:",
+        "if False:",
+        "tests/unit/engine/scheduling/test_scheduler.py::test_a_step_that_ran_on_other_weights_gives_no_result",
+    ),
+    Mutant(
+        "loaded adapter overwritten by its next version",
+        "raylora/adapters/cache/host.py",
+        "            adapter = self._load(files)\n",
+        "            adapter = self._load(files)\n"
+        "            first = vars(self).setdefault(files.location, adapter)\n"
+        "            first.weights.copy_(adapter.weights)\n",
+        "tests/unit/engine/test_llm.py::test_a_row_in_flight_keeps_its_version_of_an_adapter",
+    ),
+    Mutant(
+        "leftover tensor of no module ignored",
+        "raylora/adapters/peft/keys.py",
+        "    if leftovers:\n",
+        "    if False:\n",
+        "tests/unit/adapters/test_refusals.py",
+    ),
+    Mutant(
+        "leftover tensor of a known module ignored",
+        "raylora/adapters/peft/modules.py",
+        "    if tensors.left:\n",
+        "    if False:\n",
+        "tests/unit/adapters/test_refusals.py",
     ),
     Mutant(
         "prefix hash without the digest",
@@ -60,12 +115,12 @@ MUTANTS = [
         "slot not cleared, on CPU",
         "raylora/kernels/cpu/bank.py",
         "        return weights\n\n    def clear(self, slot: int) -> None:\n"
-        "        del self.tables[slot]\n",
+        "        del self.tables[slot], ",
         "        if stale := vars(self).get(slot):\n"
         "            unused = table[:, Column.RANK] == 0\n"
         "            self.tables[slot][unused] = stale[0][unused]\n"
         "        vars(self)[slot] = (self.tables[slot], weights, stale)\n"
-        "        return weights\n\n    def clear(self, slot: int) -> None:\n",
+        "        return weights\n\n    def clear(self, slot: int) -> None:\n        del ",
         f"{_MATRIX}[in step-few_slots]",
     ),
     Mutant(
@@ -124,11 +179,13 @@ def main():
             (copy / mutant.file).write_text(planted(mutant))
             result = _pytest(copy, mutant.tests)
             shutil.copy(ROOT / mutant.file, copy / mutant.file)
-            failure = re.search(r"(AssertionError: |\bassert ).*", result.stdout)
+            failure = re.search(
+                r"(AssertionError|\bassert |Failed: DID NOT RAISE).*", result.stdout
+            )
             caught = result.returncode == 1 and failure is not None
             survivors += not caught
             detail = failure.group()[:70] if caught else result.stdout
-            print(f"{'caught' if caught else 'SURVIVED':<9}{mutant.fault:<46}{detail}", flush=True)
+            print(f"{'caught' if caught else 'SURVIVED':<9}{mutant.fault:<58}{detail}", flush=True)
     return 1 if survivors else 0
 
 

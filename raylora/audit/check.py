@@ -102,7 +102,7 @@ class Checker:
                         f"{lost[0]!r:.40}; a prompt that has one fails"
                     )
         if self._description.layout.task.head == "embedding" and (
-            recipe := SentenceRecipe.from_files(files.contents)
+            recipe := SentenceRecipe.read(files.contents.get)
         ):
             recipe.width(self._description.config.hidden_size)
             finding.features.append(f"{'+'.join(recipe.modes)} pooling")

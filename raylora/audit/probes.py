@@ -49,25 +49,17 @@ def run_probes(
     """Each sample's probes. A row that fails adds to `Sample.errors`."""
     task = settings.task
     engine = AsyncLLM(settings.model, task.name, **settings.engine_kwargs or {})
-    submit: Any = engine.generate if task.generates else engine.encode
     params: Any = PoolingParams(use_activation=None if task.head == "embedding" else False)
     if task.generates:
         params = SamplingParams(
             temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=_CANDIDATES
         )
     probes: list[list[Probe]] = [[] for _ in samples]
-    request_ids = itertools.count()
 
     async def run(index: int, request: RowRequest) -> None:
         try:
-            async for output in submit(
-                request.prompt,
-                params,
-                str(next(request_ids)),
-                lora_request=request.lora_request,
-                tokenization_kwargs=request.tokenization_kwargs,
-            ):
-                probes[index].append(_probe(request, output, task))
+            output = await engine.compute(str(index), *request._replace(params=params))
+            probes[index].append(_probe(request, output, task))
         except (RequestError, AdapterError) as error:
             samples[index].errors.append(str(error))
 
@@ -88,7 +80,7 @@ def _probe(request: RowRequest, output: Any, task: Task) -> Probe:
     prompt = list(output.prompt_token_ids)
     if not task.generates:
         pair = request.prompt if isinstance(request.prompt, tuple) else None
-        return Probe(output.lora_digest, prompt, output.outputs.data, [], pair)
+        return Probe(output.lora_digest, prompt, torch.from_numpy(output.outputs.data), [], pair)
     completion = output.outputs[0]
     candidates, values = [], []
     for step, entries in enumerate(completion.logprobs):

@@ -14,7 +14,7 @@ from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.audit.probes import Probe, run_probes
 from raylora.audit.samples import Sample
 from raylora.config import EngineConfig
-from raylora.engine.backend import choose_kernels
+from raylora.engine.build import choose_kernels
 from raylora.model.description import describe
 from raylora.reference import Reference
 from raylora.stage.settings import StageSettings

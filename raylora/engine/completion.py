@@ -4,24 +4,15 @@ import hashlib
 import math
 from array import array
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
 
-from raylora.engine.sampling.logprobs import TokenScores
+from raylora.engine.plan import TokenScores
 from raylora.errors import RequestError
-from raylora.outputs import CompletionOutput, FinishReason
+from raylora.outputs import CompletionOutput, FinishReason, Logprob, PositionLogprobs
 from raylora.params import SamplingParams
-from raylora.text.detokenizer import StopStrings, detokenize
+from raylora.text.detokenizer import StopStrings, TextStream, detokenize
 from raylora.text.grammar import Grammar
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.values import shown
-
-
-class SampledToken(NamedTuple):
-    token_id: int
-    # The row's highest logit once its parameters were applied. Unless it is finite, there was
-    # nothing to draw from, and `token_id` is a placeholder.
-    peak: float = 0.0
-    scores: TokenScores | None = None
 
 
 class SeenTokens:
@@ -58,6 +49,7 @@ class Completion:
         self.params = params
         self.index = index
         self.max_tokens = max_tokens
+        self.vocab_size = vocab_size
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
@@ -71,9 +63,20 @@ class Completion:
             StopStrings(processor.require_tokenizer("stop"), params) if params.stop else None
         )
 
-        # The rest is what the sampler reads.
-        self.greedy = params.greedy
+        # For `output`, which the caller's thread may run while this sample goes on.
+        self._num_settled = 0
+        self._logprobs: list[PositionLogprobs] = []
+        self._pieces: list[str] = []
+        self._text_stream: TextStream | None = None
+
+        # The rest is what a step's plan reads.
         self.stream = _stream(fallback_seed if params.seed is None else params.seed, index)
+        self.sampling_row = (
+            *(0 if params.greedy else params.temperature, params.top_p, params.min_p),
+            *(params.repetition_penalty, params.frequency_penalty, params.presence_penalty),
+            *(min(params.top_k, 2**62), self.stream),
+            -1 if params.logprobs is None else params.logprobs,
+        )
         bias = params.logit_bias or {}
         self.bias_ids, self.bias_values = array("q", bias), array("f", bias.values())
         self.ending_ids = array("q", self._eos_ids | self._stop_ids)
@@ -87,7 +90,7 @@ class Completion:
                 params.structured_outputs, tokenizer, self._eos_ids
             )
         self.needs_history = self.seen is not None or self.grammar is not None
-        self.adjusts_logits = self.needs_history or bool(bias) or params.min_tokens > 0
+        self.has_logits_processors = self.needs_history or bool(bias) or params.min_tokens > 0
 
     def unwanted_endings(self, position: int) -> Collection[int]:
         """The tokens that would end a structured output sooner than its parameters ask."""
@@ -95,8 +98,8 @@ class Completion:
             return self.ending_ids
         return self._eos_ids if self.params.ignore_eos else ()
 
-    def append(self, token: SampledToken) -> None:
-        token_id, peak, scores = token
+    def append(self, token_id: int, peak: float = 0.0, scores: TokenScores | None = None) -> None:
+        """Takes one row of `Samples`."""
         if not math.isfinite(peak):
             raise RequestError(self._why_nothing_was_drawn(peak))
         self.token_ids.append(token_id)
@@ -111,14 +114,16 @@ class Completion:
         else:
             ended = may_stop and token_id in self._eos_ids and not self.params.ignore_eos
         if ended or (may_stop and token_id in self._stop_ids):
-            self.finish_reason, self.stop_reason = "stop", None if ended else token_id
             self._ended_by_token = True
+            self.stop_reason, self.finish_reason = None if ended else token_id, "stop"
         elif self._stop_strings and (stop := self._stop_strings.push(token_id, may_stop)):
-            self.finish_reason, self.stop_reason = "stop", stop
+            self.stop_reason, self.finish_reason = stop, "stop"
         elif self.grammar is not None and self.grammar.advance(token_id):
             self.finish_reason = "stop"
         elif len(self.token_ids) >= self.max_tokens:
             self.finish_reason = "length"
+        else:
+            self._num_settled = len(self.token_ids)
 
     def _why_nothing_was_drawn(self, peak: float) -> str:
         place = f"at output token {len(self.token_ids)}"
@@ -133,20 +138,29 @@ class Completion:
         )
 
     def output(self) -> CompletionOutput:
-        assert self.finish_reason is not None, "the sample has not finished"
-        top, logprobs, cumulative = self.params.logprobs, None, None
-        if top is not None:
-            logprobs = [scores.by_token(self._processor, top) for scores in self._scores]
-            cumulative = sum(scores.logprob for scores in self._scores)
+        """The sample so far. Until it ends, text that a later token could change is held back."""
+        reason, top = self.finish_reason, self.params.logprobs
+        token_ids = self.token_ids if reason else self.token_ids[: self._num_settled]
+        for scores in self._scores[len(self._logprobs) : len(token_ids)]:
+            self._logprobs.append(position_logprobs(scores, self._processor, top or 0))
+        scored = self._scores[: len(token_ids)]
         return CompletionOutput(
             index=self.index,
-            text=self._text(),
-            token_ids=self.token_ids,
-            cumulative_logprob=cumulative,
-            logprobs=logprobs,
-            finish_reason=self.finish_reason,
-            stop_reason=self.stop_reason,
+            text=self._text() if reason else self._text_so_far(token_ids),
+            token_ids=token_ids,
+            cumulative_logprob=None if top is None else sum(each.logprob for each in scored),
+            logprobs=None if top is None else list(self._logprobs),
+            finish_reason=reason,
+            stop_reason=self.stop_reason if reason else None,
         )
+
+    def _text_so_far(self, token_ids: list[int]) -> str:
+        if self._processor.tokenizer is None or not self.params.detokenize:
+            return ""
+        self._text_stream = self._text_stream or TextStream(self._processor.tokenizer, self.params)
+        self._pieces += map(self._text_stream.push, token_ids[len(self._pieces) :])
+        text = "".join(self._pieces)
+        return text[: max(0, len(text) + 1 - max(map(len, self.params.stop), default=1))]
 
     def _text(self) -> str:
         if self._stop_strings and self._stop_strings.text is not None:
@@ -156,6 +170,19 @@ class Completion:
         hide_last = self._ended_by_token and not self.params.include_stop_str_in_output
         token_ids = self.token_ids[:-1] if hide_last else self.token_ids
         return detokenize(self._processor.tokenizer, token_ids, self.params)
+
+
+def position_logprobs(
+    scores: TokenScores, processor: PromptProcessor, top: int
+) -> PositionLogprobs:
+    decode = processor.decode_token
+    entries = {scores.token_id: Logprob(scores.logprob, scores.rank, decode(scores.token_id))}
+    likeliest = zip(scores.top_ids[:top], scores.top_logprobs, strict=False)
+    for rank, (token_id, logprob) in enumerate(likeliest, 1):
+        # -inf pads a row past its own vocabulary.
+        if token_id != scores.token_id and logprob > -math.inf:
+            entries[token_id] = Logprob(logprob, rank, decode(token_id))
+    return entries
 
 
 def _check_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:

@@ -1,8 +1,10 @@
-"""Makes a submission ready to run, off the stepping thread: its adapter first, then its tokens."""
+"""Makes a request ready to run, off the stepping thread: its adapter first, then its tokens."""
 
 import random
+import threading
 import time
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -11,134 +13,167 @@ from raylora.adapters.cache.host import Hold, HostCache
 from raylora.config import EngineConfig
 from raylora.engine.completion import Completion
 from raylora.engine.loop import EngineLoop
-from raylora.engine.prompts import PromptEncoder
 from raylora.engine.request import Request, RequestState
+from raylora.engine.scheduling.sequence import Sequence
 from raylora.errors import AdapterError, RayLoRAError, RequestError
 from raylora.kernels.openmp import dismiss_team
-from raylora.model.heads.pooling import PoolingHead
-from raylora.model.packed import PackedModel
+from raylora.model.description import ModelDescription
+from raylora.model.heads.lookup import Heads
 from raylora.params import PoolingParams, SamplingParams
 from raylora.storage.uris import redact
-from raylora.text.prompt_processor import PromptProcessor
+from raylora.text.prompt_processor import PromptProcessor, encode_for_embedder
+
+_THREAD_NAME = "raylora-intake"
 
 
-class Intake:
+class Preparer:
     """A prompt is tokenised by the very version of the adapter that will compute it."""
 
     def __init__(
         self,
         config: EngineConfig,
-        model: PackedModel,
-        head: PoolingHead | None,
+        model: ModelDescription,
+        heads: Heads,
         processor: PromptProcessor,
-        adapters: HostCache,
-        core: EngineLoop,
         max_model_len: int,
     ) -> None:
         self._config = config
-        self._model = model
-        self._head = head
+        self._heads = heads
         self._processor = processor
-        self._adapters = adapters
-        self._core = core
         self._max_model_len = max_model_len
-        self._prompts = PromptEncoder(model, head, max_model_len)
+        self._base_vocab_size = model.layout.vocab_size
+        self._token_types = model.config.type_vocab_size if model.family.token_types else 1
         self._seed = random.getrandbits(64) if config.seed is None else config.seed
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="raylora-intake")
 
-    def start(self, submission: Request) -> None:
-        if submission.lora_request is None:
-            self._enqueue(submission, None)
-            return
-        granted = self._adapters.acquire(submission.lora_request.lora_path)
-        submission.future.add_done_callback(lambda _: granted.cancel())
-        granted.add_done_callback(partial(self._on_adapter, submission))
-
-    def wait_until_settled(self, seconds: float) -> None:
-        """Return once everything submitted has reached the core or must wait for its adapter."""
-        deadline = time.monotonic() + seconds
-        while not self._adapters.settled() and time.monotonic() < deadline:
-            time.sleep(0.001)
-        with suppress(RuntimeError, TimeoutError, CancelledError):  # Shut down meanwhile, or slow.
-            self._worker.submit(lambda: None).result(max(0, deadline - time.monotonic()))
-
-    def close(self) -> None:
-        self._worker.shutdown(wait=False, cancel_futures=True)
-
-    def _on_adapter(self, submission: Request, granted: Future[Hold]) -> None:
-        if granted.cancelled():
-            return
-        if (error := granted.exception()) is not None:
-            submission.settle(error)
-        else:
-            self._enqueue(submission, granted.result())
-
-    def _enqueue(self, submission: Request, hold: Hold | None) -> None:
-        # After shutdown the engine has failed the submission already.
-        with suppress(RuntimeError):
-            self._worker.submit(self._prepare, submission, hold)
-
-    def _prepare(self, submission: Request, hold: Hold | None) -> None:
-        try:
-            job = self._job(submission, hold)
-        except Exception as error:
-            if hold is not None:
-                hold.release()
-            submission.settle(_as_row_error(error, submission))
-            return
-        finally:
-            dismiss_team()
-        self._core.add(job)
-        submission.future.add_done_callback(partial(self._on_done, job))
-
-    def _on_done(self, job: RequestState, future: Future[RequestState]) -> None:
-        if future.cancelled():
-            self._core.cancel(job)
-
-    def _job(self, submission: Request, hold: Hold | None) -> RequestState:
+    def __call__(self, request: Request, hold: Hold | None) -> RequestState:
         variant: Variant = BASE if hold is None else hold.adapter
-        processor = self._processor
+        processor, vocab_size = self._processor, self._base_vocab_size
         if isinstance(variant, Adapter):
-            processor = processor.for_adapter(variant.side_files)
-        options = submission.tokenization_kwargs
-        prompt = self._prompts.encode(submission.prompt, options, variant, processor)
-        job = RequestState(submission, hold, processor, prompt)
-        params = submission.params
+            processor, vocab_size = processor.for_adapter(variant.side_files), variant.vocab_size
+        head, generates = self._heads.of(variant), self._config.task.generates
+        encode = partial(
+            processor.encode,
+            tokenization_kwargs=request.tokenization_kwargs,
+            vocab_size=vocab_size,
+            pair_types=self._token_types > 1,
+            generating=generates,
+        )
+        if head.recipe is not None:
+            prompt = encode_for_embedder(encode, request.prompt, head.recipe, self._max_model_len)
+        else:  # Generation needs room for one token.
+            prompt = encode(request.prompt, max_len=self._max_model_len - generates, truncate=False)
+        tokens, types, params = prompt.token_ids, prompt.token_type_ids, request.params
+        head.check(params)
+        state = RequestState(request, hold, processor, prompt, sequences=[])
         if isinstance(params, PoolingParams):
-            assert self._head is not None
-            self._head.check(variant, params)
-            job.add_sequence(variant, None)
+            if types and max(types) >= self._token_types:
+                raise RequestError(
+                    f"token_type_ids must be below {self._token_types} for this model"
+                )
+            state.sequences.append(Sequence(variant, tokens, len(tokens), None, params, types))
         else:
-            self._add_samples(job, variant, params)
-        return job
+            self._add_samples(state, variant, vocab_size, params)
+        return state
 
-    def _add_samples(self, job: RequestState, variant: Variant, params: SamplingParams) -> None:
-        tokens, number = job.prompt.token_ids, job.submission.number
+    def _add_samples(
+        self, state: RequestState, variant: Variant, vocab_size: int, params: SamplingParams
+    ) -> None:
+        tokens, number = state.prompt.token_ids, state.request.number
         room = self._max_model_len - len(tokens)
-        if params.prompt_logprobs is not None:
-            job.prompt_logprobs = [None]
+        state.prompt_scores = None if params.prompt_logprobs is None else []
         for index in range(params.n):
             completion = Completion(
                 params,
                 index,
                 tokens,
-                job.processor,
-                self._model.vocab_size(variant),
+                state.processor,
+                vocab_size,
                 max_tokens=min(room, params.max_tokens or room),
                 fallback_seed=hash((self._seed, number)),
             )
-            job.completions.append(completion)
-            job.add_sequence(
+            sequence = Sequence(
                 variant,
+                list(tokens),
+                len(tokens),
                 completion,
                 cache_scope=0 if self._config.enable_prefix_caching else number + 1,
-                skips_cache=index == 0 and params.prompt_logprobs is not None,
+                prompt_scores=None if index else state.prompt_scores,
+                streams=state.request.on_token is not None,
             )
+            state.completions.append(completion)
+            state.sequences.append(sequence)
 
 
-def _as_row_error(error: Exception, submission: Request) -> RayLoRAError:
-    if isinstance(error, AdapterError) and submission.lora_request is not None:
-        return AdapterError(f"adapter {redact(submission.lora_request.lora_path)}: {error}")
+class Intake:
+    """Owns the thread that prepares requests."""
+
+    def __init__(self, prepare: Preparer, adapters: HostCache, loop: EngineLoop) -> None:
+        self._prepare = prepare
+        self._adapters = adapters
+        self._loop = loop
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
+
+    def start(self, request: Request) -> None:
+        if request.lora_request is None:
+            self._enqueue(request, None)
+            return
+        granted = self._adapters.acquire(request.lora_request.lora_path)
+        request.future.add_done_callback(lambda _: granted.cancel())
+        granted.add_done_callback(partial(self._on_adapter, request))
+
+    def wait_until_settled(self, seconds: float) -> None:
+        """Return once everything submitted has reached the loop or must wait for its adapter."""
+        deadline = time.monotonic() + seconds
+        while not self._adapters.settled() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        with suppress(RuntimeError, TimeoutError):  # Shut down meanwhile, or slow.
+            self._worker.submit(lambda: None).result(max(0, deadline - time.monotonic()))
+
+    def close(self) -> None:
+        """Call once every request has ended, so that the queue empties without any work."""
+        self._worker.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME))
+        del self._prepare
+
+    def _on_adapter(self, request: Request, granted: Future[Hold]) -> None:
+        if granted.cancelled():
+            return
+        if (error := granted.exception()) is not None:
+            request.settle(error)
+        else:
+            self._enqueue(request, granted.result())
+
+    def _enqueue(self, request: Request, hold: Hold | None) -> None:
+        try:
+            self._worker.submit(self._admit, request, hold)
+        except RuntimeError:  # Shut down, or Python is exiting. The engine fails the request.
+            if hold is not None:
+                hold.release()
+
+    def _admit(self, request: Request, hold: Hold | None) -> None:
+        state = None
+        try:
+            if not request.future.done():
+                state = self._prepare(request, hold)
+        except Exception as error:
+            # The caller may keep the error, and its frames hold the adapter.
+            traceback.clear_frames(error.__traceback__)
+            request.settle(_as_row_error(error, request))
+        finally:
+            dismiss_team()
+        if state is not None:
+            self._loop.add(state)
+            request.future.add_done_callback(partial(self._on_done, state))
+        elif hold is not None:
+            hold.release()
+
+    def _on_done(self, state: RequestState, future: Future[RequestState]) -> None:
+        if future.cancelled():
+            self._loop.cancel(state)
+
+
+def _as_row_error(error: Exception, request: Request) -> RayLoRAError:
+    if isinstance(error, AdapterError) and request.lora_request is not None:
+        return AdapterError(f"adapter {redact(request.lora_request.lora_path)}: {error}")
     if isinstance(error, RayLoRAError):
         return error
     failure = RequestError(f"the request could not be prepared: {error!r}")

@@ -4,12 +4,14 @@ import asyncio
 import os
 import weakref
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, Self
 
+import torch
+
 from raylora.config import EngineConfig
-from raylora.engine.engine import Engine
-from raylora.engine.request import Request
+from raylora.engine.build import build_engine
+from raylora.engine.request import Request, RequestState
 from raylora.errors import AdapterError, RequestError
 from raylora.outputs import EngineStats, PoolingRequestOutput, RequestOutput
 from raylora.params import PoolingParams, SamplingParams
@@ -23,7 +25,7 @@ class Frontend:
     def __init__(
         self, model: str | os.PathLike[str], task_type: str = "generate", **engine_kwargs: Any
     ) -> None:
-        self._engine = Engine(EngineConfig.from_kwargs(model, task_type, engine_kwargs))
+        self._engine = build_engine(EngineConfig.from_kwargs(model, task_type, engine_kwargs))
         # Also runs at exit, where a daemon thread that is still inside torch would abort Python.
         self._finalizer = weakref.finalize(self, self._engine.shutdown)
 
@@ -119,37 +121,29 @@ class LLM(Frontend):
             _one_each("lora_request", lora_request, len(prompts)),
             strict=True,
         )
-        submissions = [
+        requests = [
             Request(str(index), prompt, row_params, adapter, tokenization_kwargs)
             for index, (prompt, row_params, adapter) in enumerate(rows)
         ]
         outputs: list[Any] = []
         try:
-            self._engine.submit_together(submissions)
-            for submission in submissions:
+            self._engine.submit_together(requests)
+            for request in requests:
                 try:
-                    outputs.append(submission.future.result().output())
+                    outputs.append(_with_tensor(request.future.result().output()))
                 except (RequestError, AdapterError) as error:
                     if not return_exceptions:
                         raise
                     outputs.append(error)
         finally:
             # Last first, so that cancelling one does not start the next.
-            for submission in reversed(submissions):
-                submission.close()
+            for request in reversed(requests):
+                request.close()
         return outputs
 
 
-def _one_each(name: str, given: Any, count: int) -> Sequence[Any]:
-    if not isinstance(given, list | tuple):
-        return [given] * count
-    if len(given) != count:
-        raise RequestError(f"there are {count} prompts, but {name} has {len(given)} entries")
-    return given
-
-
 class AsyncLLM(Frontend):
-    """Each method yields one item, the finished output. Cancelling the task cancels the request."""
+    """Each method yields the finished output. Cancelling the task cancels the request."""
 
     async def generate(
         self,
@@ -159,11 +153,31 @@ class AsyncLLM(Frontend):
         lora_request: LoRARequest | None = None,
         *,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        stream: bool = False,
     ) -> AsyncIterator[RequestOutput]:
+        """With `stream`, it first yields the output so far whenever that has grown."""
         params = SamplingParams() if sampling_params is None else sampling_params
-        yield await self._run(
-            Request(request_id, prompt, params, lora_request, tokenization_kwargs)
-        )
+        if not stream:
+            yield await self.compute(request_id, prompt, params, lora_request, tokenization_kwargs)
+            return
+        event_loop, news = asyncio.get_running_loop(), asyncio.Queue[RequestState | None]()
+
+        def tell(state: RequestState | None) -> None:
+            with suppress(RuntimeError):  # The caller's loop has closed.
+                event_loop.call_soon_threadsafe(news.put_nowait, state)
+
+        request = Request(request_id, prompt, params, lora_request, tokenization_kwargs, tell)
+        shown = 0
+        request.future.add_done_callback(lambda _: tell(None))
+        with closing(request):
+            self._engine.submit(request)
+            while state := await news.get():
+                output: Any = state.output(finished=False) if news.empty() else None
+                if output and (tokens := sum(len(o.token_ids) for o in output.outputs)) > shown:
+                    shown = tokens
+                    yield output
+            output = request.future.result().output()
+        yield output
 
     async def encode(
         self,
@@ -175,12 +189,26 @@ class AsyncLLM(Frontend):
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncIterator[PoolingRequestOutput]:
         params = PoolingParams() if pooling_params is None else pooling_params
-        yield await self._run(
-            Request(request_id, prompt, params, lora_request, tokenization_kwargs)
-        )
+        output = await self.compute(request_id, prompt, params, lora_request, tokenization_kwargs)
+        yield _with_tensor(output)
 
-    async def _run(self, submission: Request) -> Any:
-        with closing(submission):
-            self._engine.submit(submission)
-            job = await asyncio.wrap_future(submission.future)
-        return job.output()
+    async def compute(self, *fields: Any) -> Any:
+        """The output for a `Request`'s fields, of any task. A pooled result is a numpy array."""
+        with closing(Request(*fields)) as request:
+            self._engine.submit(request)
+            state = await asyncio.wrap_future(request.future)
+        return state.output()
+
+
+def _with_tensor(output: Any) -> Any:
+    if isinstance(output, PoolingRequestOutput):
+        output.outputs.data = torch.from_numpy(output.outputs.data)
+    return output
+
+
+def _one_each(name: str, given: Any, count: int) -> Sequence[Any]:
+    if not isinstance(given, list | tuple):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(f"there are {count} prompts, but {name} has {len(given)} entries")
+    return given

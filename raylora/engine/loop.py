@@ -1,59 +1,86 @@
-"""The stepping thread: take in jobs, schedule, run, and hand back those that are over."""
+"""The engine's loop, and the thread that runs it."""
 
-import logging
 import threading
+import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 
-from raylora.engine.execution.runner import Runner
-from raylora.engine.request import JobSequence, RequestState
-from raylora.engine.scheduling.scheduler import Chunk, Scheduler
-from raylora.errors import RequestError
+from raylora.engine.execution.runner import Runner, StepHandle
+from raylora.engine.request import RequestState
+from raylora.engine.scheduling.scheduler import Scheduler
+from raylora.engine.scheduling.sequence import Sequence
 from raylora.outputs import EngineStats
-
-logger = logging.getLogger("raylora")
-
-# A lone prompt this long may itself be why memory ran out; a shorter one is not to blame.
-_LONG_PROMPT = 256
-_STEPS_BEFORE_GROWING = 1000
 
 
 class EngineLoop:
-    """Only the stepping thread touches the scheduler. Other threads leave it messages."""
+    """Only the stepping thread uses the scheduler and the runner. Others leave it messages."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, stats: EngineStats) -> None:
-        self._scheduler = scheduler
-        self._runner = runner
-        self._stats = stats
-        self._full_limits = scheduler.limits
-        self._grow_at_step = 0
+    def __init__(self, scheduler: Scheduler, runner: Runner, num_steps: int, threads: int) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self._num_scheduler_steps = num_steps
+        self._num_threads = threads
+        self._states: dict[Sequence, RequestState] = {}
         self._wake = threading.Condition()
         self._arrived: list[RequestState] = []
         self._cancelled: list[RequestState] = []
         self._gatherers = 0
         self._stopping = False
+        self._final_stats: EngineStats | None = None
 
-    def add(self, job: RequestState) -> None:
-        with self._wake:
-            self._arrived.append(job)
-            self._wake.notify()
+    def _run(self) -> None:
+        """Schedule, launch, update."""
+        scheduler, runner = self.scheduler, self.runner
+        launched: deque[StepHandle] = deque()
+        decodes_left = 0
+        while self._take_messages():
+            # Multi-step: a step that admits rows is followed by several that only decode.
+            admit = not (decodes_left and scheduler.only_decoding)
+            decodes_left = self._num_scheduler_steps - 1 if admit else decodes_left - 1
 
-    def cancel(self, job: RequestState) -> None:
-        with self._wake:
-            self._cancelled.append(job)
-            self._wake.notify()
+            plan = scheduler.schedule(admit)
+            if plan is not None:
+                launched.append(runner.launch(plan))
 
-    def stop(self) -> None:
+            # Running ahead: the newest step stays unread until the next one has been launched.
+            unread = 1 if plan is not None and launched[-1].allows_next else 0
+            while len(launched) > unread:
+                for sequence in scheduler.update(launched.popleft().read()):
+                    self._report(sequence)
+
+    def start(self, on_death: Callable[[BaseException], None]) -> None:
+        self._thread = threading.Thread(
+            target=self._serve, args=(on_death,), name="raylora-steps", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        """Returns once the thread has let go of the model, and ended."""
         with self._wake:
             self._stopping = True
+            self._wake.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def add(self, state: RequestState) -> None:
+        with self._wake:
+            if self._stopping:
+                state.close()
+            else:
+                self._arrived.append(state)
+                self._wake.notify()
+
+    def cancel(self, state: RequestState) -> None:
+        with self._wake:
+            self._cancelled.append(state)
             self._wake.notify()
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
-        """Jobs added inside this block reach the scheduler together."""
+        """Requests added inside this block reach the scheduler together."""
         with self._wake:
             self._gatherers += 1
         try:
@@ -63,113 +90,70 @@ class EngineLoop:
                 self._gatherers -= 1
                 self._wake.notify()
 
-    def serve(
-        self, threads: int, device: torch.device, died: Callable[[BaseException], None]
-    ) -> None:
+    def stats(self) -> EngineStats:
+        with self._wake:
+            return self._final_stats or self.scheduler.stats()
+
+    def _serve(self, on_death: Callable[[BaseException], None]) -> None:
         try:
-            torch.set_num_threads(threads)
-            if device.type == "cuda":
+            torch.set_num_threads(self._num_threads)
+            if (device := self.runner.model.kernels.device).type == "cuda":
                 torch.cuda.set_device(device)
             with torch.inference_mode():
-                while self._take_messages():
-                    self._step()
+                self._run()
         except BaseException as error:
-            died(error)
+            # Every waiter gets this error, and its frames hold the model.
+            traceback.clear_frames(error.__traceback__)
+            on_death(error)
+        finally:
+            with self._wake:
+                self._stopping, self._final_stats = True, self.scheduler.stats()
+                for state in (*self._arrived, *self._states.values()):
+                    state.close()
+                self._states.clear()
+                del self.scheduler, self.runner
 
     def _take_messages(self) -> bool:
+        """Waits until there is work. False once the loop is to end."""
         with self._wake:
             self._wake.wait_for(self._has_work)
-            if self._stopping:
-                return False
-            if self._gatherers:
-                return True
+            if self._stopping or self._gatherers:
+                return not self._stopping
             arrived, self._arrived = self._arrived, []
             cancelled, self._cancelled = self._cancelled, []
-        for job in _by_adapter(arrived):
-            for sequence in job.sequences:
-                self._scheduler.add(sequence)
-        for job in cancelled:
-            self._close(job)
+        for state in _by_adapter(arrived):
+            for sequence in state.sequences:
+                self._states[sequence] = state
+                self.scheduler.add(sequence)
+        for state in cancelled:
+            self._close(state)
         return True
 
     def _has_work(self) -> bool:
         messages = not self._gatherers and (self._arrived or self._cancelled)
-        return bool(
-            self._stopping or messages or self._scheduler.running or self._scheduler.waiting
-        )
+        return bool(self._stopping or messages or self.scheduler.has_work)
 
-    def _step(self) -> None:
-        chunks = self._scheduler.schedule()
-        if not chunks:
-            if self._scheduler.waiting and not self._scheduler.running:
-                raise RuntimeError("requests are waiting, but an empty engine cannot admit one")
-            self._runner.drain(self._finish)
+    def _report(self, sequence: Sequence) -> None:
+        state = self._states.pop(sequence, None) if sequence.finished else self._states[sequence]
+        if state is None:  # Cancelled, or another of its request's samples failed.
             return
-        try:
-            self._runner.run(chunks, self._finish)
-        except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error) or not self._shrink(chunks):
-                raise
-        else:
-            self._grow()
+        state.take_news(sequence)
+        if sequence.error is not None or not state.sequences:
+            self._close(state)
+            state.request.settle(sequence.error or state)
+        elif state.request.on_token is not None:
+            state.request.on_token(state)
 
-    def _finish(self, sequence: JobSequence, error: RequestError | None) -> None:
-        job = sequence.job
-        if not job.completions or sequence.completion is job.completions[0]:
-            job.num_cached_tokens = sequence.cached_tokens or 0
-        self._scheduler.remove(sequence)
-        job.sequences.remove(sequence)
-        sequence.over = True
-        if error is not None or not job.sequences:
-            self._close(job)
-            job.submission.settle(error or job)
-
-    def _close(self, job: RequestState) -> None:
-        for sequence in job.sequences:
-            self._scheduler.remove(sequence)
-        job.close()
-
-    def _shrink(self, chunks: list[Chunk]) -> bool:
-        """Make steps half the size of one that ran out of memory; False if they cannot be."""
-        limits = self._scheduler.limits
-        tokens = sum(chunk.stop - chunk.start for chunk in chunks)
-        self._stats.out_of_memory_steps += 1
-        self._scheduler.restart()
-        self._runner.drain(self._finish)
-        if len(chunks) == 1 and not (limits.chunked and tokens > 1):
-            sequence = chunks[0].sequence
-            assert isinstance(sequence, JobSequence)
-            if tokens < _LONG_PROMPT or sequence.over:
-                return False
-            self._finish(sequence, RequestError(f"out of memory on a prompt of {tokens} tokens"))
-            self._scheduler.limits = self._full_limits
-            return True
-        self._limit_steps_to(max(1, min(tokens, limits.tokens) // 2))
-        logger.warning("a step of %d tokens ran out of memory; trying smaller steps", tokens)
-        return True
-
-    def _grow(self) -> None:
-        limits = self._scheduler.limits
-        if limits.shrunk and self._stats.steps >= self._grow_at_step:
-            self._limit_steps_to(2 * limits.tokens)
-
-    def _limit_steps_to(self, tokens: int) -> None:
-        full = self._full_limits
-        shrunk = replace(full, tokens=tokens, sequences=min(full.sequences, tokens), shrunk=True)
-        self._scheduler.limits = shrunk if tokens < full.tokens else full
-        self._grow_at_step = self._stats.steps + _STEPS_BEFORE_GROWING
+    def _close(self, state: RequestState) -> None:
+        for sequence in state.sequences:
+            self.scheduler.finish(sequence)
+            del self._states[sequence]
+        state.close()
 
 
-def _by_adapter(jobs: list[RequestState]) -> list[RequestState]:
-    """Each adapter's jobs together, in an order that does not depend on which loaded first."""
+def _by_adapter(states: list[RequestState]) -> list[RequestState]:
+    """Each adapter's requests together, in an order that does not depend on which loaded first."""
     groups: dict[str | None, list[RequestState]] = {}
-    for job in sorted(jobs, key=lambda job: job.submission.number):
-        groups.setdefault(job.sequences[0].variant.digest, []).append(job)
-    return [job for group in groups.values() for job in group]
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator, cuBLAS and the CUDA driver each raise a plain RuntimeError.
-    phrases = ("allocate memory", "ALLOC_FAILED", "out of memory")
-    typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return typed or any(phrase in str(error) for phrase in phrases)
+    for state in sorted(states, key=lambda state: state.request.number):
+        groups.setdefault(state.sequences[0].variant.digest, []).append(state)
+    return [state for group in groups.values() for state in group]

@@ -1,23 +1,21 @@
-"""One request on its way through the engine."""
+"""One request: as its caller made it, and then as the engine holds it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from raylora.adapters.cache.host import Hold
+from raylora.engine.completion import Completion, position_logprobs
+from raylora.engine.plan import TokenScores
 from raylora.engine.scheduling.sequence import Sequence
 from raylora.outputs import PoolingOutput, PoolingRequestOutput, PositionLogprobs, RequestOutput
 from raylora.params import PoolingParams, SamplingParams
 from raylora.requests import LoRARequest, Prompt
-
-if TYPE_CHECKING:
-    from raylora.adapters.adapter import Variant
-    from raylora.adapters.cache.host import Hold
-    from raylora.engine.completion import Completion
-    from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
+from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
 
 _ABANDONED: Future[RequestState] = Future()
 _ABANDONED.cancel()
@@ -25,13 +23,15 @@ _ABANDONED.cancel()
 
 @dataclass(eq=False)
 class Request:
-    """A request as the caller made it. The caller closes it, which cancels it if unfinished."""
+    """The caller closes it, which cancels it if unfinished."""
 
     request_id: str
     prompt: Prompt
     params: SamplingParams | PoolingParams
     lora_request: LoRARequest | None
     tokenization_kwargs: Mapping[str, Any] | None
+    # Hears, on the stepping thread, of each token before the last. It must not block or raise.
+    on_token: Callable[[RequestState], None] | None = None
     future: Future[RequestState] = field(default_factory=Future)
     number: int = 0
 
@@ -51,68 +51,62 @@ class Request:
 
 @dataclass(eq=False)
 class RequestState:
-    """A submission whose adapter is in memory and whose prompt is tokens."""
+    """A request whose adapter is in memory and whose prompt is tokens."""
 
-    submission: Request
+    request: Request
     # Keeps the adapter in the host cache; None for the base model, which needs no keeping.
     hold: Hold | None
     processor: PromptProcessor
     prompt: EncodedPrompt
     # Those that have not finished.
-    sequences: list[JobSequence] = field(default_factory=list)
+    sequences: list[Sequence]
     completions: list[Completion] = field(default_factory=list)
-    prompt_logprobs: list[PositionLogprobs | None] | None = None
+    prompt_scores: list[TokenScores] | None = None
     pooled: PoolingOutput | None = None
     num_cached_tokens: int = 0
-    # The digest of every lease that one of its tokens was computed under.
-    digests: set[str | None] = field(default_factory=set)
+    digest: str | None = None
 
-    def add_sequence(self, variant: Variant, completion: Completion | None, **options: Any) -> None:
-        tokens = list(self.prompt.token_ids)
-        max_length = len(tokens) + (completion.max_tokens if completion else 0)
-        self.sequences.append(
-            JobSequence(
-                variant, tokens, len(tokens), max_length, job=self, completion=completion, **options
-            )
-        )
+    def take_news(self, sequence: Sequence) -> None:
+        self.pooled, self.digest = sequence.pooled, sequence.digest
+        if not self.completions or sequence.completion is self.completions[0]:
+            self.num_cached_tokens = sequence.cached_tokens or 0
+        if sequence.finished:
+            self.sequences.remove(sequence)
 
     def close(self) -> None:
-        """Let go of the adapter. What `output` needs stays."""
-        for sequence in self.sequences:
-            sequence.over = True
+        """Let go of the adapter. What `output` needs stays, and none of that is a tensor."""
         self.sequences.clear()
         if self.hold is not None:
             self.hold.release()
             self.hold = None
 
-    def output(self) -> RequestOutput | PoolingRequestOutput:
+    def output(self, finished: bool = True) -> RequestOutput | PoolingRequestOutput:
         """Detokenises, so the caller's thread runs this and not the stepping thread."""
-        submission = self.submission
-        (digest,) = self.digests
-        if self.pooled is not None:
+        request = self.request
+        if isinstance(request.params, PoolingParams):
+            assert self.pooled is not None
             return PoolingRequestOutput(
-                submission.request_id,
+                request.request_id,
                 self.prompt.token_ids,
                 self.pooled,
-                submission.lora_request,
-                digest,
+                request.lora_request,
+                self.digest,
             )
+        logprobs: list[PositionLogprobs | None] | None = None
+        if finished and self.prompt_scores is not None:
+            top = request.params.prompt_logprobs or 0
+            logprobs = [
+                None,
+                *(position_logprobs(s, self.processor, top) for s in self.prompt_scores),
+            ]
         return RequestOutput(
-            request_id=submission.request_id,
+            request_id=request.request_id,
             prompt=self.prompt.text,
             prompt_token_ids=self.prompt.token_ids,
-            prompt_logprobs=self.prompt_logprobs,
+            prompt_logprobs=logprobs,
             outputs=[completion.output() for completion in self.completions],
             num_cached_tokens=self.num_cached_tokens,
-            lora_request=submission.lora_request,
-            lora_digest=digest,
+            lora_request=request.lora_request,
+            lora_digest=self.digest,
+            finished=finished,
         )
-
-
-@dataclass(eq=False, slots=True, kw_only=True)
-class JobSequence(Sequence):
-    job: RequestState
-    # None for pooling.
-    completion: Completion | None
-    # Finished or cancelled. A step that was already under way may still compute it.
-    over: bool = False

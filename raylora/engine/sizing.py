@@ -66,7 +66,9 @@ def choose_sizes(config: EngineConfig, packed: PackedModel) -> Sizes:
     block_size = config.block_size or DEFAULT_BLOCK_SIZE
     blocks = max_idle = 0
     if generates:
-        block_bytes = block_size * sum(layer.cache_bytes_per_token for layer in packed.attentions)
+        block_bytes = block_size * sum(
+            layer.cache_bytes_per_token for layer in packed.layers.attentions
+        )
         most_needed = seats * -(-max_len // block_size)
         blocks = config.num_gpu_blocks_override or min(
             most_needed, (budget - device_bytes) // block_bytes

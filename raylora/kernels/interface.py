@@ -12,6 +12,7 @@ import torch
 
 BASE_SLOT = -1
 ABSENT = -1
+BANK_ALIGNMENT = 256
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -83,13 +84,15 @@ class AttentionOptions:
 
 
 class AdapterBank(Protocol):
-    """The adapters that kernels can read, one per slot, within a byte budget."""
+    """The adapters that kernels can read, one per slot. The scheduler keeps to the byte budget."""
 
-    def place(self, slot: int, weights: torch.Tensor, table: np.ndarray) -> torch.Tensor | None:
+    def place(
+        self, slot: int, offset: int, weights: torch.Tensor, table: np.ndarray
+    ) -> torch.Tensor:
         """Fill an empty slot from flat host `weights` and their [slices, len(Column)] table.
 
-        Returns the weights as the device holds them, or None if they do not fit beside the
-        other slots. Whatever is within the budget fits in an empty bank.
+        `offset` is where they go, in bytes, in a bank that has an arena. It is a multiple of
+        BANK_ALIGNMENT. Returns the weights as the device holds them.
         """
 
     def clear(self, slot: int) -> None:

@@ -29,15 +29,13 @@ _QUERY_CHUNK = 256
 
 
 class ReferenceBank:
-    def __init__(self, device: torch.device, budget_bytes: int) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._budget_bytes = budget_bytes
         self.entries: dict[int, tuple[torch.Tensor, np.ndarray]] = {}
 
-    def place(self, slot: int, weights: torch.Tensor, table: np.ndarray) -> torch.Tensor | None:
-        used = sum(held.nbytes for held, _ in self.entries.values())
-        if used + weights.nbytes > self._budget_bytes:
-            return None
+    def place(
+        self, slot: int, offset: int, weights: torch.Tensor, table: np.ndarray
+    ) -> torch.Tensor:
         self.entries[slot] = (weights.to(self._device), table)
         return self.entries[slot][0]
 
@@ -76,7 +74,7 @@ class ReferenceKernels:
         self._block_size = 0
 
     def new_bank(self, slots: int, slices: int, budget_bytes: int) -> ReferenceBank:
-        return ReferenceBank(self.device, budget_bytes)
+        return ReferenceBank(self.device)
 
     def new_cache(self, shape: AttentionShape, blocks: int, block_size: int) -> _Cache:
         self._block_size = block_size

@@ -11,6 +11,7 @@ import torch
 
 from raylora.kernels.interface import (
     ABSENT,
+    BANK_ALIGNMENT,
     BASE_SLOT,
     AttentionOptions,
     Column,
@@ -64,13 +65,16 @@ class _Probe:
         # Each slice of each adapter reads its own stretch of one block of noise.
         ranks = np.array([[24, 24, 24], [3, 0, 16]])
         size = 24 * max(depth, *widths) + 16 * 3 * len(Column)
-        bank = kernels.new_bank(2, 3, 4 * size * kernels.dtype.itemsize)
+        room = size * kernels.dtype.itemsize + -size * kernels.dtype.itemsize % BANK_ALIGNMENT
+        bank = kernels.new_bank(2, 3, 2 * room)
         for slot in range(2):
             table = 16 * np.arange(3 * len(Column), dtype=np.int64).reshape(3, -1)
             table[:, Column.RANK] = ranks[slot]
             if slot == 0:
                 table[:, Column.GAIN :] = ABSENT
-            bank.place(slot, self._noise(size, scale=(24 * depth) ** -0.25).cpu(), table)
+            bank.place(
+                slot, slot * room, self._noise(size, scale=(24 * depth) ** -0.25).cpu(), table
+            )
         packed = kernels.pack(self._noise(sum(widths), depth, scale=depth**-0.5))
         for longest in (17, MAX_SHORT_ROWS):
             segments = Segments(_ints(1, 2, longest), _ints(0, BASE_SLOT, 1))

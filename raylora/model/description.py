@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ class ModelDescription:
     # By the name of each attention module.
     attention: Mapping[str, AttentionShape]
 
-    @property
+    @cached_property
     def attention_shapes(self) -> list[AttentionShape]:
         return list(dict.fromkeys(self.attention.values()))
 

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from raylora.adapters.adapter import Adapter
 from raylora.kernels.interface import Activation, DenseWeight, Kernels, Site
 from raylora.kernels.transfer import upload
 from raylora.model.step import ForwardContext, Run
@@ -51,8 +50,8 @@ class LoRALinear(nn.Module):
         y = self.packed.linear(rows, self.bias, self.site, step.lora)
         if step.patches:
             for name, columns in self.columns.items():
-                for start, stop, lease in step.patches.get(name, ()):
-                    patch = lease.patch(name)
+                for start, stop, _, held in step.patches.get(name, ()):
+                    patch = held.patch(name)
                     bias = patch.get("bias", None if self.bias is None else self.bias[columns])
                     y[start:stop, columns] = F.linear(rows[start:stop], patch["weight"], bias)
         return y.view(*x.shape[:-1], -1)
@@ -140,9 +139,9 @@ class Norm(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self._normalise(x, self.base)
-        for start, stop, lease in self.context.step.patches.get(self.name, ()):
+        for start, stop, _, held in self.context.step.patches.get(self.name, ()):
             rows = (self.token_dim, start, stop - start)
-            patched = self._normalise(x.narrow(*rows), self.base | lease.patch(self.name))
+            patched = self._normalise(x.narrow(*rows), self.base | held.patch(self.name))
             y.narrow(*rows).copy_(patched)
         return y
 
@@ -194,7 +193,7 @@ class Embedding(nn.Module):
         return y.view(*ids.shape, -1)
 
     def _patched(self, ids: torch.Tensor, y: torch.Tensor, run: Run) -> torch.Tensor:
-        patch = run.lease.patch(self.name)
+        patch = run.held.patch(self.name)
         if "weight" in patch:
             return F.embedding(ids, patch["weight"])
         if "lora_a" in patch:
@@ -213,6 +212,4 @@ class Embedding(nn.Module):
 
 
 def replaced_tokens(run: Run, module: str) -> torch.Tensor:
-    adapter = run.lease.variant
-    assert isinstance(adapter, Adapter)
-    return upload(adapter.patches[module].token_ids, run.lease.weights.device)
+    return upload(run.held.patches[module].token_ids, run.held.weights.device)

@@ -1,28 +1,25 @@
 """A base model that runs many sequences, each with its own adapter, in one forward pass."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 
-from raylora.adapters.adapter import Adapter, Variant
-from raylora.adapters.layout import LM_HEAD
-from raylora.kernels.interface import AdapterBank, Kernels
+from raylora.adapters.adapter import Adapter
+from raylora.kernels.interface import BASE_SLOT, AdapterBank, Kernels, StepTables
 from raylora.kernels.transfer import upload
-from raylora.model.description import ModelDescription, named_modules
-from raylora.model.layers import replaced_tokens
+from raylora.model.description import ModelDescription
 from raylora.model.loading import load_checkpoint
 from raylora.model.replace_layers import ReplacedLayers
 from raylora.model.step import (
     ForwardContext,
     Run,
-    Span,
+    SlotWeights,
+    Spans,
     Step,
     patches_of,
-    runs_of,
     segments_of,
-    sequences_of,
     token_table,
 )
 
@@ -34,61 +31,60 @@ class PackedModel:
         task_model, self.description = load_checkpoint(description, kernels.dtype)
         self.layout = self.description.layout
         self.kernels = kernels
-        modules = named_modules(task_model)
-        self.head_norm_eps = {
-            name: modules[name].eps
-            for name in self.layout.classifier
-            if hasattr(modules[name], "eps")
-        }
-        del modules
+        self.slots = {BASE_SLOT: SlotWeights(None, self.layout.vocab_size, torch.empty(0), {})}
         self._context = ForwardContext()
-        layers = ReplacedLayers(task_model, self.description, kernels, self._context)
-        self._backbone = layers.backbone
-        self._owners = layers.owners
-        self.attentions = layers.attentions
-        self._lm_head = layers.lm_head
-        self.head_tensors = layers.head_tensors
+        self.layers = ReplacedLayers(task_model, self.description, kernels, self._context)
 
     def allocate(self, slots: int, adapter_bytes: int, blocks: int, block_size: int) -> None:
-        """Make the adapter bank and the KV cache. They are sized once the weights are in."""
+        """Make the adapter bank and the layers' caches. They are sized once the weights are in."""
         self.bank = self.kernels.new_bank(slots, len(self.layout.slices), adapter_bytes)
-        for layer in self.attentions if blocks else ():
+        for layer in self.layers.attentions if blocks else ():
             layer.allocate_cache(blocks, block_size)
+
+    def load(self, slot: int, offset: int, adapter: Adapter) -> None:
+        weights = self.bank.place(slot, offset, adapter.weights, adapter.table)
+        self.slots[slot] = SlotWeights(adapter.digest, adapter.vocab_size, weights, adapter.patches)
+
+    def evict(self, slot: int) -> None:
+        self.bank.clear(slot)
+        del self.slots[slot]
 
     def base_tensor(self, module: str, parameter: str) -> torch.Tensor:
         """One of the base's own tensors, on the CPU."""
-        if module in self.head_tensors:
-            return self.head_tensors[module][parameter].cpu()
-        return self._owners[module].base_tensor(module, parameter).cpu()
+        if module in self.layers.head_tensors:
+            return self.layers.head_tensors[module][parameter].cpu()
+        return self.layers.owners[module].base_tensor(module, parameter).cpu()
 
-    def vocab_size(self, variant: Variant) -> int:
-        return variant.vocab_size if isinstance(variant, Adapter) else self.layout.vocab_size
+    def runs(self, slots: np.ndarray, lengths: np.ndarray | None = None) -> list[Run]:
+        """Joins neighbours that share a slot. Each has `lengths[i]` rows, or else one."""
+        last = np.flatnonzero(np.diff(slots, append=BASE_SLOT - 1))
+        stops = (last + 1 if lengths is None else np.cumsum(lengths)[last]).tolist()
+        bounds = zip([0, *stops], stops, slots[last].tolist(), strict=False)
+        return [Run(start, stop, slot, self.slots[slot]) for start, stop, slot in bounds]
 
-    def prepare(self, spans: Sequence[Span]) -> Step:
-        """Derive every table of a step from its one list of spans."""
-        model = self.description
-        runs = runs_of((span.lease, len(span.token_ids)) for span in spans)
-        sequences = sequences_of(spans)
+    def forward(self, spans: Spans, token_ids: torch.Tensor | None = None) -> torch.Tensor:
+        """[tokens, hidden]. `token_ids`, int64 [tokens] on the device, replaces the spans' own."""
+        step = self.prepare(spans)
+        if token_ids is not None:
+            step = replace(step, token_ids=token_ids[None])
+        return self.run(step, self.embed(step))
+
+    def prepare(self, spans: Spans) -> Step:
+        """Derive every table of a step from its spans."""
+        model, kernels = self.description, self.kernels
+        runs = self.runs(spans.slots, spans.query_lens)
         pad_id = model.config.pad_token_id if model.family.positions_follow_pad else None
-        table = upload(token_table(spans, sequences, pad_id), self.kernels.device)
-        token_ids, positions, rope_lengths, token_type_ids = table.split(1)
-        return Step(
-            token_ids=token_ids,
-            positions=positions,
-            rope_lengths=rope_lengths,
-            token_type_ids=token_type_ids,
-            lora=self.kernels.plan_lora(segments_of(runs), self.bank),
-            attention={
-                shape: self.kernels.plan_attention(sequences, shape)
-                for shape in model.attention_shapes
-            },
-            patches=patches_of(runs),
+        tables = StepTables(
+            upload(token_table(spans, pad_id), kernels.device),
+            kernels.plan_lora(segments_of(runs), self.bank),
+            {shape: kernels.plan_attention(spans, shape) for shape in model.attention_shapes},
         )
+        return Step.of(tables, patches_of(runs))
 
     def embed(self, step: Step) -> torch.Tensor:
         """[tokens, hidden]: each token's embedding under its own adapter."""
         with self._context.to(step):
-            return self._owners[self.layout.token_embedding](step.token_ids)[0]
+            return self.layers.owners[self.layout.token_embedding](step.token_ids)[0]
 
     def run(self, step: Step, embeds: torch.Tensor) -> torch.Tensor:
         """[tokens, hidden] -> the backbone's last hidden states."""
@@ -97,35 +93,7 @@ class PackedModel:
         if family.token_types:
             extras["token_type_ids"] = step.token_type_ids
         with self._context.to(step):
-            output = self._backbone(
+            output = self.layers.backbone(
                 inputs_embeds=embeds[None], position_ids=step.positions, **extras
             )
         return output[0][0]
-
-    def logits(self, hidden: torch.Tensor, runs: Sequence[Run]) -> torch.Tensor:
-        """float32 [rows, the largest vocabulary among them], with -inf past a row's own."""
-        head = self._lm_head
-        assert head is not None
-        plan = self.kernels.plan_lora(segments_of(runs), self.bank)
-        logits = head.packed.linear(hidden, head.bias, head.site, plan).float()
-        patched = patches_of(runs).get(LM_HEAD, ())
-        sizes = [self.vocab_size(run.lease.variant) for run in runs]
-        if max(sizes) > logits.shape[1]:
-            logits = F.pad(logits, (0, max(sizes) - logits.shape[1]))
-        for run in patched:
-            rows, patch = slice(run.start, run.stop), run.lease.patch(LM_HEAD)
-            if "weight" in patch:
-                own = F.linear(hidden[rows], patch["weight"], patch.get("bias", head.bias))
-                logits[rows, : own.shape[1]] = own
-            else:
-                own = F.linear(hidden[rows], patch["rows"]).float()
-                logits[rows].index_copy_(1, replaced_tokens(run, LM_HEAD), own)
-        config, family = self.description.config, self.description.family
-        if family.logits_divisor:
-            logits.div_(getattr(config, family.logits_divisor))
-        if family.logits_softcap and (cap := getattr(config, family.logits_softcap)):
-            logits.div_(cap).tanh_().mul_(cap)
-        for run, size in zip(runs, sizes, strict=True):
-            if size < logits.shape[1]:
-                logits[run.start : run.stop, size:] = -torch.inf
-        return logits

@@ -52,8 +52,14 @@ class ReplacedLayers:
             for name, spec in self._layout.modules.items()
             if spec.kind == "head" and spec.in_checkpoint
         }
+        self.head_norm_eps = {
+            name: self._originals[name].eps
+            for name in self._layout.classifier
+            if hasattr(self._originals[name], "eps")
+        }
         self.lm_head = self._linear([LM_HEAD]) if LM_HEAD in self._layout.modules else None
         self._swap_all()
+        self._originals.clear()
 
     def _swap_all(self) -> None:
         # It would pool the whole pack as one sequence; pooling.py runs it per request.

@@ -21,17 +21,16 @@ class RopeRule:
     kind: Literal["fixed", "longrope", "dynamic"] = "fixed"
     threshold: int = 0
 
-    def length(self, prompt_len: int, total_len: int) -> int:
+    def length(self, prompt_len: Any, total_len: Any) -> Any:
         """0 for the usual frequencies. KV is valid only under the value it was computed with.
 
         longrope changes every position's frequencies once the sequence passes the threshold.
         dynamic sets the prompt's by the prompt's length, and each later token's by its own.
+        The lengths are numbers, or arrays of them.
         """
-        if self.kind == "longrope" and total_len > self.threshold:
-            return self.threshold + 1
-        if self.kind == "dynamic" and prompt_len > self.threshold:
-            return prompt_len
-        return 0
+        if self.kind == "longrope":
+            return (self.threshold + 1) * (total_len > self.threshold)
+        return prompt_len * (prompt_len > self.threshold) * (self.kind == "dynamic")
 
 
 def rope_rule(description: ModelDescription) -> RopeRule:

@@ -1,6 +1,6 @@
 """One forward pass: the spans it is made of, and the tables derived from them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,31 +8,60 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from raylora.adapters.adapter import Adapter
-from raylora.adapters.pool import Lease
-from raylora.kernels.interface import Segments, Sequences
+from raylora.adapters.adapter import Patch
+from raylora.kernels.interface import AttentionShape, Segments, Sequences, StepTables
+
+# The rows of `token_table`.
+TOKEN_FIELDS = 4
 
 
-@dataclass(slots=True)
-class Span:
-    """Consecutive tokens of one sequence, and the weights to compute them with."""
+@dataclass(frozen=True)
+class Spans(Sequences):
+    """A step's tokens. A span is consecutive tokens of one sequence, under one slot's weights."""
 
-    lease: Lease
-    token_ids: Sequence[int]
-    # How many of the sequence's tokens come before these, in `blocks`.
-    cached_len: int = 0
-    blocks: Sequence[int] = ()
-    # The length that picks the frequencies of a length-dependent RoPE.
-    rope_length: int = 0
-    token_type_ids: Sequence[int] | None = None
+    slots: np.ndarray  # int32 [spans]; BASE_SLOT for the base model
+    rope_lengths: np.ndarray  # [spans]: picks the frequencies of a length-dependent RoPE
+    token_ids: np.ndarray  # [tokens], span after span
+    token_type_ids: np.ndarray  # [tokens]
+
+    @classmethod
+    def alike(cls, slots: list[int], tokens: list[int], cached: int, paged: bool) -> "Spans":
+        """For trial steps: the same tokens under each slot, and span i in block i."""
+        zeros, ids = np.zeros(len(slots), np.int32), np.tile(tokens, len(slots))
+        tables = np.arange(len(slots), dtype=np.int32)[:, None] if paged else None
+        return cls(
+            zeros + len(tokens),
+            zeros + cached,
+            tables,
+            np.array(slots, np.int32),
+            zeros,
+            ids,
+            0 * ids,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class SlotWeights:
+    """What one slot of the device holds. It keeps none of the adapter's host memory alive."""
+
+    digest: str | None
+    vocab_size: int
+    weights: torch.Tensor
+    patches: Mapping[str, Patch]
+
+    def patch(self, module: str) -> dict[str, torch.Tensor]:
+        """The tensors of the patch to a module; empty if it has none."""
+        regions = self.patches[module].tensors if module in self.patches else {}
+        return {name: region.view(self.weights) for name, region in regions.items()}
 
 
 class Run(NamedTuple):
-    """Rows `start:stop`, which all have one lease."""
+    """Rows `start:stop`, which all have one slot."""
 
     start: int
     stop: int
-    lease: Lease
+    slot: int
+    held: SlotWeights
 
 
 @dataclass(frozen=True)
@@ -44,9 +73,14 @@ class Step:
     token_type_ids: torch.Tensor
     # The kernel backend's plans.
     lora: Any
-    attention: Any
+    attention: Mapping[AttentionShape, Any]
     # By module name, the rows whose adapter patches that module.
     patches: Mapping[str, list[Run]]
+
+    @classmethod
+    def of(cls, tables: StepTables, patches: Mapping[str, list[Run]]) -> "Step":
+        ids, positions, rope_lengths, types = tables.per_token.split(1)
+        return cls(ids, positions, rope_lengths, types, tables.lora, tables.attention, patches)
 
 
 class ForwardContext:
@@ -70,65 +104,32 @@ class ForwardContext:
             self._step = None
 
 
-def runs_of(rows: Iterable[tuple[Lease, int]]) -> list[Run]:
-    """Join neighbouring (lease, row count) pairs that share a lease."""
-    runs: list[Run] = []
-    stop = 0
-    for lease, count in rows:
-        start = runs.pop().start if runs and runs[-1].lease is lease else stop
-        stop += count
-        runs.append(Run(start, stop, lease))
-    return runs
-
-
 def segments_of(runs: Sequence[Run]) -> Segments:
     return Segments(
         lengths=np.array([run.stop - run.start for run in runs], np.int32),
-        slots=np.array([run.lease.slot for run in runs], np.int32),
+        slots=np.array([run.slot for run in runs], np.int32),
     )
 
 
 def patches_of(runs: Sequence[Run]) -> dict[str, list[Run]]:
     patches: dict[str, list[Run]] = {}
     for run in runs:
-        if isinstance(run.lease.variant, Adapter):
-            for module in run.lease.variant.patches:
-                patches.setdefault(module, []).append(run)
+        for module in run.held.patches:
+            patches.setdefault(module, []).append(run)
     return patches
 
 
-def sequences_of(spans: Sequence[Span]) -> Sequences:
-    tables = None
-    if width := max(len(span.blocks) for span in spans):
-        tables = np.zeros((len(spans), width), np.int32)
-        for row, span in zip(tables, spans, strict=True):
-            row[: len(span.blocks)] = span.blocks
-    return Sequences(
-        query_lens=np.array([len(span.token_ids) for span in spans], np.int32),
-        cached_lens=np.array([span.cached_len for span in spans], np.int32),
-        block_tables=tables,
-    )
-
-
-def token_table(spans: Sequence[Span], sequences: Sequences, pad_id: int | None) -> np.ndarray:
-    """int64 [4, tokens]: ids, positions, RoPE lengths and token types.
+def token_table(spans: Spans, pad_id: int | None) -> np.ndarray:
+    """int64 [TOKEN_FIELDS, tokens]: ids, positions, RoPE lengths and token types.
 
     With `pad_id`, positions count as RoBERTa's do: from pad_id + 1, skipping pad tokens.
     """
-    lens = sequences.query_lens
+    ids, lens = spans.token_ids, spans.query_lens
     starts = np.cumsum(lens) - lens
-    table = np.zeros((4, int(lens.sum())), np.int64)
-    ids, positions, rope_lengths, types = table
-    ids[:] = [token for span in spans for token in span.token_ids]
-    positions[:] = np.arange(len(ids)) + np.repeat(sequences.cached_lens - starts, lens)
-    rope_lengths[:] = np.maximum(
-        np.repeat([span.rope_length for span in spans], lens), positions + 1
-    )
-    for start, span in zip(starts, spans, strict=True):
-        if span.token_type_ids is not None:
-            types[start : start + len(span.token_ids)] = span.token_type_ids
+    positions = np.arange(len(ids)) + np.repeat(spans.cached_lens - starts, lens)
+    rope_lengths = np.maximum(np.repeat(spans.rope_lengths, lens), positions + 1)
     if pad_id is not None:
         real = ids != pad_id
         seen = np.cumsum(real)
-        positions[:] = (seen - np.repeat((seen - real)[starts], lens)) * real + pad_id
-    return table
+        positions = (seen - np.repeat((seen - real)[starts], lens)) * real + pad_id
+    return np.array([ids, positions, rope_lengths, spans.token_type_ids], np.int64)

@@ -30,7 +30,7 @@ def column(outputs: Sequence[Any], read: Callable[[Any], Any], kind: pa.DataType
 
 
 def vector(output: Any) -> np.ndarray:
-    return output.outputs.data.numpy()
+    return output.outputs.data
 
 
 def _logprobs(positions: Sequence[PositionLogprobs | None] | None) -> list[Any] | None:

@@ -49,8 +49,7 @@ class LoRAEngineStage:
         # Imported here, so that a driver can name this class without loading torch.
         from raylora.engine.llm import AsyncLLM
 
-        engine = self._engine = AsyncLLM(model, settings.task_type, **settings.engine_kwargs or {})
-        self._submit = engine.generate if settings.task.generates else engine.encode
+        self._engine = AsyncLLM(model, settings.task_type, **settings.engine_kwargs or {})
 
     async def __call__(self, batch: Any) -> pa.Table | dict[str, Any]:
         inputs = Batch(batch)
@@ -96,15 +95,10 @@ class LoRAEngineStage:
             for index, row in pending:
                 started = time.perf_counter()
                 try:
-                    prompt, params, lora_request, tokenization_kwargs = row.request = read(index)
-                    async for output in self._submit(
-                        prompt,
-                        params,
-                        str(next(self._request_ids)),
-                        lora_request=lora_request,
-                        tokenization_kwargs=tokenization_kwargs,
-                    ):
-                        row.output = output
+                    row.request = read(index)
+                    row.output = await self._engine.compute(
+                        str(next(self._request_ids)), *row.request
+                    )
                 # Only these two are about the row. Any other would be true of the next row too.
                 except (RequestError, AdapterError) as error:
                     row.error = _error_value(error)

@@ -1,11 +1,12 @@
 """The whole engine on a GPU, with real graphs, against transformers + PEFT."""
 
+import numpy as np
 import pytest
 import torch
 
-from raylora.model.step import Span, runs_of
+from raylora.model.heads.lm import LMHead
 from tests.support import device_cases
-from tests.support.stepper import MAX_ROWS, Stepper, check_bucket_edges
+from tests.support.stepper import MAX_ROWS, Stepper, check_bucket_edges, spans_of
 from tests.support.tiny import DECODERS, make_adapter, tiny_model
 
 
@@ -41,12 +42,13 @@ def test_a_replay_equals_an_eager_step_at_every_size(tmp_path, dtype):
 def test_a_step_never_waits_for_the_device(tmp_path, dtype):
     model = tiny_model("llama")
     stepper = Stepper(model, "cuda", dtype)
-    lease = stepper.lease(make_adapter(model, tmp_path))
+    slot = stepper.slot(make_adapter(model, tmp_path))
+
+    prompt, decodes = spans_of([(slot, [5] * 9, 0, [0])]), stepper.decoding([slot] * 3, [9, 600, 0])
 
     def steps():
-        for spans in ([Span(lease, [5] * 9, 0, [0])], stepper.decoding([lease] * 3, [9, 600, 0])):
-            hidden = stepper.graphs.hidden(spans, None)
-            stepper.model.logits(hidden, runs_of([(lease, len(hidden))]))
+        for hidden in (stepper.model.forward(prompt), stepper.graphs.replay(decodes)):
+            LMHead(stepper.model).logits(hidden, stepper.model.runs(np.full(len(hidden), slot)))
 
     steps()
     torch.cuda.set_sync_debug_mode("error")
@@ -54,4 +56,3 @@ def test_a_step_never_waits_for_the_device(tmp_path, dtype):
         steps()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert stepper.stats.graph_replays == 2

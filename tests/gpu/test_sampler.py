@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from raylora.engine.sampling.sampler import Sampler
-from tests.support.sampling import completion, step
+from tests.support.sampling import completion, launch, step, tokens_of
 
 WIDTH = 150_001
 CASES = [
@@ -23,10 +22,10 @@ def test_cuda_draws_the_cpus_tokens_without_waiting():
     copies = [logits.to("cuda", copy=True) for _ in range(2)]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        launched = [Sampler("cuda").sample(c, samples, [0] * len(samples)) for c in copies]
+        launched = [launch(c, samples) for c in copies]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    first, second = (sampled.read() for sampled in launched)
+    first, second = map(tokens_of, launched)
     assert first == second
     assert [token.token_id for token in first] == [token.token_id for token in expected]
     assert first[0].scores.top_ids == expected[0].scores.top_ids

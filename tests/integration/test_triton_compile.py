@@ -10,20 +10,18 @@ import pytest
 import torch
 
 from benchmarks.gpu_models import config_of
-from raylora.adapters.adapter import BASE, Adapter
-from raylora.adapters.pool import AdapterPool
-from raylora.engine.execution.forward import EagerForward
-from raylora.engine.execution.graphs import GraphForward
-from raylora.kernels.interface import ABSENT, Column
+from raylora.adapters.adapter import Adapter
+from raylora.engine.execution.graphs import GraphRunner
+from raylora.kernels.interface import ABSENT, BASE_SLOT, Column
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.kernels.triton.lora import MAX_SHORT_ROWS
 from raylora.model import packed
 from raylora.model.attention import ATTENTION_NAME
 from raylora.model.description import auto_class, describe
-from raylora.model.step import Span, runs_of
-from raylora.outputs import EngineStats
+from raylora.model.heads.lm import LMHead
 from raylora.tasks import TASKS
 from tests.support.ahead_of_time import Variants, compile_launch
+from tests.support.stepper import spans_of
 
 MODELS = {"llama-8b": "generate", "qwen3-0.6b": "generate", "bert": "embed"}
 MULTIPLY = {"lora_shrink", "lora_expand", "paged_attention"}
@@ -50,36 +48,34 @@ class ShapesOnly:
             self.model = packed.PackedModel(describe(str(folder), TASKS[task]), kernels)
         self.generates = task == "generate"
         self.model.allocate(64, 1 << 30, 4096 if self.generates else 0, 16)
-        self.pool = AdapterPool(self.model.bank, 64)
-        self.forwards = [EagerForward(self.model)]
-        if self.generates:
-            shapes = self.model.description.attention_shapes
-            graphs = kernels.new_graphs(self.model.bank, shapes, 4, 256, MAX_BLOCKS)
-            self.forwards.append(GraphForward(self.model, graphs, EngineStats()))
+        self.graphs = GraphRunner.of(self.model, 256, MAX_BLOCKS) if self.generates else None
+        self.slots = {0: BASE_SLOT}
 
-    def lease(self, rank):
-        if not rank:
-            return self.pool.acquire(BASE)
-        layout = self.model.layout
-        table = np.full((len(layout.slices), len(Column)), ABSENT)
-        table[:, : Column.GAIN] = (rank, 0, 0)
-        weights = torch.zeros(16 * rank, dtype=self.model.kernels.dtype)
-        return self.pool.acquire(
-            Adapter(str(rank), weights, table, {}, layout.vocab_size, None, {})
-        )
+    def slot(self, rank):
+        if rank not in self.slots:
+            layout, slot = self.model.layout, len(self.slots)
+            table = np.full((len(layout.slices), len(Column)), ABSENT)
+            table[:, : Column.GAIN] = (rank, 0, 0)
+            weights = torch.zeros(16 * rank, dtype=self.model.kernels.dtype)
+            adapter = Adapter(str(rank), weights, table, {}, layout.vocab_size, None, {})
+            self.model.load(slot, slot << 20, adapter)
+            self.slots[rank] = slot
+        return self.slots[rank]
 
     def step(self, rows):
         """`rows` is (rank, new tokens, cached tokens) for each span."""
-        spans = [
-            Span(self.lease(rank), [0] * new, cached, [0] * ((cached + new) // 16 + 1))
-            if self.generates
-            else Span(self.lease(rank), [0] * min(new, 512))
-            for rank, new, cached in rows
-        ]
-        for forward in self.forwards:
-            hidden = forward.hidden(spans, None)
+        spans = spans_of(
+            [
+                (self.slot(rank), [0] * new, cached, [0] * ((cached + new) // 16 + 1))
+                if self.generates
+                else (self.slot(rank), [0] * min(new, 512), 0, [])
+                for rank, new, cached in rows
+            ]
+        )
+        hidden = self.model.forward(spans)
         if self.generates:
-            self.model.logits(hidden[: len(spans)], runs_of((span.lease, 1) for span in spans))
+            self.graphs.replay(spans)
+            LMHead(self.model).logits(hidden[: len(rows)], self.model.runs(spans.slots))
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ def triton_engine(model, device, dtype, task="generate", **engine_kwargs):
     llm = LLM(
         model, task, device=device, dtype=dtype, kernel_backend="triton", **small | engine_kwargs
     )
-    assert llm._engine.parts.model.kernels.name == "triton", "the start-up check fell back"
+    assert llm._engine.loop.runner.model.kernels.name == "triton", "the start-up check fell back"
     return llm
 
 

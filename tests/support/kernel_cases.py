@@ -10,6 +10,7 @@ import torch
 
 from raylora.kernels.interface import (
     ABSENT,
+    BANK_ALIGNMENT,
     BASE_SLOT,
     AttentionOptions,
     AttentionShape,
@@ -98,7 +99,7 @@ class LinearCase:
         self.bias = noise(self.rng, kernels.dtype, sum(widths)) if bias else None
         self.packed = kernels.pack(self.weight.clone().to(kernels.device))
         self.bank = kernels.new_bank(slots, 1 + len(widths), budget)
-        self.adapters = {}
+        self.adapters, self._room = {}, budget // slots // BANK_ALIGNMENT * BANK_ALIGNMENT
 
     def adapter(self, ranks, **extras):
         ranks = np.broadcast_to(ranks, len(self.widths)).tolist()
@@ -107,11 +108,10 @@ class LinearCase:
             self.rng, self.kernels.dtype, self.depth, widths, [2, *ranks], **extras
         )
 
-    def place(self, slot, adapter):
-        held = self.bank.place(slot, adapter.weights, adapter.table)
-        if held is not None:
-            self.adapters[slot] = adapter
-        return held
+    def place(self, slot, adapter, offset=None):
+        self.adapters[slot] = adapter
+        offset = slot * self._room if offset is None else offset
+        return self.bank.place(slot, offset, adapter.weights, adapter.table)
 
     def launch(self, slots):
         """The kernels' result for random rows with these slots, and the expected one."""
@@ -184,19 +184,17 @@ def check_reused_slot(kernels):
 
 
 def check_budget(kernels):
+    """One adapter may fill the bank, and others may then share its room."""
     sample = LinearCase(kernels)
-    large, small = sample.adapter(32), [sample.adapter(11) for _ in range(3)]
-    case = LinearCase(kernels, budget=large.weights.nbytes)
+    large, small = sample.adapter(32), [sample.adapter(11) for _ in range(2)]
+    case = LinearCase(kernels, slots=2, budget=large.weights.nbytes)
     held = case.place(0, large)
     torch.testing.assert_close(held.cpu(), large.weights, rtol=0, atol=0, equal_nan=True)
-    assert case.place(1, small[0]) is None
     case.check([0])
     case.bank.clear(0)
-    assert case.place(0, small[0]) is not None and case.place(1, small[1]) is not None
-    assert case.place(2, small[2]) is None
-    case.bank.clear(0)
-    assert case.place(2, small[2]) is not None
-    case.check([1, 2])
+    case.place(0, small[0])
+    case.place(1, small[1])
+    case.check([0, 1])
 
 
 def attend(q, k, v, options):

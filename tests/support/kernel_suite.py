@@ -33,7 +33,7 @@ class KernelSuite:
     def test_a_reused_slot_inherits_nothing(self, kernels):
         cases.check_reused_slot(kernels)
 
-    def test_the_bank_keeps_to_its_budget(self, kernels):
+    def test_the_whole_budget_can_be_used(self, kernels):
         cases.check_budget(kernels)
 
     @pytest.mark.parametrize(

@@ -1,14 +1,18 @@
 """Drives completions and the sampler on given logits, with no model."""
 
 import functools
+from collections import namedtuple
 
+import numpy as np
 import tokenizers
 import torch
 from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from raylora.engine.completion import Completion, SampledToken
-from raylora.engine.sampling.sampler import Sampler
+from raylora.engine.completion import Completion
+from raylora.engine.plan import SAMPLING_ROW
+from raylora.engine.sampling import sampler
+from raylora.engine.scheduling.sampling_plan import plan_sampling
 from raylora.params import SamplingParams
 from raylora.text.grammar import GrammarCompiler
 from raylora.text.prompt_processor import PromptProcessor
@@ -17,12 +21,12 @@ from tests.support.tiny import EOS, VOCAB_SIZE, tiny_model
 
 
 @functools.cache
-def tiny_codec(family="llama"):
+def tiny_processor(family="llama"):
     return PromptProcessor.load(tiny_model(family), None, False, [EOS])
 
 
 @functools.cache
-def sentencepiece_codec():
+def sentencepiece_processor():
     """As Llama 2's: a space is part of the next word, and rare characters fall back to bytes."""
     pieces = ["<s>", "<pad>", "</s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
     merges = [("▁", "a"), ("▁", "b"), ("a", "b"), ("▁a", "b")]
@@ -39,23 +43,23 @@ def sentencepiece_codec():
         ]
     )
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    return codec_of(backend)
+    return processor_of(backend)
 
 
-def codec_of(backend):
+def processor_of(backend):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
     return PromptProcessor(Tokenizer(tokenizer), None, [], GrammarCompiler())
 
 
 def ids_of(text, processor=None):
-    return (processor or tiny_codec()).tokenizer.encode(text, None, False).ids
+    return (processor or tiny_processor()).tokenizer.encode(text, None, False).ids
 
 
 def completion(
     index=0, prompt=(5,), processor=None, vocab_size=VOCAB_SIZE, fallback_seed=0, **params
 ):
     params = SamplingParams(**{"max_tokens": 200} | params)
-    processor = processor or tiny_codec()
+    processor = processor or tiny_processor()
     return Completion(
         params, index, prompt, processor, vocab_size, params.max_tokens, fallback_seed
     )
@@ -65,13 +69,29 @@ def feed(sample, token_ids):
     """Appends tokens until the sample stops."""
     for token_id in token_ids:
         if sample.finish_reason is None:
-            sample.append(SampledToken(token_id))
+            sample.append(token_id)
     return sample
 
 
+Token = namedtuple("Token", "token_id peak scores")
+
+
+def launch(logits, samples, positions=None):
+    positions = np.array(positions or [len(sample.token_ids) for sample in samples])
+    params = np.array([sample.sampling_row for sample in samples], SAMPLING_ROW)
+    special = {row: sample for row, sample in enumerate(samples) if sample.has_logits_processors}
+    return sampler.sample(
+        logits, plan_sampling(np.arange(len(samples)), params, positions, special)
+    )
+
+
+def tokens_of(sampled):
+    token_ids, peaks, scores = sampled.read()
+    return list(map(Token, token_ids, peaks, map(scores.get, range(len(peaks)))))
+
+
 def step(logits, samples, positions=None):
-    positions = positions or [len(sample.token_ids) for sample in samples]
-    return Sampler(logits.device).sample(logits.clone(), samples, positions).read()
+    return tokens_of(launch(logits.clone(), samples, positions))
 
 
 def run_to_end(samples, width=VOCAB_SIZE, seed=0):
@@ -80,5 +100,5 @@ def run_to_end(samples, width=VOCAB_SIZE, seed=0):
     while running := [sample for sample in samples if sample.finish_reason is None]:
         logits = torch.randn(len(running), width, generator=generator)
         for sample, token in zip(running, step(logits, running), strict=True):
-            sample.append(token)
+            sample.append(*token)
     return [sample.output() for sample in samples]

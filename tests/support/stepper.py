@@ -2,76 +2,80 @@
 
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from raylora.adapters.adapter import BASE
 from raylora.adapters.build import load_adapter
-from raylora.adapters.pool import AdapterPool
 from raylora.adapters.sources import AdapterSources
-from raylora.engine.execution.forward import EagerForward
-from raylora.engine.execution.graphs import GraphForward
+from raylora.engine.execution.graphs import GraphRunner
+from raylora.kernels.interface import BASE_SLOT
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.model.description import describe
 from raylora.model.packed import PackedModel
-from raylora.model.step import Span
-from raylora.outputs import EngineStats
+from raylora.model.step import Spans
 from raylora.tasks import TASKS
 
 BLOCK_SIZE = 16
 MAX_BLOCKS = 64
 MAX_ROWS = 20
+SLOT_BYTES = 4 << 20
+
+
+def spans_of(rows):
+    """`rows` is (slot, token ids, cached tokens, blocks) for each span."""
+    slots, tokens, cached, blocks = zip(*rows, strict=True)
+    tables = np.zeros((len(rows), max(map(len, blocks))), np.int32)
+    for table, own in zip(tables, blocks, strict=True):
+        table[: len(own)] = own
+    lens, cached, slots = (np.array(c, np.int32) for c in ([*map(len, tokens)], cached, slots))
+    ids = np.concatenate(tokens)
+    return Spans(lens, cached, tables if tables.size else None, slots, 0 * lens, ids, 0 * ids)
 
 
 class Stepper:
     def __init__(self, folder, device="cpu", dtype=torch.float32):
         self.model = PackedModel(describe(folder, TASKS["generate"]), TritonKernels(device, dtype))
-        self.model.allocate(8, 16 << 20, MAX_ROWS * MAX_BLOCKS, BLOCK_SIZE)
-        for layer in self.model.attentions:
+        self.model.allocate(8, 8 * SLOT_BYTES, MAX_ROWS * MAX_BLOCKS, BLOCK_SIZE)
+        for layer in self.model.layers.attentions:
             layer.cache.keys.normal_()
             layer.cache.values.normal_()
-        self.stats = EngineStats()
-        self.eager = EagerForward(self.model)
-        shapes = self.model.description.attention_shapes
-        graphs = self.model.kernels.new_graphs(self.model.bank, shapes, 4, MAX_ROWS, MAX_BLOCKS)
-        self.graphs = GraphForward(self.model, graphs, self.stats)
+        self.graphs = GraphRunner.of(self.model, MAX_ROWS, MAX_BLOCKS)
         self.graphs.capture()
-        self._pool = AdapterPool(self.model.bank, 8)
 
-    def lease(self, adapter):
+    def slot(self, adapter):
         if adapter is None:
-            return self._pool.acquire(BASE)
+            return BASE_SLOT
         model, files = self.model, AdapterSources(None, None).read(adapter)
         loaded = load_adapter(files, model.layout, model.base_tensor, model.kernels.dtype, None)
-        return self._pool.acquire(loaded)
+        slot = len(model.slots) - 1
+        model.load(slot, slot * SLOT_BYTES, loaded)
+        return slot
 
-    def decoding(self, leases, cached_lens):
+    def decoding(self, slots, cached_lens):
         """One-token spans, each after a context of random keys and values."""
-        return [
-            Span(
-                lease, [5 + row], cached, [*range(row * MAX_BLOCKS, (row + 1) * MAX_BLOCKS)][:used]
-            )
-            for row, (lease, cached) in enumerate(zip(leases, cached_lens, strict=True))
-            for used in [cached // BLOCK_SIZE + 1]
-        ]
+        return spans_of(
+            [
+                (slot, [5 + row], cached, row * MAX_BLOCKS + np.arange(cached // BLOCK_SIZE + 1))
+                for row, (slot, cached) in enumerate(zip(slots, cached_lens, strict=True))
+            ]
+        )
 
     def check_replay(self, spans):
-        before = self.stats.graph_replays
         with torch.inference_mode():
-            replayed = self.graphs.hidden(spans, None).float()
-            expected = self.eager.hidden(spans, None).float()
-        assert self.stats.graph_replays == before + 1
+            replayed = self.graphs.replay(spans).float()
+            expected = self.model.forward(spans).float()
         error = (replayed - expected).norm(dim=1) / expected.norm(dim=1)
         assert error.max() <= max(8 * torch.finfo(self.model.kernels.dtype).eps, 1e-5)
 
 
 def check_bucket_edges(stepper, adapters, sizes):
     """Largest first, so that each step finds a larger one's tables in the buffer."""
-    leases = [stepper.lease(adapter) for adapter in (None, *adapters)]
+    slots = [stepper.slot(adapter) for adapter in (None, *adapters)]
     for size in sorted(sizes, reverse=True):
         lengths = [(530 if row == size % 3 else 3 * row) for row in range(size)]
-        mix = [leases[(row + size) % len(leases)] for row in range(size)]
+        mix = [slots[(row + size) % len(slots)] for row in range(size)]
         stepper.check_replay(stepper.decoding(mix, lengths))
 
 

@@ -44,9 +44,8 @@ class TritonSuite(KernelSuite):
     def test_adapters_and_activations_past_2_to_the_31(self, kernels):
         budget = (PAST_INT32 + (1 << 20)) * kernels.dtype.itemsize
         case = cases.LinearCase(kernels, budget=budget, bias=False)
-        # As if other adapters filled the arena's start, without copying gigabytes there.
-        case.bank._extents[3] = (0, PAST_INT32)
-        assert case.place(0, case.adapter(9, gain=True, shift=True)).storage_offset() > 2**31
+        adapter = case.adapter(9, gain=True, shift=True)
+        assert case.place(0, adapter, PAST_INT32 * kernels.dtype.itemsize).storage_offset() > 2**31
         slots = [BASE_SLOT, 0, 0, 0]
         x = cases.noise(case.rng, kernels.dtype, len(slots), case.depth)
         out = far_apart((x.float() @ case.weight.float().T).to(x.dtype), kernels.device)

@@ -104,6 +104,7 @@ class HostCache:
         for worker in self._workers:
             if worker is not threading.current_thread():
                 worker.join(max(0.0, deadline - time.monotonic()))
+        del self._load
 
     def _release(self, hold: Hold) -> None:
         with self._changed:

@@ -10,15 +10,12 @@ neighbour, a preemption or padding to disturb.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from raylora.engine.completion import Completion
+from raylora.engine.plan import SamplingPlan
 from raylora.kernels.transfer import upload
-from raylora.params import SamplingParams
 
 _BLOCK = 256
 # Logits worked on at once: on a CPU, about what its cache holds.
@@ -33,51 +30,50 @@ _MASS_UNIT = 2.0**-40
 
 
 def random_sample(
-    logits: torch.Tensor,
-    peaks: torch.Tensor,
-    completions: Sequence[Completion],
-    positions: Sequence[int],
-    token_ids: torch.Tensor,
+    logits: torch.Tensor, peaks: torch.Tensor, plan: SamplingPlan, token_ids: torch.Tensor
 ) -> None:
     """Overwrites `token_ids` for the rows that are not greedy. `peaks` is each row's max."""
-    device, width = logits.device, logits.shape[1]
+    device, width, params = logits.device, logits.shape[1], plan.params
+    drawn = np.flatnonzero(params["temperature"])
     # Rows with the same filters go together, so that none pays for a neighbour's.
-    groups = defaultdict(list)
-    for row, completion in enumerate(completions):
-        if not completion.greedy:
-            params = completion.params
-            groups[0 < params.top_k < width, params.top_p < 1].append(row)
+    filters = (2 * _has_top_k(params, width) + (params["top_p"] < 1))[drawn]
     size = max(1, _CHUNK_LOGITS[device.type] // width)
-    for group in groups.values():
+    for group in (drawn[filters == each] for each in np.unique(filters)):
         for start in range(0, len(group), size):
             rows = group[start : start + size]
-            table = [(row, completions[row].stream, positions[row]) for row in rows]
+            table = np.stack([rows, params["stream"][rows], plan.positions[rows]], axis=1)
             indices, streams, places = upload(table, device).unbind(1)
-            weights = _weights(logits, peaks, indices, [completions[row].params for row in rows])
+            weights = _weights(logits, peaks, indices, params[rows])
             token_ids[indices] = _race(weights, streams, places)
 
 
+def _has_top_k(params: np.ndarray, width: int) -> np.ndarray:
+    return (params["top_k"] > 0) & (params["top_k"] < width)
+
+
 def _weights(
-    logits: torch.Tensor, peaks: torch.Tensor, rows: torch.Tensor, params: Sequence[SamplingParams]
+    logits: torch.Tensor, peaks: torch.Tensor, rows: torch.Tensor, params: np.ndarray
 ) -> torch.Tensor:
     """Probabilities over the likeliest token's, zero where filtered out, in whole blocks.
 
     Every filter is a floor on the weight, so tokens that tie stay or go together.
     """
     device, width = logits.device, logits.shape[1]
-    table = [(math.log2(math.e) / p.temperature, p.min_p, p.top_p) for p in params]
+    table = np.stack(
+        [math.log2(math.e) / params["temperature"], params["min_p"], params["top_p"]], 1
+    )
     scales, min_p, top_p = upload(table, device, np.float32).split(1, dim=1)
     weights = logits.index_select(0, rows).sub_(peaks[rows][:, None]).mul_(scales).exp2_()
     if padding := -width % _BLOCK:
         weights = torch.nn.functional.pad(weights, (0, padding))
-    if any(p.min_p for p in params):
+    if params["min_p"].any():
         _drop_below(weights, min_p)
     heaviest = None
-    if 0 < params[0].top_k < width:
-        heaviest = _heaviest(weights, max(p.top_k for p in params))
-        last = upload([[p.top_k - 1] for p in params], device)
+    if _has_top_k(params, width)[0]:
+        heaviest = _heaviest(weights, int(params["top_k"].max()))
+        last = upload(params["top_k"][:, None] - 1, device)
         _drop_below(weights, heaviest.gather(1, last))
-    if params[0].top_p < 1:
+    if params["top_p"][0] < 1:
         _drop_below(weights, _nucleus_floor(weights, top_p, heaviest))
     return weights
 

@@ -29,20 +29,20 @@ class BlockManager:
     def used(self) -> int:
         return len(self._users)
 
-    def open(self, sequence: Sequence, headroom: int) -> bool:
-        """Give a sequence blocks for all its tokens, starting with any that are cached."""
+    def open(self, sequence: Sequence, headroom: int) -> int | None:
+        """Give a sequence blocks for all its tokens: how many of those are cached, or None."""
         hashes = [] if sequence.skips_cache else self._cached_prefix(sequence)
         shared = [self._by_hash[block_hash] for block_hash in hashes]
         already_held = sum(block in self._users for block in shared)
-        needed = self._blocks_for(sequence.length) - already_held
+        needed = self._blocks_for(len(sequence.token_ids)) - already_held
         if needed + headroom > self.count - self.used:
-            return False
+            return None
         for block in shared:
             self._idle.pop(block, None)
             self._users[block] = self._users.get(block, 0) + 1
         sequence.blocks, sequence.block_hashes = shared, hashes
-        sequence.computed = len(shared) * self.block_size
-        return self.grow(sequence, sequence.length)
+        self.grow(sequence, len(sequence.token_ids))
+        return len(hashes) * self.block_size
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Make room for `tokens` in all, if there is any."""
@@ -53,13 +53,13 @@ class BlockManager:
             sequence.blocks.append(self._take())
         return True
 
-    def publish(self, sequence: Sequence) -> None:
+    def publish(self, sequence: Sequence, computed: int) -> None:
         """Let others find the sequence's full blocks.
 
         That is safe as soon as they are scheduled, since a step writes all its KV before any of
         it is read. So rows that arrive together compute their common prefix once.
         """
-        full = min(sequence.computed, len(sequence.token_ids)) // self.block_size
+        full = min(computed, len(sequence.token_ids)) // self.block_size
         hashes = sequence.block_hashes
         while len(hashes) < full:
             block = sequence.blocks[len(hashes)]
@@ -77,7 +77,7 @@ class BlockManager:
                     self._idle[block] = None
                 else:
                     self._free.append(block)
-        sequence.blocks, sequence.block_hashes, sequence.computed = [], [], 0
+        sequence.blocks, sequence.block_hashes = [], []
 
     def forget(self) -> None:
         """Empty the prefix cache. Every sequence must have been closed."""

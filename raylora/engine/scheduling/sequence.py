@@ -1,49 +1,56 @@
 """The scheduler's unit of work: one sample of a generation, or one prompt to pool."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from raylora.adapters.adapter import Variant
-    from raylora.adapters.pool import Lease
+from raylora.adapters.adapter import Variant
+from raylora.engine.completion import Completion
+from raylora.engine.plan import TokenScores
+from raylora.engine.scheduling.slots import Lease
+from raylora.errors import RequestError
+from raylora.outputs import PoolingOutput
+from raylora.params import PoolingParams
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """What changes at every step is not here but in `RunningRows`."""
+
     variant: Variant
     # The prompt, then each generated token once the host has seen it.
     token_ids: list[int]
     prompt_len: int
-    # The prompt and the most tokens that may follow it.
-    max_length: int
+    # One of these two is set.
+    completion: Completion | None = None
+    pooling: PoolingParams | None = None
+    token_type_ids: list[int] | None = None
     # Sequences share KV only if this is equal. It is unique to a request when prefix caching is
     # off, so that a request's samples still share their prompt.
     cache_scope: int = 0
-    # Whether every prompt position must be computed, as prompt logprobs need.
-    skips_cache: bool = False
+    # Filled in, from the prompt's second token on, if prompt logprobs are wanted.
+    prompt_scores: list[TokenScores] | None = None
+    # Whether someone wants to hear of each token.
+    streams: bool = False
 
     # Set by the waiting queue.
     arrival: int = -1
     # Held while the sequence runs.
     lease: Lease | None = None
+    seat: int | None = None
     blocks: list[int] = field(default_factory=list)
     # One for each leading block that is full and can be found by others.
     block_hashes: list[bytes] = field(default_factory=list)
     rope_length: int = 0
-    # Tokens whose KV is computed, or will be by steps already handed out.
-    computed: int = 0
+
     # Prompt tokens that the first admission found in the cache.
     cached_tokens: int | None = None
-    # Sampled tokens that only the device knows yet. They follow `token_ids`.
-    unread: int = 0
+    # Of the weights that ran, as the runner reported it.
+    digest: str | None = None
+    pooled: PoolingOutput | None = None
+    error: RequestError | None = None
+    # Or cancelled. A step that was already under way may still compute it.
+    finished: bool = False
 
     @property
-    def length(self) -> int:
-        return len(self.token_ids) + self.unread
-
-    @property
-    def has_work(self) -> bool:
-        """False once steps already handed out will finish it."""
-        return self.computed < self.length and not (self.unread and self.length == self.max_length)
+    def skips_cache(self) -> bool:
+        """Whether every prompt position must be computed, as prompt logprobs need."""
+        return self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_len - 1

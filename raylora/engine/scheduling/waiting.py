@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from itertools import islice
 
+from raylora.adapters.adapter import Variant
 from raylora.engine.scheduling.sequence import Sequence
 
 _PREFIX_TOKENS = 512
@@ -58,3 +59,12 @@ class WaitingQueue:
             if number <= oldest + 1:
                 for group in wave.values():
                     yield group[0]
+
+    def next_variants(self, tokens: int) -> list[Variant]:
+        """The weights that a step of this many tokens may admit next."""
+        variants = []
+        for sequence in self.candidates():
+            variants.append(sequence.variant)
+            if (tokens := tokens - sequence.prompt_len) <= 0:
+                break
+        return variants

@@ -75,7 +75,7 @@ class CPUKernels:
         self._zeros = _zeros(0)
 
     def new_bank(self, slots: int, slices: int, budget_bytes: int) -> InPlaceBank:
-        return InPlaceBank(budget_bytes)
+        return InPlaceBank()
 
     def new_cache(
         self, shape: AttentionShape, blocks: int, block_size: int

@@ -7,25 +7,22 @@ from raylora.kernels.interface import ABSENT, Column
 
 
 class InPlaceBank:
-    def __init__(self, budget_bytes: int) -> None:
-        self._free_bytes = budget_bytes
+    def __init__(self) -> None:
         self.weights: dict[int, torch.Tensor] = {}
         # Each slot's table, with byte addresses for offsets.
         self.tables: dict[int, np.ndarray] = {}
         self.max_rank = 0
 
-    def place(self, slot: int, weights: torch.Tensor, table: np.ndarray) -> torch.Tensor | None:
-        if weights.nbytes > self._free_bytes:
-            return None
+    def place(
+        self, slot: int, offset: int, weights: torch.Tensor, table: np.ndarray
+    ) -> torch.Tensor:
         assert weights.dtype == torch.float32 and weights.is_contiguous()
         addresses = np.where(table == ABSENT, ABSENT, weights.data_ptr() + 4 * table)
         addresses[:, Column.RANK] = table[:, Column.RANK]
         self.tables[slot] = np.ascontiguousarray(addresses, np.int64)
         self.max_rank = max(self.max_rank, int(table[:, Column.RANK].max(initial=0)))
         self.weights[slot] = weights
-        self._free_bytes -= weights.nbytes
         return weights
 
     def clear(self, slot: int) -> None:
-        del self.tables[slot]
-        self._free_bytes += self.weights.pop(slot).nbytes
+        del self.tables[slot], self.weights[slot]

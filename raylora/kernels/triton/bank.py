@@ -8,8 +8,6 @@ import torch
 from raylora.kernels.interface import ABSENT, Column
 from raylora.kernels.transfer import staged
 
-# In elements. The kernels count on multiples of 16; this also starts each on a cache line.
-_ALIGN = 64
 # Pinning a piece at a time lets one piece travel while the next is copied, and lets torch reuse
 # a few pinned blocks where it would otherwise keep one as large as each adapter.
 _PIECE_BYTES = 16 << 20
@@ -22,7 +20,7 @@ class ArenaBank:
         self, slots: int, slices: int, budget_bytes: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         with torch.inference_mode(False):
-            size = max(budget_bytes // dtype.itemsize, _ALIGN)
+            size = max(budget_bytes // dtype.itemsize, 1)
             self.weights = torch.empty(size, dtype=dtype, device=device)
             # As an adapter's own table, but with offsets into `weights`.
             self.table = torch.full((slots, slices, len(Column)), ABSENT, device=device)
@@ -30,16 +28,15 @@ class ArenaBank:
         self.filled = np.zeros(slots, bool)
         self.max_rank = np.zeros(slots, np.int64)
         self.adapts = np.zeros((slots, slices), bool)
-        self._capacity = budget_bytes // dtype.itemsize
         self._extents: dict[int, tuple[int, int]] = {}
         self._uploads = SideStreamUploads(self.weights) if device.type == "cuda" else None
 
-    def place(self, slot: int, weights: torch.Tensor, table: np.ndarray) -> torch.Tensor | None:
+    def place(
+        self, slot: int, offset: int, weights: torch.Tensor, table: np.ndarray
+    ) -> torch.Tensor:
         if self.filled[slot]:
             raise ValueError(f"slot {slot} already holds an adapter")
-        start = self._first_fit(len(weights))
-        if start is None:
-            return None
+        start = offset // weights.itemsize
         end = start + len(weights)
         if self._uploads is None:
             self.weights[start:end] = weights
@@ -61,14 +58,6 @@ class ArenaBank:
         self.filled[slot] = False
         if self._uploads is not None:
             self._uploads.retire(start, end)
-
-    def _first_fit(self, size: int) -> int | None:
-        free_from = 0
-        for start, end in sorted(self._extents.values()):
-            if free_from + size <= start:
-                return free_from
-            free_from = max(free_from, end + -end % _ALIGN)
-        return free_from if free_from + size <= self._capacity else None
 
 
 class SideStreamUploads:

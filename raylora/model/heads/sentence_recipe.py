@@ -80,10 +80,6 @@ class SentenceRecipe:
         return {"messages": messages, "chat_template_kwargs": self.chat_options}
 
     @classmethod
-    def from_files(cls, files: Mapping[str, bytes]) -> "SentenceRecipe | None":
-        return cls.read(files.get)
-
-    @classmethod
     def read(cls, read_file: ReadFile) -> "SentenceRecipe | None":
         """None if the folder is not a sentence-transformers model."""
         try:

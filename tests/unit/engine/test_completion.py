@@ -4,16 +4,16 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from tests.support.sampling import (
-    codec_of,
     completion,
     feed,
     ids_of,
-    sentencepiece_codec,
-    tiny_codec,
+    processor_of,
+    sentencepiece_processor,
+    tiny_processor,
 )
 from tests.support.tiny import BOS, EOS, PAD
 
-CODECS = pytest.mark.parametrize("make_codec", [tiny_codec, sentencepiece_codec])
+CODECS = pytest.mark.parametrize("make_codec", [tiny_processor, sentencepiece_processor])
 
 
 def outcome(token_ids, processor=None, **params):
@@ -54,7 +54,7 @@ def test_stop_strings_cut_the_text_where_a_search_of_the_whole_would(make_codec)
     for _ in range(300):
         text = "b" + "".join(rng.choices(alphabet, k=20))
         token_ids = ids_of(text, processor)
-        text = " " + text if make_codec is sentencepiece_codec else text
+        text = " " + text if make_codec is sentencepiece_processor else text
         stops = ["".join(rng.choices(alphabet, k=rng.randint(1, 3))) for _ in range(2)]
         hits = [(text.find(s) + len(s), text.find(s), s) for s in stops if s in text]
         actual, count, _, reason = outcome(token_ids, processor, stop=stops)
@@ -71,7 +71,7 @@ def test_a_character_cut_short_spoils_only_itself(make_codec):
 
 
 def test_stray_bytes_before_a_stop_string_decode_as_they_do_at_the_end():
-    rng, tokenizer = random.Random(0), tiny_codec().tokenizer
+    rng, tokenizer = random.Random(0), tiny_processor().tokenizer
     high_bytes = [i for i in range(260) if tokenizer.decode_token(i) == "\ufffd"]
     for _ in range(50):
         noise = rng.choices(high_bytes, k=60)
@@ -82,14 +82,14 @@ def test_a_stop_string_is_seen_in_a_token_that_opens_the_next_character():
     # In the byte-level alphabet, "Ã©" is the two bytes of "é".
     backend = Tokenizer(models.BPE({"<s>": 0, "</s>": 1, "a": 2, ".Ã": 3, "©": 4}, []))
     backend.decoder = decoders.ByteLevel()
-    processor = codec_of(backend)
+    processor = processor_of(backend)
     assert outcome([2, 3, 4, 2], processor, stop=".") == ("a", 2, "stop", ".")
     assert outcome([2, 3, 4, 2], processor, stop=".é") == ("a", 3, "stop", ".é")
     assert outcome([2, 3, 4, 2], processor, stop=".", min_tokens=2) == ("a.éa", 4, "length", None)
 
 
 def test_sentencepiece_keeps_the_space_that_opens_the_output():
-    processor = sentencepiece_codec()
+    processor = sentencepiece_processor()
     (word,) = ids_of("ab", processor)
     assert outcome([word, word], processor)[0] == " ab ab"
     assert processor.decode_token(word) == " ab"
@@ -101,7 +101,7 @@ def test_ids_that_only_pad_the_embedding_table_have_no_text():
 
 def test_spaces_between_special_tokens():
     # With no decoder, tokens are joined by spaces.
-    processor = codec_of(Tokenizer(models.WordLevel({"<s>": 0, "</s>": 1, "a": 2}, "a")))
+    processor = processor_of(Tokenizer(models.WordLevel({"<s>": 0, "</s>": 1, "a": 2}, "a")))
     shown = {"skip_special_tokens": False}
     assert outcome([2, 0, 0], processor, **shown)[0] == " a <s> <s>"
     assert (

@@ -2,11 +2,13 @@
 
 import asyncio
 import gc
+import shutil
 import sys
 import threading
 import time
 import weakref
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, aclosing, contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -79,6 +81,98 @@ def test_outputs_carry_their_own_request_and_the_digest_of_their_weights(request
     assert [output.lora_digest for output in outputs] == digests
 
 
+def test_a_row_in_flight_keeps_its_version_of_an_adapter(requests, tmp_path):
+    old, new = (request.lora_path for request in requests[:2])
+    request = LoRARequest("a", 1, shutil.copytree(old, tmp_path / "a"))
+    halfway, overwritten = threading.Event(), threading.Event()
+
+    def pause(*_):
+        if llm.stats().generated_tokens == 4:
+            halfway.set()
+            overwritten.wait(60)
+
+    async def main():
+        first = asyncio.create_task(final(llm.generate("Hello", GREEDY, "1", request)))
+        await asyncio.to_thread(halfway.wait, 60)
+        shutil.copytree(new, request.lora_path, dirs_exist_ok=True)
+        second = asyncio.create_task(final(llm.generate("Hello", GREEDY, "2", request)))
+        await asyncio.to_thread(wait_until, lambda: llm._engine.adapters.holds == 2)
+        overwritten.set()
+        return await first, await second
+
+    with (
+        AsyncLLM(tiny_model()) as llm,
+        torch.nn.modules.module.register_module_forward_pre_hook(pause),
+    ):
+        outputs = asyncio.run(main())
+    for output, path in zip(outputs, (old, new), strict=True):
+        assert output.lora_digest == AdapterSources().digest(path)
+        assert_exact(output, tiny_model(), path)
+
+
+@contextmanager
+def one_step_for_each_release():
+    allowed, stopped = threading.Semaphore(0), threading.Event()
+
+    def wait(module, _):
+        if type(module).__name__ == "LlamaModel" and not stopped.is_set():
+            allowed.acquire(timeout=60)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(wait):
+        try:
+            yield allowed.release
+        finally:
+            stopped.set()
+            allowed.release()
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_stream_grows_to_the_finished_output(requests, n):
+    async def main(params):
+        outputs = []
+        with one_step_for_each_release() as step:
+            step()
+            async for output in llm.generate("Hello", params, "id", requests[0], stream=True):
+                outputs.append(output)
+                step()
+        return outputs
+
+    letters = dict.fromkeys(range(68, 94), 8.0)
+    params = replace(LONG, n=n, logit_bias=letters, temperature=1, seed=0)
+    with AsyncLLM(tiny_model()) as llm:
+        text = asyncio.run(final(llm.generate("Hello", params, "id", requests[0]))).outputs[0].text
+        params = replace(params, stop=[text[20:24]])
+        whole = asyncio.run(final(llm.generate("Hello", params, "id", requests[0])))
+        *partial, last = asyncio.run(main(params))
+    assert last.finished and last.outputs == whole.outputs and last.outputs[0].text == text[:20]
+    assert len(partial) > 20 and partial[0].outputs[0].finish_reason is None
+    assert partial[15].outputs[0].text
+    for output in partial:
+        assert not output.finished and output.lora_digest == whole.lora_digest is not None
+        for sample, finished in zip(output.outputs, last.outputs, strict=True):
+            count = len(sample.token_ids)
+            assert finished.text.startswith(sample.text)
+            assert sample.token_ids == finished.token_ids[:count]
+            assert sample.logprobs == finished.logprobs[:count]
+
+
+def test_leaving_a_stream_cancels_its_request_and_a_bad_one_raises(requests):
+    async def main():
+        with one_step_for_each_release() as step:
+            step()
+            async with aclosing(
+                llm.generate("Hello", LONG, "1", requests[0], stream=True)
+            ) as outputs:
+                await anext(outputs)
+        with pytest.raises(RequestError, match="is empty"):
+            await anext(llm.generate("", LONG, "2", stream=True))
+
+    with AsyncLLM(tiny_model()) as llm:
+        asyncio.run(main())
+        wait_until(lambda: llm.stats().running == 0)
+        assert llm.stats().generated_tokens <= 2 and llm.stats().leases == 0
+
+
 def test_cancelled_requests_leave_no_block_or_lease_held(requests, either_pace):
     async def main(llm):
         rows = requests * 3
@@ -98,7 +192,7 @@ def test_cancelled_requests_leave_no_block_or_lease_held(requests, either_pace):
         results = asyncio.run(main(llm))
         wait_until(lambda: llm.stats().running + llm.stats().waiting == 0)
         assert (llm.stats().leases, llm.stats().kv_blocks_used) == (0, 0)
-        wait_until(lambda: llm._engine.parts.adapters.holds == 0)
+        wait_until(lambda: llm._engine.adapters.holds == 0)
     outputs = [result for result in results if not isinstance(result, asyncio.CancelledError)]
     assert 11 <= len(outputs) < 17
     for output in outputs:
@@ -185,7 +279,7 @@ def test_a_prompt_that_cannot_be_cut_does_not_slow_the_others_for_good():
 
 def test_an_interrupt_while_requests_are_handed_in_leaves_the_engine_usable(requests):
     def interrupt(frame, event, _):
-        if frame.f_code.co_name == "acquire" and "host_cache" in frame.f_code.co_filename:
+        if frame.f_code.co_name == "acquire" and frame.f_code.co_filename.endswith("host.py"):
             raise KeyboardInterrupt
 
     with LLM(tiny_model(), max_queued_requests=1) as llm:
@@ -247,7 +341,7 @@ def test_an_adapter_larger_than_the_devices_budget_names_the_setting(requests):
 
 def test_a_lora_layer_refuses_to_run_outside_a_step():
     with LLM(tiny_model()) as llm, pytest.raises(RuntimeError, match="outside a step"):
-        layer = llm._engine.parts.model._backbone.layers[0].mlp.down
+        layer = llm._engine.loop.runner.model.layers.backbone.layers[0].mlp.down
         layer(torch.zeros(1, 4))
 
 
@@ -256,7 +350,7 @@ def test_shutdown_or_dropping_the_engine_frees_the_model_and_the_threads(request
     before = set(threading.enumerate())
     llm = LLM(tiny_model())
     llm.generate("Hello", GREEDY, requests[0])
-    model = weakref.ref(llm._engine.parts.model)
+    model = weakref.ref(llm._engine.loop.runner.model)
     if explicitly:
         llm.shutdown()
         with pytest.raises(EngineDeadError, match="shut down"):

@@ -6,7 +6,13 @@ import pytest
 
 from raylora.errors import RequestError
 from raylora.text import grammar
-from tests.support.sampling import completion, ids_of, run_to_end, sentencepiece_codec, tiny_codec
+from tests.support.sampling import (
+    completion,
+    ids_of,
+    run_to_end,
+    sentencepiece_processor,
+    tiny_processor,
+)
 from tests.support.tiny import EOS
 
 PERSON = {
@@ -52,7 +58,7 @@ def test_rows_with_different_tokenizers_and_no_grammar_share_a_step():
             index, processor=processor, vocab_size=size, structured_outputs={"regex": pattern}
         )
         for index in range(4)
-        for processor, size in ((tiny_codec(), 260), (sentencepiece_codec(), 300))
+        for processor, size in ((tiny_processor(), 260), (sentencepiece_processor(), 300))
     ]
     *constrained, free = run_to_end([*samples, completion(max_tokens=9, ignore_eos=True)], 300)
     assert all(re.fullmatch(pattern, output.text, re.ASCII) for output in constrained)
@@ -86,7 +92,7 @@ def test_a_bias_that_bans_all_the_grammar_allows_is_an_error():
 
 
 def test_an_adapters_eos_ends_its_structured_rows():
-    processor = tiny_codec().for_adapter({"generation_config.json": b'{"eos_token_id": 3}'})
+    processor = tiny_processor().for_adapter({"generation_config.json": b'{"eos_token_id": 3}'})
     params = {"count": 1, "logit_bias": {3: 100, EOS: -100}, "max_tokens": 4}
     assert outputs({"regex": "a+"}, processor=processor, **params)[0].token_ids == [68, 3]
     assert outputs({"regex": "a+"}, **params)[0].token_ids == [68] * 4
@@ -122,4 +128,4 @@ def test_grammars_compile_once_and_their_cache_is_bounded(monkeypatch):
     assert len(compiled) == 1
     for number in range(100):
         completion(structured_outputs={"regex": str(number)})
-    assert len(tiny_codec().grammars._compiled) == 64
+    assert len(tiny_processor().grammars._compiled) == 64

@@ -13,7 +13,7 @@ from raylora.errors import AdapterError, ConfigError, RequestError
 from raylora.text.grammar import GrammarCompiler
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.tokenizer import Tokenizer
-from tests.support.sampling import ids_of, sentencepiece_codec, tiny_codec
+from tests.support.sampling import ids_of, sentencepiece_processor, tiny_processor
 from tests.support.tiny import BOS, EOS, tiny_model
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -21,7 +21,7 @@ HELLO = [{"role": "user", "content": "hi"}]
 
 def encode(prompt, kwargs=None, processor=None, **settings):
     defaults = {"max_len": 100, "truncate": False, "vocab_size": 260, "pair_types": False}
-    return (processor or tiny_codec()).encode(prompt, kwargs, **defaults | settings)
+    return (processor or tiny_processor()).encode(prompt, kwargs, **defaults | settings)
 
 
 def chat(messages=HELLO, processor=None, **options):
@@ -47,7 +47,8 @@ def test_every_kind_of_prompt_has_one_bos(tokenizer):
     assert encode("hi").token_ids == [BOS, *ids_of("hi")]
     assert encode("hi", {"add_special_tokens": False}).token_ids == ids_of("hi")
     assert (
-        encode("<s>ab", processor=sentencepiece_codec(), vocab_size=300).token_ids.count(BOS) == 1
+        encode("<s>ab", processor=sentencepiece_processor(), vocab_size=300).token_ids.count(BOS)
+        == 1
     )
     assert encode({"prompt_token_ids": np.array([BOS, BOS, 5.0])}).token_ids == [BOS, BOS, 5]
 
@@ -120,7 +121,7 @@ def test_a_bad_prompt_names_its_cause(prompt, message):
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "llama"])
 def test_truncation_and_token_types_equal_transformers(family):
-    reference, processor = AutoTokenizer.from_pretrained(tiny_model(family)), tiny_codec(family)
+    reference, processor = AutoTokenizer.from_pretrained(tiny_model(family)), tiny_processor(family)
     texts = ["ab", "cdefg", "hi</s>jkl", "mnopqrstuvwxyz"]
     for side, limit, first, second in itertools.product(
         ("left", "right"), (8, 9, 13), texts, [None, *texts]
@@ -159,7 +160,11 @@ def test_truncation_keeps_the_special_tokens():
     assert encode({"messages": HELLO}, last)[1] == [BOS, *ids_of("] ")]
     assert encode({"prompt_token_ids": [5, 6, 7, 8]}, last)[1] == [6, 7, 8]
     closed = {"prompt_token_ids": [BOS, 6, 7, EOS]}
-    assert encode(closed, None, tiny_codec("bert"), truncate=True, max_len=3)[1] == [BOS, 6, EOS]
+    assert encode(closed, None, tiny_processor("bert"), truncate=True, max_len=3)[1] == [
+        BOS,
+        6,
+        EOS,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -227,7 +232,7 @@ def test_a_model_with_no_tokenizer_serves_token_ids(tmp_path):
 
 
 def test_an_adapter_that_changes_nothing_shares_the_bases_codec(tokenizer, tmp_path):
-    base, files = tiny_codec(), saved(tokenizer, tmp_path)
+    base, files = tiny_processor(), saved(tokenizer, tmp_path)
     assert base.for_adapter({"modules.json": b"[]"}) is base
     assert base.for_adapter(files | {"generation_config.json": b'{"eos_token_id": 2}'}) is base
     for name in files:
@@ -248,9 +253,9 @@ def test_an_adapter_that_changes_nothing_shares_the_bases_codec(tokenizer, tmp_p
     ],
 )
 def test_a_template_alone_is_used_for_its_adapter_only(files):
-    processor = tiny_codec().for_adapter(files)
+    processor = tiny_processor().for_adapter(files)
     assert chat(processor=processor).token_ids == [*ids_of("Q: hi"), EOS]
-    assert processor.tokenizer is tiny_codec().tokenizer
+    assert processor.tokenizer is tiny_processor().tokenizer
     assert chat().text.startswith("<s>[user]")
 
 
@@ -261,16 +266,19 @@ def test_added_tokens_and_eos_are_the_adapters_own(tokenizer, tmp_path):
         "added_tokens.json": b'{"<end>": 260}',
         "special_tokens_map.json": b'{"eos_token": "<end>"}',
     }
-    for processor in map(tiny_codec().for_adapter, (files, legacy)):
+    for processor in map(tiny_processor().for_adapter, (files, legacy)):
         assert encode("a<end>", processor=processor, vocab_size=261).token_ids == [BOS, 68, 260]
         assert processor.eos_token_ids == {EOS, 260} and processor.decode_token(260) == "<end>"
         with pytest.raises(RequestError, match="'<end>' was added to the tokenizer, but no embed"):
             encode("a<end>", processor=processor)
-    assert tiny_codec().eos_token_ids == {EOS} and 260 not in encode("a<end>").token_ids
+    assert tiny_processor().eos_token_ids == {EOS} and 260 not in encode("a<end>").token_ids
 
-    processor = tiny_codec().for_adapter(files)
-    assert tiny_codec().for_adapter({n: bytes(bytearray(b)) for n, b in files.items()}) is processor
-    other = tiny_codec().for_adapter(
+    processor = tiny_processor().for_adapter(files)
+    assert (
+        tiny_processor().for_adapter({n: bytes(bytearray(b)) for n, b in files.items()})
+        is processor
+    )
+    other = tiny_processor().for_adapter(
         files | {"generation_config.json": b'{"eos_token_id": [7, 8]}'}
     )
     assert other.eos_token_ids == {7, 8, 260} and other.tokenizer is processor.tokenizer
@@ -278,8 +286,8 @@ def test_added_tokens_and_eos_are_the_adapters_own(tokenizer, tmp_path):
 
 def test_the_cache_of_adapter_codecs_is_bounded():
     for number in range(50):
-        tiny_codec().for_adapter({"chat_template.jinja": str(number).encode()})
-    assert len(tiny_codec()._by_files) == 16
+        tiny_processor().for_adapter({"chat_template.jinja": str(number).encode()})
+    assert len(tiny_processor()._by_files) == 16
 
 
 @pytest.mark.parametrize(
@@ -295,7 +303,7 @@ def test_the_cache_of_adapter_codecs_is_bounded():
 )
 def test_unusable_tokenizer_files_fail_the_adapter(files):
     with pytest.raises(AdapterError, match="the adapter's"):
-        tiny_codec().for_adapter(files)
+        tiny_processor().for_adapter(files)
 
 
 def test_an_adapter_folder_cannot_run_code(tokenizer, tmp_path):
@@ -306,7 +314,7 @@ def test_an_adapter_folder_cannot_run_code(tokenizer, tmp_path):
     files["tokenizer_config.json"] = json.dumps(config).encode()
     files["own.py"] = f"open({str(marker)!r}, 'w')".encode()
     files["chat_template.jinja"] = b"{{ messages.__class__.__mro__ }}"
-    processor = tiny_codec().for_adapter(files)
+    processor = tiny_processor().for_adapter(files)
     assert encode("hi", processor=processor) == encode("hi") and not marker.exists()
     with pytest.raises(RequestError, match="SecurityError"):
         chat(processor=processor)

@@ -49,12 +49,12 @@ def test_a_padded_step_equals_an_eager_one(tmp_path):
 
 def test_padding_leaves_the_cache_alone():
     stepper = Stepper(tiny_model("llama", **ONE_LAYER))
-    cache = stepper.model.attentions[0].cache
+    cache = stepper.model.layers.attentions[0].cache
     before = cache.keys.clone()
-    spans = stepper.decoding([stepper.lease(None)] * 3, [1, 2, 3])
-    stepper.graphs.hidden(spans, None)
+    spans = stepper.decoding([stepper.slot(None)] * 3, [1, 2, 3])
+    stepper.graphs.replay(spans)
     written = (cache.keys != before).flatten(1).any(1).nonzero().flatten().tolist()
-    assert written == [span.blocks[0] * cache.block_size + span.cached_len for span in spans]
+    assert written == (spans.block_tables[:, 0] * cache.block_size + spans.cached_lens).tolist()
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def recorded(stepper, spans, monkeypatch):
 
     with monkeypatch.context() as patch, torch.no_grad():
         patch.setattr(stepper.graphs, "run_bucket", record)
-        stepper.graphs.hidden(spans, None)
+        stepper.graphs.replay(spans)
     return recording
 
 
@@ -109,13 +109,13 @@ def recorded(stepper, spans, monkeypatch):
 def test_batches_in_one_bucket_launch_exactly_the_same(tmp_path, monkeypatch, family, config):
     model = tiny_model(family, max_position_embeddings=1024, **config)
     stepper = Stepper(model)
-    base = stepper.lease(None)
+    base = stepper.slot(None)
     first = recorded(stepper, stepper.decoding([base] * 5, [0] * 5), monkeypatch)
 
-    plain = stepper.lease(make_adapter(model, tmp_path / "plain", r=40))
-    dora = stepper.lease(make_adapter(model, tmp_path / "dora", use_dora=True))
-    leases = [plain, plain, dora, base, dora, plain, base, base]
-    spans = stepper.decoding(leases, [1000, 3, 16, 15, 700, 0, 31, 32])
+    plain = stepper.slot(make_adapter(model, tmp_path / "plain", r=40))
+    dora = stepper.slot(make_adapter(model, tmp_path / "dora", use_dora=True))
+    slots = [plain, plain, dora, base, dora, plain, base, base]
+    spans = stepper.decoding(slots, [1000, 3, 16, 15, 700, 0, 31, 32])
     second = recorded(stepper, spans, monkeypatch)
 
     assert {"lora_shrink", "lora_expand", "write_kv", "paged_attention", "merge_attn_states"} <= {
@@ -127,7 +127,7 @@ def test_batches_in_one_bucket_launch_exactly_the_same(tmp_path, monkeypatch, fa
 
 def test_the_recording_notices_what_would_break_a_replay(monkeypatch):
     stepper = Stepper(tiny_model("llama", **ONE_LAYER))
-    spans = stepper.decoding([stepper.lease(None)] * 2, [3, 4])
+    spans = stepper.decoding([stepper.slot(None)] * 2, [3, 4])
     recordings = [Recording(), Recording()]
     for recording in recordings:
         # An eager step's tables are the same size each time, but at new addresses.

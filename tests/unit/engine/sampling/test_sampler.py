@@ -4,10 +4,11 @@ import pytest
 import torch
 import transformers
 
+from raylora.engine.completion import position_logprobs
 from raylora.engine.sampling import random_sample
-from raylora.engine.sampling.sampler import Sampler, score_prompt
+from raylora.engine.sampling.sampler import score_tokens
 from raylora.errors import RequestError
-from tests.support.sampling import completion, feed, step, tiny_codec
+from tests.support.sampling import completion, feed, launch, step, tiny_processor, tokens_of
 from tests.support.tiny import EOS
 
 # Several of the sampler's blocks, and not a whole number of them.
@@ -122,9 +123,9 @@ def test_greedy_rows_take_the_likeliest_adjusted_token():
     samples = [case_sample(case, temperature=0) for case in CASES]
     # As a slice of a wider table, which is how a padded head may deliver them.
     logits = torch.nn.functional.pad(case_logits().repeat(len(CASES), 1), (0, 9))[:, :WIDTH]
-    sampled = Sampler("cpu").sample(logits, samples, [len(GENERATED)] * len(CASES))
+    sampled = launch(logits, samples, [len(GENERATED)] * len(CASES))
     expected = [int(expected_probabilities(case).argmax()) for case in CASES]
-    assert sampled.token_ids.tolist() == [t.token_id for t in sampled.read()] == expected
+    assert sampled.token_ids.tolist() == [t.token_id for t in tokens_of(sampled)] == expected
     assert set(expected) == {300, EOS}
 
 
@@ -170,7 +171,7 @@ def test_logprobs_are_the_models_own():
         completion(**shared, logprobs=10, temperature=0),
     ]
     for sample, token in zip(samples, step(logits, samples), strict=True):
-        sample.append(token)
+        sample.append(*token)
     plain, biased, narrow = (sample.output() for sample in samples)
     assert plain.logprobs is plain.cumulative_logprob is None
     raw = logits.log_softmax(1)
@@ -183,11 +184,12 @@ def test_logprobs_are_the_models_own():
 
 
 def test_score_prompt():
-    logits, processor = random_logits(3, 260), tiny_codec()
+    logits, processor = random_logits(3, 260), tiny_processor()
     raw = logits.log_softmax(1)
-    for row, (token_id, entries) in enumerate(
-        zip([68, EOS, 70], score_prompt(logits, [68, EOS, 70], 1, processor), strict=True)
+    for row, (token_id, scores) in enumerate(
+        zip([68, EOS, 70], score_tokens(logits, [68, EOS, 70], 1), strict=True)
     ):
+        entries = position_logprobs(scores, processor, 1)
         assert list(entries) == [token_id, int(raw[row].argmax())]
         assert entries[token_id].logprob == pytest.approx(float(raw[row, token_id]))
         assert entries[token_id].decoded_token == ["a", "</s>", "c"][row]
@@ -208,7 +210,7 @@ def test_a_row_with_nothing_to_draw_fails_alone(case):
     for row, message in enumerate(["not finite", "not finite", "no token is allowed"]):
         assert tokens[row].token_id == 0
         with pytest.raises(RequestError, match=message):
-            samples[row].append(tokens[row])
+            samples[row].append(*tokens[row])
     assert tokens[3] == step(logits[3:], samples[3:])[0]
 
 

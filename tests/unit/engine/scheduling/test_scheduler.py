@@ -1,48 +1,113 @@
-"""The scheduler, its blocks and its leases under any order of arrivals, cancels and restarts."""
+"""The scheduler, its blocks and its leases under any order of arrivals, cancels and failed steps.
+
+A model of the device carries out each plan, after a trip through pickle.
+"""
+
+import pickle
+from collections import deque
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from raylora.adapters.adapter import BASE, Adapter
-from raylora.adapters.pool import AdapterPool
+from raylora.engine.plan import Evict, Load, Samples, StepOutput
 from raylora.engine.scheduling.blocks import BlockManager
-from raylora.engine.scheduling.scheduler import Scheduler, StepLimits
+from raylora.engine.scheduling.limits import StepLimits
+from raylora.engine.scheduling.scheduler import Scheduler
 from raylora.engine.scheduling.sequence import Sequence
-from raylora.kernels.cpu.bank import InPlaceBank
+from raylora.engine.scheduling.slots import AdapterSlots
+from raylora.kernels.interface import BANK_ALIGNMENT, BASE_SLOT
 from raylora.model.rope import RopeRule
-from raylora.outputs import EngineStats
+from tests.support.sampling import completion
 
 BLOCK = 2
+BUDGET = 8 * BANK_ALIGNMENT
 VARIANTS = [BASE] + [
-    Adapter(f"adapter-{size}", torch.zeros(size), np.zeros((0, 5), np.int64), {}, 2, None, {})
+    Adapter(f"adapter-{size}", weights, np.zeros((0, 5), np.int64), {}, 2, None, {})
     for size in (1, 2, 3, 4, 5)
+    for weights in [torch.zeros(size * BANK_ALIGNMENT - 16, dtype=torch.uint8)]
 ]
 
 
-def new_scheduler(seats, tokens, chunked, blocks, slots):
-    bank = InPlaceBank(budget_bytes=4 * 8)
-    manager = BlockManager(blocks, BLOCK, max_idle=4)
-    limits = StepLimits(seats, tokens, chunked)
-    return Scheduler(limits, AdapterPool(bank, slots), manager, RopeRule(), EngineStats()), bank
+def new_scheduler(seats, tokens, chunked, blocks, slots, rope="fixed"):
+    limits, manager = StepLimits(seats, tokens, chunked), BlockManager(blocks, BLOCK, max_idle=4)
+    return Scheduler(limits, AdapterSlots(slots, BUDGET), manager, RopeRule(rope, threshold=6))
+
+
+def new_sequence(variant, prompt, new):
+    sample = completion(prompt=prompt, max_tokens=new, ignore_eos=True)
+    return Sequence(variant, list(prompt), len(prompt), sample)
+
+
+def next_token(digest, tokens):
+    return (sum(tokens) + len(tokens) // 3 + int((digest or "0")[-1])) % 2
+
+
+class Device:
+    """Each KV entry is modelled as (what wrote it, its token)."""
+
+    def __init__(self):
+        self.loads, self.kv, self.sampled = {}, {}, []
+
+    def move(self, moves):
+        for move in moves:
+            if isinstance(move, Evict):
+                del self.loads[move.slot]
+                continue
+            assert move.slot not in self.loads and move.offset % BANK_ALIGNMENT == 0
+            self.loads[move.slot] = move
+            taken = sorted((at, at + each.weights.nbytes) for _, at, each in self.loads.values())
+            edges = [0, *(edge for extent in taken for edge in extent), BUDGET]
+            assert edges == sorted(edges), "adapters overlap, or pass the budget"
+
+    def launch(self, plan, fails=False):
+        plan = pickle.loads(pickle.dumps(plan))
+        self.move(plan.moves)
+        output = StepOutput(out_of_memory="no room") if fails else self._compute(plan)
+        self.move(plan.prefetches)
+        return output
+
+    def _compute(self, plan):
+        spans = plan.spans
+        assert all(slot in (BASE_SLOT, *self.loads) for slot in spans.slots), "an empty slot ran"
+        digests = [None if s == BASE_SLOT else self.loads[s].adapter.digest for s in spans.slots]
+        ids = iter(i if i >= 0 else self.sampled[-1 - i] for i in spans.token_ids.tolist())
+        rows = [
+            [(table[at // BLOCK], at % BLOCK) for at in range(cached + new)]
+            for table, cached, new in zip(
+                spans.block_tables.tolist(), spans.cached_lens, spans.query_lens, strict=True
+            )
+        ]
+        writers = list(zip(digests, spans.rope_lengths.tolist(), strict=True))
+        for places, cached, writer in zip(rows, spans.cached_lens, writers, strict=True):
+            self.kv.update({place: (writer, next(ids)) for place in places[cached:]})
+        for places, writer in zip(rows, writers, strict=True):
+            assert {self.kv[place][0] for place in places} == {writer}, "another adapter's KV"
+        self.contexts = [[self.kv[place][1] for place in places] for places in rows]
+        if plan.sampling is None:
+            return StepOutput(digests)
+        self.sampled = [next_token(digests[i], self.contexts[i]) for i in plan.sampling.spans]
+        return StepOutput(digests, samples=Samples(self.sampled, [0.0] * len(self.sampled), {}))
 
 
 class SchedulerMachine(RuleBasedStateMachine):
-    """Each KV entry is modelled as (the weights that wrote it, every token up to it)."""
-
     @initialize(
         seats=st.integers(1, 4),
         tokens=st.integers(4, 12),
         chunked=st.booleans(),
         blocks=st.integers(8, 16),
         slots=st.integers(1, 3),
+        rope=st.sampled_from(["fixed", "longrope", "dynamic"]),
     )
     def start(self, **sizes):
-        self.scheduler, self.bank = new_scheduler(**sizes)
-        self.final_length = {}
-        self.kv = {}
+        self.scheduler, self.device = new_scheduler(**sizes), Device()
+        # By each unfinished sequence, all the tokens that it must end with.
+        self.expected = {}
+        self.launched = deque()
 
     @rule(
         variant=st.sampled_from(VARIANTS),
@@ -51,78 +116,65 @@ class SchedulerMachine(RuleBasedStateMachine):
         copies=st.integers(1, 4),
     )
     def arrive(self, variant, prompt, new, copies):
+        whole = list(prompt)
+        for _ in range(new):
+            whole.append(next_token(variant.digest, whole))
         for _ in range(copies):
-            sequence = Sequence(variant, list(prompt), len(prompt), len(prompt) + new)
-            self.final_length[sequence] = len(prompt) + new
+            sequence = new_sequence(variant, prompt, new)
+            self.expected[sequence] = whole
             self.scheduler.add(sequence)
 
-    @precondition(lambda self: self.final_length)
+    @precondition(lambda self: self.expected)
     @rule(which=st.integers(0, 50))
     def cancel(self, which):
-        self.finish(list(self.final_length)[which % len(self.final_length)])
+        sequence = list(self.expected)[which % len(self.expected)]
+        self.scheduler.finish(sequence)
+        del self.expected[sequence]
 
-    @rule()
-    def fail_a_step(self):
-        self.scheduler.schedule()
-        self.scheduler.restart()
+    @rule(ahead=st.booleans())
+    def fail_a_step(self, ahead):
+        self.step(extra_steps=0, ahead=ahead, fails=True)
 
-    @rule()
-    def prefetch(self):
-        self.scheduler.prefetch()
-
-    @rule(extra_steps=st.integers(0, 3))
-    def step(self, extra_steps):
-        chunks = self.scheduler.schedule()
-        assert bool(chunks) == bool(self.final_length), "work is waiting, and none was scheduled"
-        for _ in range(1 + extra_steps):
-            chunks = self.scheduler.extend(self.compute(chunks))
-        self.compute(chunks)
-
-    def compute(self, chunks):
-        def entry(sequence, position):
-            place = (sequence.blocks[position // BLOCK], position % BLOCK)
-            return place, (sequence.variant.digest, tuple(sequence.token_ids[: position + 1]))
-
-        for sequence, lease, start, stop in chunks:
-            assert lease.variant is sequence.variant
-            self.kv.update(entry(sequence, position) for position in range(start, stop))
-        for sequence, _, _, stop in chunks:
-            for place, content in (entry(sequence, position) for position in range(stop)):
-                assert self.kv[place] == content
-        decoding = [
-            chunk.sequence for chunk in chunks if chunk.stop == len(chunk.sequence.token_ids)
-        ]
-        for sequence in decoding:
-            sequence.token_ids.append(sum(sequence.token_ids) % 2)
-            if len(sequence.token_ids) == self.final_length[sequence]:
-                self.finish(sequence)
-        return [sequence for sequence in decoding if sequence in self.final_length]
-
-    def finish(self, sequence):
-        self.scheduler.remove(sequence)
-        del self.final_length[sequence]
+    @rule(extra_steps=st.integers(0, 3), ahead=st.booleans())
+    def step(self, extra_steps, ahead, fails=False):
+        for count in range(1 + extra_steps):
+            plan = self.scheduler.schedule(admit=not (count and self.scheduler.only_decoding))
+            # One row alone that runs out of memory would end the engine.
+            failing = fails and plan is not None and len(plan.spans.slots) > 1
+            if plan is not None:
+                self.launched.append(self.device.launch(plan, failing))
+            if plan is not None and not failing:
+                wholes = [self.expected[each] for each in self.scheduler._planned[-1].sequences]
+                for context, whole in zip(self.device.contexts, wholes, strict=True):
+                    assert context == whole[: len(context)]
+            while len(self.launched) > (ahead and plan is not None and not failing):
+                for sequence in self.scheduler.update(self.launched.popleft()):
+                    assert sequence.token_ids == self.expected.pop(sequence)
+                    assert sequence.digest == sequence.variant.digest
 
     @invariant()
     def only_running_sequences_hold_anything(self):
-        running = self.scheduler.running
-        assert len(running) + self.scheduler.waiting == len(self.final_length)
-        assert self.scheduler.pool.leases == len(running)
-        assert self.scheduler.blocks.used == len({b for s in running for b in s.blocks})
+        stats = self.scheduler.stats()
+        running = [sequence for sequence in self.expected if sequence.seat is not None]
+        assert stats.running + stats.waiting == len(self.expected)
+        assert stats.leases == stats.running == len(running)
+        assert stats.kv_blocks_used == len({b for s in running for b in s.blocks})
 
     @invariant()
     def leased_weights_stay_and_blocks_keep_to_one_adapter(self):
         owners = {}
-        for sequence in self.scheduler.running:
-            if sequence.variant is not BASE:
-                assert self.bank.weights[sequence.lease.slot] is sequence.variant.weights
+        for sequence in self.expected:
+            if sequence.seat is not None and sequence.variant is not BASE:
+                held = self.device.loads.get(sequence.lease.slot)
+                assert held and held.adapter.digest == sequence.variant.digest
             for block in sequence.blocks:
                 assert owners.setdefault(block, sequence.variant) is sequence.variant
 
     def teardown(self):
-        for _ in range(30 * len(getattr(self, "final_length", ()))):
-            if self.final_length:
-                self.step(0)
-        assert not getattr(self, "final_length", ())
+        for _ in range(30 * len(getattr(self, "expected", ()))):
+            if self.expected:
+                self.step(0, ahead=True)
+        assert not getattr(self, "expected", ()), "work is waiting, and is never done"
 
 
 TestScheduler = SchedulerMachine.TestCase
@@ -132,16 +184,32 @@ TestScheduler.settings = settings(
 
 
 def test_a_rare_adapter_is_served_while_a_popular_one_keeps_arriving():
-    scheduler, _ = new_scheduler(seats=4, tokens=64, chunked=True, blocks=64, slots=1)
-    rare = Sequence(VARIANTS[2], [1], 1, 4)
+    scheduler, device = new_scheduler(4, 64, chunked=True, blocks=64, slots=1), Device()
+    rare = new_sequence(VARIANTS[2], [1], 3)
     for step in range(60):
-        scheduler.add(Sequence(VARIANTS[1], [0], 1, 4))
+        scheduler.add(new_sequence(VARIANTS[1], [0], 3))
         if step == 3:
             scheduler.add(rare)
-        for chunk in scheduler.schedule():
-            if chunk.sequence is rare:
-                return
-            chunk.sequence.token_ids.append(0)
-            if len(chunk.sequence.token_ids) == 4:
-                scheduler.remove(chunk.sequence)
-    raise AssertionError("the rare adapter starved")
+        scheduler.update(device.launch(scheduler.schedule()))
+    assert rare.finished, "the rare adapter starved"
+
+
+def test_a_step_that_ran_on_other_weights_gives_no_result():
+    scheduler = new_scheduler(4, 64, chunked=True, blocks=64, slots=1)
+    scheduler.add(new_sequence(VARIANTS[1], [0], 1))
+    output = Device().launch(scheduler.schedule())
+    output.digests = [None]
+    with pytest.raises(RuntimeError, match="other weights"):
+        scheduler.update(output)
+
+
+def test_leased_weights_are_never_evicted_and_freed_room_joins_up():
+    slots, (_, one, two, three, _, five) = AdapterSlots(8, BUDGET), VARIANTS
+    leases = [slots.acquire(adapter) for adapter in (two, one, three)]
+    assert [move.offset // BANK_ALIGNMENT for move in slots.take_moves()] == [0, 2, 3]
+    assert slots.acquire(five) is None and not slots.take_moves()
+    slots.release(leases[1])
+    slots.release(leases[2])
+    lease = slots.acquire(five)
+    assert slots.take_moves() == [Evict(1), Evict(2), Load(lease.slot, 2 * BANK_ALIGNMENT, five)]
+    assert slots.is_resident(two) and slots.bytes == 7 * BANK_ALIGNMENT

@@ -1,0 +1,49 @@
+"""The head of generate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+
+from raylora.adapters.layout import LM_HEAD
+from raylora.model.heads.head import Head
+from raylora.model.layers import replaced_tokens
+from raylora.model.packed import PackedModel
+from raylora.model.step import Run, patches_of, segments_of
+
+
+@dataclass(frozen=True)
+class LMHead(Head):
+    model: PackedModel
+
+    @classmethod
+    def of_base(cls, model: PackedModel) -> Self:
+        return cls(model)
+
+    def logits(self, hidden: torch.Tensor, runs: Sequence[Run]) -> torch.Tensor:
+        """float32 [rows, the largest vocabulary among them], with -inf past a row's own."""
+        model, head = self.model, self.model.layers.lm_head
+        assert head is not None
+        plan = model.kernels.plan_lora(segments_of(runs), model.bank)
+        logits = head.packed.linear(hidden, head.bias, head.site, plan).float()
+        if (added := max(run.held.vocab_size for run in runs) - logits.shape[1]) > 0:
+            logits = F.pad(logits, (0, added))
+        for run in patches_of(runs).get(LM_HEAD, ()):
+            rows, patch = slice(run.start, run.stop), run.held.patch(LM_HEAD)
+            if "weight" in patch:
+                own = F.linear(hidden[rows], patch["weight"], patch.get("bias", head.bias))
+                logits[rows, : own.shape[1]] = own
+            else:
+                own = F.linear(hidden[rows], patch["rows"]).float()
+                logits[rows].index_copy_(1, replaced_tokens(run, LM_HEAD), own)
+        config, family = model.description.config, model.description.family
+        if family.logits_divisor:
+            logits.div_(getattr(config, family.logits_divisor))
+        if family.logits_softcap and (cap := getattr(config, family.logits_softcap)):
+            logits.div_(cap).tanh_().mul_(cap)
+        for start, stop, _, held in runs:
+            if held.vocab_size < logits.shape[1]:
+                logits[start:stop, held.vocab_size :] = -torch.inf
+        return logits

@@ -1,0 +1,26 @@
+"""Which head a task has, and what each adapter makes of it."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from raylora.adapters.adapter import Adapter, Variant
+from raylora.model.heads.classifier import ClassifierHead
+from raylora.model.heads.embedding import EmbeddingHead
+from raylora.model.heads.lm import LMHead
+from raylora.model.packed import PackedModel
+
+# By `Task.head`.
+_KINDS: dict[str, Any] = {"lm": LMHead, "embedding": EmbeddingHead, "classifier": ClassifierHead}
+
+
+class Heads:
+    def __init__(self, model: PackedModel) -> None:
+        self.base = _KINDS[model.layout.task.head].of_base(model)
+        self._own: WeakKeyDictionary[Adapter, Any] = WeakKeyDictionary()
+
+    def of(self, variant: Variant) -> Any:
+        if not isinstance(variant, Adapter):
+            return self.base
+        if variant not in self._own:
+            self._own[variant] = self.base.for_adapter(variant)
+        return self._own[variant]
