@@ -1,27 +1,62 @@
-"""Every error that raylora raises on purpose."""
+"""Every error that raylora raises on purpose, and the wording that their messages share."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Self
 
 
 class RayLoRAError(Exception):
-    """The base of all of raylora's errors."""
+    """The base of all of raylora's errors. `code` names the kind, for programs."""
+
+    code = "error"
 
 
 class ConfigError(RayLoRAError, ValueError):
     """A setting or a base model that cannot be used. Nothing has run."""
 
+    code = "invalid_config"
+
 
 class RequestError(RayLoRAError, ValueError):
     """One request's prompt or parameters are unusable. Other requests go on."""
+
+    code = "invalid_request"
 
 
 class AdapterError(RayLoRAError):
     """An adapter cannot be applied exactly. Only the requests that named it fail."""
 
+    code = "adapter_error"
+    # The message without the adapter's name, once `naming` has put that in.
+    reason: str | None = None
+
+    def naming(self, adapter: str) -> Self:
+        if self.reason is not None:
+            return self
+        named = type(self)(f"adapter {adapter}: {self}")
+        named.reason = str(self)
+        return named
+
 
 class EngineDeadError(RayLoRAError):
     """The engine has stopped, and no request on it will finish."""
+
+    code = "engine_dead"
+
+
+_KINDS = {kind.__name__: kind for kind in RayLoRAError.__subclasses__()}
+
+
+def error_text(error: Exception) -> str:
+    """An error as a row stores it and as a traceback ends: `RequestError: ...`."""
+    # The message may quote text that is not valid Unicode, which Arrow refuses.
+    return f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+
+
+def parse_error(text: str) -> RayLoRAError:
+    """The reverse of `error_text`, for where only text has survived."""
+    kind, _, message = text.partition(": ")
+    return _KINDS.get(kind, RayLoRAError)(message)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
@@ -30,3 +65,10 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     nearest = get_close_matches(str(name), choices, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(choices)}"
     return f"unknown {kind} {name!r}; {hint}"
+
+
+def some_of(names: Iterable[str], limit: int = 4, separator: str = ", ") -> str:
+    """A list short enough for a message: `a, b and 7 more`."""
+    listed = list(names)
+    rest = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
+    return separator.join(name[:500] for name in listed[:limit]) + rest

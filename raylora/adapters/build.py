@@ -43,7 +43,7 @@ def load_adapter(
         with torch.no_grad():
             return _load(files, layout, base, dtype, max_rank)
     except AdapterError as error:
-        raise AdapterError(f"adapter {files.location}: {error}") from error
+        raise error.naming(files.location) from error
 
 
 def _load(

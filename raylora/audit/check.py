@@ -69,7 +69,7 @@ class Checker:
             finding.warnings = list(parsed.warnings)
             self._check_side_files(files, parsed, finding)
         except AdapterError as error:
-            finding.reason = str(error).removeprefix(f"adapter {finding.location}: ")
+            finding.reason = error.reason or str(error)
             return finding
 
         finding.verdict = "ok"

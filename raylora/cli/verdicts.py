@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from raylora.cli.terminal import plain
+from raylora.errors import some_of
 
 _STYLES = {"ok": "green", "no effect": "yellow"}
 # In a pipe or a log there is no width to fit, and wrapped rows would defeat grep.
@@ -33,7 +34,6 @@ def print_verdicts(
     for name, note in notes:
         names_by_note[note].append(name)
     for note, names in names_by_note.items():
-        rest = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        console.print(plain(f"{', '.join(names[:3])}{rest}: {note}"), soft_wrap=True)
+        console.print(plain(f"{some_of(names, 3)}: {note}"), soft_wrap=True)
     tally = Counter(row[-1] for row in rows)
     console.print(plain(", ".join(f"{count} {verdict}" for verdict, count in tally.items())))

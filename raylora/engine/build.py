@@ -120,7 +120,7 @@ def _load(model: PackedModel, sizes: Sizes, max_rank: int | None, files: Adapter
         dismiss_team()
     if adapter.weights.nbytes > sizes.lora_device_bytes:
         raise AdapterError(
-            f"adapter {files.location} takes {adapter.weights.nbytes:,} bytes, and the device has "
+            f"it takes {adapter.weights.nbytes:,} bytes, and the device has "
             f"{sizes.lora_device_bytes:,} for all adapters; raise lora_device_bytes"
         )
     return adapter

@@ -173,7 +173,7 @@ class Intake:
 
 def _as_row_error(error: Exception, request: Request) -> RayLoRAError:
     if isinstance(error, AdapterError) and request.lora_request is not None:
-        return AdapterError(f"adapter {redact(request.lora_request.lora_path)}: {error}")
+        return error.naming(redact(request.lora_request.lora_path))
     if isinstance(error, RayLoRAError):
         return error
     failure = RequestError(f"the request could not be prepared: {error!r}")

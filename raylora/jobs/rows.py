@@ -7,6 +7,7 @@ called and whichever of them the request was built from.
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raylora.errors import RequestError
 from raylora.jobs.inputs.reading import READ_ERROR, ROW, Chunk, Source
 from raylora.stage.schema import ERROR_COLUMN, output_schema
 
@@ -40,7 +41,7 @@ class JobRows:
 
     def from_stage(self, table: pa.Table) -> pa.Table:
         """A malformed row reaches the stage with no prompt and fails. This says why it had none."""
-        malformed = pc.binary_join_element_wise("RequestError", table[READ_ERROR], ": ")
+        malformed = pc.binary_join_element_wise(RequestError.__name__, table[READ_ERROR], ": ")
         errors = pc.coalesce(malformed, table[ERROR_COLUMN])
         columns = [
             *(table[_PREFIX + name] for name in self._inputs),

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from transformers.utils import cached_file, logging
 
-from raylora.errors import ConfigError
+from raylora.errors import ConfigError, some_of
 from raylora.model.attention import ATTENTION_NAME
 from raylora.model.description import ModelDescription, auto_class
 
@@ -39,8 +39,7 @@ def load_checkpoint(
     heads = {name for name, spec in layout.modules.items() if spec.kind == "head"}
     if lost := sorted(missing - heads):
         raise ConfigError(
-            f"{description.source} has no weights for {', '.join(lost[:5])}"
-            f"{' and more' if len(lost) > 5 else ''}, which {layout.task} needs"
+            f"{description.source} has no weights for {some_of(lost)}, which {layout.task} needs"
         )
     return model.eval().requires_grad_(False), description.lacking(missing)
 

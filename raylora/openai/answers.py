@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from raylora.errors import AdapterError, parse_error
 from raylora.openai.requests import CHAT, EMBEDDINGS
 from raylora.stage.schema import ERROR_COLUMN
 
@@ -50,11 +51,10 @@ def _by_request(rows: Iterable[Row]) -> Iterator[list[Row]]:
 def _error(inputs: list[Row]) -> Row | None:
     for row in inputs:
         if message := row[ERROR_COLUMN]:
-            code = "adapter_error" if message.startswith("AdapterError") else "invalid_request"
             which = f"input {row['input_index']}: " if len(inputs) > 1 else ""
-            return {"code": code, "message": which + message}
+            return {"code": parse_error(message).code, "message": which + message}
     if len({row["lora_digest"] for row in inputs}) > 1:
-        return {"code": "adapter_error", "message": "the adapter changed between the inputs"}
+        return {"code": AdapterError.code, "message": "the adapter changed between the inputs"}
     return None
 
 

@@ -15,8 +15,7 @@ from contextlib import contextmanager
 
 import ray
 
-from raylora import errors
-from raylora.errors import EngineDeadError, RayLoRAError
+from raylora.errors import EngineDeadError, RayLoRAError, parse_error
 from raylora.pipeline import ray_internals
 from raylora.stage.batch import INPUT_COLUMNS, Batch
 from raylora.stage.rows import describe_row
@@ -24,7 +23,7 @@ from raylora.stage.rows import describe_row
 _FORMAT_VERSION = 1
 # An error in a traceback's text. Its message runs to the next part of the chain.
 _RAISED = re.compile(
-    r"^raylora\.errors\.(\w+Error): (.*?)"
+    r"^raylora\.errors\.(\w+Error: .*?)"
     r"(?=\n\n(?:The above exception|During handling|\S*ray::)|\nraylora\.errors\.|\Z)",
     re.MULTILINE | re.DOTALL,
 )
@@ -103,7 +102,4 @@ def cause_of(error: BaseException) -> RayLoRAError | None:
         return error
     # Ray wraps an actor's error in its own, and only the traceback's text reaches the driver.
     found = _RAISED.findall(str(error))
-    if not found:
-        return None
-    kind, message = found[-1]
-    return getattr(errors, kind, RayLoRAError)(message.strip())
+    return parse_error(found[-1].strip()) if found else None

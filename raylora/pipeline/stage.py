@@ -68,7 +68,7 @@ class StageMetrics:
         for name, counter in self._totals.items():
             _add(counter, getattr(stats, name) - getattr(last, name))
         _add(self._rows, sum(row.output is not None for row in rows))
-        kinds = Counter(row.error.partition(":")[0] for row in rows if row.error)
+        kinds = Counter(row.error_type for row in rows if row.error_type)
         for kind, count in kinds.items():
             self._errors.inc(count, {"error": kind})
 

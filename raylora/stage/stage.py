@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raylora.errors import AdapterError, EngineDeadError, RequestError
+from raylora.errors import AdapterError, EngineDeadError, RequestError, error_text
 from raylora.outputs import EngineStats
 from raylora.stage.batch import Batch
 from raylora.stage.results import result_table
@@ -28,6 +28,8 @@ class Row:
     request: RowRequest | None = None
     output: Any = None
     error: str = ""
+    # Empty for a row that came with its error.
+    error_type: str = ""
     seconds: float = 0.0
 
 
@@ -101,7 +103,7 @@ class LoRAEngineStage:
                     )
                 # Only these two are about the row. Any other would be true of the next row too.
                 except (RequestError, AdapterError) as error:
-                    row.error = _error_value(error)
+                    row.error, row.error_type = error_text(error), type(error).__name__
                     if not self._settings.should_continue_on_error:
                         raise _naming_row(error, describe_row(batch, index)) from error
                 row.seconds = time.perf_counter() - started
@@ -123,11 +125,6 @@ async def _run_together(work: Callable[[], Coroutine[Any, Any, None]], count: in
             # Nobody cancelled this call, and Ray would report the error as a TypeError.
             raise EngineDeadError("a row's request was cancelled before it finished") from error
         raise
-
-
-def _error_value(error: Exception) -> str:
-    # The message may quote text that is not valid Unicode, which Arrow refuses.
-    return f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
 
 
 def _naming_row(error: Exception, row: str) -> Exception:

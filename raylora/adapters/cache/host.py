@@ -236,7 +236,6 @@ def _closed_error() -> EngineDeadError:
 
 
 def _message(location: str, error: BaseException) -> str:
-    shown = redact(location)
-    if not isinstance(error, RayLoRAError):
-        return redact(f"adapter {shown}: loading it failed: {type(error).__name__}: {error}")
-    return str(error) if shown in str(error) else f"adapter {shown}: {error}"
+    if not isinstance(error, AdapterError):
+        error = AdapterError(redact(f"loading it failed: {type(error).__name__}: {error}"))
+    return str(error.naming(redact(location)))

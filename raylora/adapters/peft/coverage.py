@@ -9,8 +9,7 @@ from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft.config import PeftConfig
 from raylora.adapters.peft.keys import PlacedTensors, Role, Stored
 from raylora.adapters.peft.targets import Selection, select
-from raylora.adapters.peft.tensor_file import some_of
-from raylora.errors import AdapterError
+from raylora.errors import AdapterError, some_of
 
 StoredModules = Mapping[str, Mapping[Role, Stored]]
 

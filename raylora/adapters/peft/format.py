@@ -12,14 +12,14 @@ from raylora.adapters.peft.config import MLX_REMEDY, PeftConfig, read_config
 from raylora.adapters.peft.coverage import check_coverage, select_modules
 from raylora.adapters.peft.keys import place_tensors
 from raylora.adapters.peft.modules import read_delta
-from raylora.adapters.peft.tensor_file import read_tensors, some_of
+from raylora.adapters.peft.tensor_file import read_tensors
 from raylora.adapters.peft.vocabulary import (
     assign_tokens,
     check_resized,
     tie_embeddings,
     vocabulary_size,
 )
-from raylora.errors import AdapterError
+from raylora.errors import AdapterError, some_of
 
 
 @dataclass(frozen=True)

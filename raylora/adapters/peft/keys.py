@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 
 from raylora.adapters.layout import LM_HEAD, ModelLayout
-from raylora.adapters.peft.tensor_file import some_of
-from raylora.errors import AdapterError
+from raylora.errors import AdapterError, some_of
 
 POOLER = "pooler.dense"
 

@@ -9,8 +9,7 @@ from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft.config import PeftConfig
 from raylora.adapters.peft.keys import Role, Stored, require_equal
 from raylora.adapters.peft.targets import Selection
-from raylora.adapters.peft.tensor_file import some_of
-from raylora.errors import AdapterError
+from raylora.errors import AdapterError, some_of
 
 _WRONG_BASE = "check that it was trained on this base"
 _WRONG_CONFIG = "use the adapter_config.json that was saved with these weights"

@@ -4,12 +4,11 @@ import io
 import json
 import math
 import zipfile
-from collections.abc import Iterable
 
 import numpy as np
 import torch
 
-from raylora.errors import AdapterError
+from raylora.errors import AdapterError, some_of
 
 MAX_HEADER_BYTES = 16 << 20
 
@@ -51,13 +50,6 @@ def read_tensors(name: str, data: bytes) -> dict[str, torch.Tensor]:
 def is_finite(tensor: torch.Tensor) -> bool:
     # One pass and no temporary, unlike isfinite().all(). A NaN comes out as both extremes.
     return tensor.numel() == 0 or all(math.isfinite(end) for end in torch.aminmax(tensor))
-
-
-def some_of(names: Iterable[str], limit: int = 4) -> str:
-    """A list short enough for an error message."""
-    listed = [name[:200] for name in names]
-    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + rest
 
 
 def _read_safetensors(name: str, data: bytes) -> tuple[dict[str, torch.Tensor], list[torch.Tensor]]:

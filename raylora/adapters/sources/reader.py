@@ -153,6 +153,6 @@ def _errors_name(location: str) -> Iterator[None]:
     try:
         yield
     except AdapterError as error:
-        raise type(error)(redact(f"adapter {location}: {error}")) from None
+        raise type(error)(redact(str(error))).naming(redact(location)) from None
     except (OSError, ValueError) as error:
-        raise AdapterError(redact(f"adapter {location}: it cannot be read: {error}")) from None
+        raise AdapterError(redact(f"it cannot be read: {error}")).naming(redact(location)) from None

@@ -1,12 +1,12 @@
 """Picks an adapter's files out of a folder, or says what the folder holds in their place."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from raylora.adapters import files
 from raylora.adapters.files import CONFIG_FILE, MODULES_FILE, TEMPLATES_FOLDER, WEIGHTS_FILES
 from raylora.adapters.sources.folder import Entries, Folder
-from raylora.errors import AdapterError
+from raylora.errors import AdapterError, some_of
 
 _SHOWN_NAMES = 8
 
@@ -49,7 +49,7 @@ def require_adapter(top: Entries) -> None:
     if CONFIG_FILE in top.files:
         raise AdapterError(
             f"it has {CONFIG_FILE} but no {WEIGHTS_FILES[0]} or {WEIGHTS_FILES[1]} "
-            f"(found: {_some(top.files)}); copy the weights in, or save it again with "
+            f"(found: {some_of(sorted(top.files), _SHOWN_NAMES)}); copy the weights in, or save it again with "
             "save_pretrained()"
         )
     if weights:
@@ -65,7 +65,7 @@ def what_is_there(top: Entries) -> str:
         return "the folder is empty"
     if checkpoints := [name for name in top.folders if name.startswith("checkpoint")]:
         last = max(checkpoints, key=lambda name: (len(name), name))
-        return f"it is a folder of checkpoints ({_some(checkpoints)}); name one, such as {last!r}"
+        return f"it is a folder of checkpoints ({some_of(sorted(checkpoints), _SHOWN_NAMES)}); name one, such as {last!r}"
     if "config.json" in top.files and any(
         name.startswith(("model", "pytorch_model")) and name.endswith((".safetensors", ".bin"))
         for name in top.files
@@ -76,10 +76,5 @@ def what_is_there(top: Entries) -> str:
         )
     if any(name.endswith(".gguf") for name in top.files):
         return "it holds GGUF files, which are not read; use the PEFT folder they were made from"
-    found = _some([*top.files, *(f"{name}/" for name in top.folders)])
+    found = some_of(sorted([*top.files, *(f"{name}/" for name in top.folders)]), _SHOWN_NAMES)
     return f"found {found}; name the folder that PEFT's save_pretrained() wrote"
-
-
-def _some(names: Collection[str]) -> str:
-    shown = ", ".join(sorted(names)[:_SHOWN_NAMES])
-    return f"{shown} and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else shown

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raylora.adapters.sources import AdapterSources
-from raylora.errors import AdapterError, ConfigError
+from raylora.errors import AdapterError, ConfigError, some_of
 from raylora.jobs.inputs.reading import Source
 from raylora.jobs.resume.summary import Summary
 from raylora.stage.settings import StageSettings
@@ -133,8 +133,7 @@ def _input_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[s
         for name in sorted(old.keys() | new.keys())
         if content(old.get(name)) != content(new.get(name))
     ]
-    rest = len(found) - _NAMED_FILES
-    return found[:_NAMED_FILES] + ([f"{rest} more input file(s) differ"] if rest > 0 else [])
+    return [some_of(found, _NAMED_FILES, "; ")] if found else []
 
 
 def _model_content(model: str, revision: str | None) -> str:

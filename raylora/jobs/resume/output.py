@@ -18,7 +18,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raylora import __version__
-from raylora.errors import ConfigError
+from raylora.errors import ConfigError, some_of
 from raylora.jobs.resume.identity import Identity, differences
 from raylora.jobs.resume.ownership import own
 from raylora.jobs.resume.parts import Parts
@@ -69,11 +69,10 @@ class Output:
         )
 
     def refusal(self, found: list[str], remedy: str = "Rerun it as it was") -> ConfigError:
-        rest = len(found) - _NAMED_DIFFERENCES
-        named = found[:_NAMED_DIFFERENCES] + ([f"and {rest:,} more"] if rest > 0 else [])
+        named = some_of(found, _NAMED_DIFFERENCES, "; ")
         results = self.location if self.location.exists() else self.state
         return ConfigError(
-            f"{self.location} was started by another job: {'; '.join(named)}. {remedy}, choose "
+            f"{self.location} was started by another job: {named}. {remedy}, choose "
             f"another output, or remove {results} to start again"
         )
 
