@@ -63,14 +63,14 @@ def build_engine(config: EngineConfig) -> Engine:
     runner = Runner(model, heads, graphs)
     loop = EngineLoop(scheduler, runner, sizes.num_scheduler_steps, choose_threads(config))
     adapters = HostCache(
-        AdapterSources(config.lora_cache_dir, config.lora_disk_bytes),
         partial(_load, model, sizes, config.max_lora_rank),
         sizes.lora_host_bytes,
         config.max_cpu_loras,
     )
     prepare = Preparer(config, model.description, heads, processor, sizes.max_model_len)
+    sources = AdapterSources(config.lora_cache_dir, config.lora_disk_bytes)
     dismiss_team()
-    return Engine(config, sizes, loop, Intake(prepare, adapters, loop), adapters)
+    return Engine(config, sizes, loop, Intake(prepare, sources, adapters, loop), adapters)
 
 
 def choose_kernels(config: EngineConfig, description: ModelDescription) -> Kernels:

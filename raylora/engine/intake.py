@@ -10,6 +10,7 @@ from functools import partial
 
 from raylora.adapters.adapter import BASE, Adapter, Variant
 from raylora.adapters.cache.host import Hold, HostCache
+from raylora.adapters.sources import AdapterSources
 from raylora.config import EngineConfig
 from raylora.engine.completion import Completion
 from raylora.engine.loop import EngineLoop
@@ -107,8 +108,11 @@ class Preparer:
 class Intake:
     """Owns the thread that prepares requests."""
 
-    def __init__(self, prepare: Preparer, adapters: HostCache, loop: EngineLoop) -> None:
+    def __init__(
+        self, prepare: Preparer, sources: AdapterSources, adapters: HostCache, loop: EngineLoop
+    ) -> None:
         self._prepare = prepare
+        self._sources = sources
         self._adapters = adapters
         self._loop = loop
         self._worker = ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
@@ -117,7 +121,7 @@ class Intake:
         if request.lora_request is None:
             self._enqueue(request, None)
             return
-        granted = self._adapters.acquire(request.lora_request.lora_path)
+        granted = self._adapters.acquire(self._sources.open(request.lora_request.lora_path))
         request.future.add_done_callback(lambda _: granted.cancel())
         granted.add_done_callback(partial(self._on_adapter, request))
 

@@ -102,9 +102,9 @@ class EngineLoop:
             with torch.inference_mode():
                 self._run()
         except BaseException as error:
-            # Every waiter gets this error, and its frames hold the model.
-            traceback.clear_frames(error.__traceback__)
-            on_death(error)
+            # Every waiter gets this error, and its frames hold the model. It keeps them as text.
+            error.add_note("".join(traceback.format_tb(error.__traceback__)))
+            on_death(error.with_traceback(None))
         finally:
             with self._wake:
                 self._stopping, self._final_stats = True, self.scheduler.stats()

@@ -73,13 +73,15 @@ def test_a_repository_serves_as_a_root(hub, sources):
 
 def test_a_push_is_seen_and_a_check_costs_one_request_or_none(hub, sources):
     commit = hub.push("org/repo", adapter_contents(b"1"))
-    first = sources.fingerprint("org/repo")
+    first = sources.open("org/repo").version()
     hub.requests.clear()
-    assert sources.fingerprint("org/repo") == sources.fingerprint(f"org/repo@{commit}") == first
+    assert (
+        sources.open("org/repo").version() == sources.open(f"org/repo@{commit}").version() == first
+    )
     assert hub.requests == [("HEAD", f"/org/repo/resolve/main/{CONFIG}")]
 
     hub.push("org/repo", adapter_contents(b"1", extra={"README.md": b"notes"}))
-    assert sources.fingerprint("org/repo") == first
+    assert sources.open("org/repo").version() == first
     hub.push("org/repo", adapter_contents(b"2"))
     assert sources.read("org/repo").contents[WEIGHTS] == b"2"
 

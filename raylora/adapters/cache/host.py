@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
 from raylora.adapters.cache.memory import HostMemory, trim_allocator
 from raylora.adapters.cache.queues import MAX_CHECKS, MAX_LOADS, Group, HostQueues
 from raylora.adapters.files import AdapterFiles
-from raylora.adapters.sources import AdapterChangedError, AdapterSources, Fingerprint
+from raylora.adapters.sources.source import AdapterChangedError, AdapterSource, Fingerprint
 from raylora.errors import AdapterError, EngineDeadError, RayLoRAError
 from raylora.storage.uris import redact
 
@@ -51,17 +52,17 @@ class Hold:
 class HostCache:
     def __init__(
         self,
-        sources: AdapterSources,
         load: Callable[[AdapterFiles], Adapter],
         max_bytes: int,
         max_count: int | None,
     ) -> None:
-        self._sources = sources
         self._load = load
         self._memory = HostMemory(max_bytes, max_count)
         self._queues: HostQueues[Future[Hold]] = HostQueues(self._memory)
         self._changed = threading.Condition()
         self._workers: list[threading.Thread] = []
+        # Those in a call to a source, which nothing can interrupt.
+        self._in_storage: set[threading.Thread] = set()
         self._busy = 0
         self._closed = False
         self.reads = 0
@@ -74,7 +75,7 @@ class HostCache:
     def holds(self) -> int:
         return self._memory.holds
 
-    def acquire(self, location: str) -> Future[Hold]:
+    def acquire(self, source: AdapterSource) -> Future[Hold]:
         """A hold on the files as they are now or later, never as they were before this call."""
         future: Future[Hold] = Future()
         future.add_done_callback(self._withdraw_if_cancelled)
@@ -82,7 +83,7 @@ class HostCache:
             if self._closed:
                 future.set_exception(_closed_error())
             else:
-                self._queues.add(future, location)
+                self._queues.add(future, source)
                 self._wake_a_worker()
         return future
 
@@ -92,19 +93,19 @@ class HostCache:
             return not self._busy and not self._has_work()
 
     def close(self) -> None:
+        """Once this returns, no worker is inside torch, or will enter it."""
         with self._changed:
             self._closed = True
-            waiters = self._queues.withdraw_all()
+            waiters, in_storage = self._queues.withdraw_all(), set(self._in_storage)
             self._memory.evict_idle()
             self._changed.notify_all()
         for future in waiters:
             self._tell(future, _closed_error())
-        # A download cannot be interrupted. Its thread ends by itself when it returns.
+        # A worker whose download hangs is left behind. It ends by itself when that returns.
         deadline = time.monotonic() + _CLOSE_WAIT_S
-        for worker in self._workers:
-            if worker is not threading.current_thread():
-                worker.join(max(0.0, deadline - time.monotonic()))
-        del self._load
+        for worker in set(self._workers) - {threading.current_thread()}:
+            worker.join(max(0.0, deadline - time.monotonic()) if worker in in_storage else None)
+        vars(self).pop("_load", None)
 
     def _release(self, hold: Hold) -> None:
         with self._changed:
@@ -163,26 +164,41 @@ class HostCache:
                 self._busy -= 1
         return True
 
+    @contextmanager
+    def _storage(self) -> Iterator[None]:
+        """Around a call to a source. Nothing comes of a call that ends after `close`."""
+        with self._changed:
+            if self._closed:
+                raise _closed_error()
+            self._in_storage.add(threading.current_thread())
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._in_storage.remove(threading.current_thread())
+                if self._closed:
+                    raise _closed_error()
+
     def _check(self, group: Group[Future[Hold]]) -> None:
         result: Fingerprint | AdapterError
         try:
-            result = self._sources.fingerprint(group.location)
+            with self._storage():
+                result = group.source.version()
         except BaseException as error:
-            result = AdapterError(_message(group.location, error))
+            result = AdapterError(_message(group.source, error))
         self._record(partial(self._queues.finish_check, group, result))
 
     def _read_and_load(self, group: Group[Future[Hold]]) -> None:
         queues, files = self._queues, None
         try:
-            files = self._sources.read_version(group.location, group.fingerprint)
+            with self._storage():
+                files = group.source.read(group.fingerprint)
             step = partial(queues.finish_load, group, self._adapter_in(files))
         except AdapterChangedError as error:
             step = partial(queues.check_again, group, str(error))
         except BaseException as error:  # A Rust extension's panic is not an Exception.
             lasting = files is not None and not isinstance(error, MemoryError | OSError)
-            step = partial(
-                queues.fail_load, group, _message(group.location, error), lasting=lasting
-            )
+            step = partial(queues.fail_load, group, _message(group.source, error), lasting=lasting)
         del files
         self._record(step)
         with self._changed:
@@ -235,7 +251,7 @@ def _closed_error() -> EngineDeadError:
     return EngineDeadError("the engine was shut down")
 
 
-def _message(location: str, error: BaseException) -> str:
+def _message(source: AdapterSource, error: BaseException) -> str:
     if not isinstance(error, AdapterError):
         error = AdapterError(redact(f"loading it failed: {type(error).__name__}: {error}"))
-    return str(error.naming(redact(location)))
+    return str(error.naming(source.name))

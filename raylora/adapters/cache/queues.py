@@ -1,6 +1,6 @@
 """Who waits for which adapter, and who goes next. No threads, locks or I/O: see `HostCache`.
 
-Requests for one location move together, as a group:
+Requests for one source move together, as a group:
 
     unchecked -> (check) -> hit ------------------------------------> granted
                          -> miss -> (read, load) -> waiting for room -> granted
@@ -12,14 +12,15 @@ granted. The rest wait, so the holds that fill the cache run out and the room do
 from __future__ import annotations
 
 import heapq
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from cachetools import LRUCache
+
 from raylora.adapters.cache.memory import HostMemory
-from raylora.adapters.sources.reader import READ_ATTEMPTS, Fingerprint
+from raylora.adapters.sources.source import READ_ATTEMPTS, AdapterSource, Fingerprint
 from raylora.errors import AdapterError, RayLoRAError
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ Waiter = TypeVar("Waiter", bound=Hashable)
 MAX_CHECKS = 6
 MAX_LOADS = 4
 MAX_PASSES = 256
-REMEMBERED_LOCATIONS = 4096
+REMEMBERED_SOURCES = 1 << 15
 
 
 class OldestFirst(Generic[T]):
@@ -72,7 +73,7 @@ class OldestFirst(Generic[T]):
 
 @dataclass(eq=False)
 class Group(Generic[Waiter]):
-    location: str
+    source: AdapterSource
     arrival: int
     # Each waiter, with the number of times that its files changed under a read.
     waiters: dict[Waiter, int] = field(default_factory=dict)
@@ -86,22 +87,27 @@ class HostQueues(Generic[Waiter]):
         self._arrivals = count()
         self._group_of: dict[Waiter, Group[Waiter]] = {}
         # A request joins a group only before its check starts, or by a check of its own.
-        self._unchecked: dict[str, Group[Waiter]] = {}
-        self._checked: dict[tuple[str, Fingerprint], Group[Waiter]] = {}
+        self._unchecked: dict[AdapterSource, Group[Waiter]] = {}
+        self._checked: dict[tuple[AdapterSource, Fingerprint], Group[Waiter]] = {}
         self._to_check: OldestFirst[Group[Waiter]] = OldestFirst()
         self._to_load: OldestFirst[Group[Waiter]] = OldestFirst()
         self._need_room: OldestFirst[Group[Waiter]] = OldestFirst()
         self._held_back: OldestFirst[Group[Waiter]] = OldestFirst()
-        self._checking: set[str] = set()
+        self._checking: set[AdapterSource] = set()
         self._loading: set[Group[Waiter]] = set()
         self._passes = 0
-        self._digests: OrderedDict[str, tuple[Fingerprint, str]] = OrderedDict()
-        self._failures: OrderedDict[str, tuple[Fingerprint, str]] = OrderedDict()
+        # What each source's last version gave: a digest, or the message of a lasting failure.
+        self._digests: LRUCache[AdapterSource, tuple[Fingerprint, str]] = LRUCache(
+            REMEMBERED_SOURCES
+        )
+        self._failures: LRUCache[AdapterSource, tuple[Fingerprint, str]] = LRUCache(
+            REMEMBERED_SOURCES
+        )
         # Decided, but not yet told. An adapter here is already held for its waiter.
         self.outcomes: list[tuple[Waiter, Adapter | RayLoRAError]] = []
 
-    def add(self, waiter: Waiter, location: str) -> None:
-        self._await_check(location, next(self._arrivals), {waiter: 0})
+    def add(self, waiter: Waiter, source: AdapterSource) -> None:
+        self._await_check(source, next(self._arrivals), {waiter: 0})
 
     def withdraw(self, waiter: Waiter) -> None:
         group = self._group_of.pop(waiter, None)
@@ -121,21 +127,21 @@ class HostQueues(Generic[Waiter]):
 
     def start_check(self) -> Group[Waiter]:
         group = self._to_check.pop()
-        del self._unchecked[group.location]
-        self._checking.add(group.location)
+        del self._unchecked[group.source]
+        self._checking.add(group.source)
         return group
 
     def finish_check(self, group: Group[Waiter], result: Fingerprint | AdapterError) -> None:
-        self._checking.remove(group.location)
-        if later := self._unchecked.get(group.location):
+        self._checking.remove(group.source)
+        if later := self._unchecked.get(group.source):
             self._to_check.add(later, later.arrival)
         if isinstance(result, AdapterError):
             self._fail(group, str(result))
-        elif earlier := self._checked.get((group.location, result)):
+        elif earlier := self._checked.get((group.source, result)):
             self._join(earlier, group.waiters)
         elif group.waiters:
             group.fingerprint = result
-            self._checked[group.location, result] = group
+            self._checked[group.source, result] = group
             self._route(group)
 
     def can_load(self) -> bool:
@@ -152,8 +158,7 @@ class HostQueues(Generic[Waiter]):
 
     def finish_load(self, group: Group[Waiter], adapter: Adapter) -> None:
         self._loading.remove(group)
-        limit = REMEMBERED_LOCATIONS + len(self._memory)
-        _remember(self._digests, group, adapter.digest, limit)
+        self._digests[group.source] = (group.fingerprint, adapter.digest)
         if group.waiters:
             group.loaded = adapter
             self._need_room.add(group, group.arrival)
@@ -165,7 +170,7 @@ class HostQueues(Generic[Waiter]):
         """`lasting`: these files will fail again. A fault of the network or of memory may not."""
         self._loading.remove(group)
         if lasting:
-            _remember(self._failures, group, message, REMEMBERED_LOCATIONS)
+            self._failures[group.source] = (group.fingerprint, message)
         self._fail(group, message)
 
     def check_again(self, group: Group[Waiter], message: str) -> None:
@@ -175,7 +180,7 @@ class HostQueues(Generic[Waiter]):
         group.waiters = {each: n for each, n in group.waiters.items() if each not in again}
         self._fail(group, message)
         if again:
-            self._await_check(group.location, group.arrival, again)
+            self._await_check(group.source, group.arrival, again)
 
     def can_advance(self) -> bool:
         return self._has_room() or (bool(self._held_back) and self._may_go(self._held_back.peek()))
@@ -214,12 +219,12 @@ class HostQueues(Generic[Waiter]):
             self._passes += len(group.waiters) if self._would_pass(group) else 0
             self._grant(group, digest)
 
-    def _await_check(self, location: str, arrival: int, waiters: dict[Waiter, int]) -> None:
-        if location not in self._unchecked:
-            self._unchecked[location] = Group(location, arrival)
-            if location not in self._checking:
-                self._to_check.add(self._unchecked[location], arrival)
-        self._join(self._unchecked[location], waiters)
+    def _await_check(self, source: AdapterSource, arrival: int, waiters: dict[Waiter, int]) -> None:
+        if source not in self._unchecked:
+            self._unchecked[source] = Group(source, arrival)
+            if source not in self._checking:
+                self._to_check.add(self._unchecked[source], arrival)
+        self._join(self._unchecked[source], waiters)
 
     def _join(self, group: Group[Waiter], waiters: dict[Waiter, int]) -> None:
         group.waiters.update(waiters)
@@ -239,24 +244,14 @@ class HostQueues(Generic[Waiter]):
             del self._group_of[waiter]
         for queue in (self._to_check, self._to_load, self._need_room, self._held_back):
             queue.discard(group)
-        if self._unchecked.get(group.location) is group:
-            del self._unchecked[group.location]
-        if self._checked.get((group.location, group.fingerprint)) is group:
-            del self._checked[group.location, group.fingerprint]
+        if self._unchecked.get(group.source) is group:
+            del self._unchecked[group.source]
+        if self._checked.get((group.source, group.fingerprint)) is group:
+            del self._checked[group.source, group.fingerprint]
 
 
-def _remember(
-    table: OrderedDict[str, tuple[Fingerprint, str]], group: Group[Waiter], value: str, limit: int
-) -> None:
-    table[group.location] = (group.fingerprint, value)
-    table.move_to_end(group.location)
-    while len(table) > limit:
-        table.popitem(last=False)
-
-
-def _recall(table: OrderedDict[str, tuple[Fingerprint, str]], group: Group[Waiter]) -> str | None:
-    fingerprint, value = table.get(group.location, (None, None))
-    if fingerprint != group.fingerprint:
-        return None
-    table.move_to_end(group.location)
-    return value
+def _recall(
+    table: Mapping[AdapterSource, tuple[Fingerprint, str]], group: Group[Waiter]
+) -> str | None:
+    fingerprint, value = table.get(group.source, (None, None))
+    return value if fingerprint == group.fingerprint else None

@@ -1,6 +1,6 @@
 """Where adapters and base models come from: local folders, the Hub and object stores."""
 
 from raylora.adapters.sources.base_model import fetch_model
-from raylora.adapters.sources.reader import AdapterChangedError, AdapterSources, Fingerprint
+from raylora.adapters.sources.reader import AdapterSources
 
-__all__ = ["AdapterChangedError", "AdapterSources", "Fingerprint", "fetch_model"]
+__all__ = ["AdapterSources", "fetch_model"]

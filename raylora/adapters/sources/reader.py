@@ -1,10 +1,11 @@
 """Reads whole versions of adapters from any location."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+
+from cachetools import LRUCache, cached
 
 from raylora.adapters import files
 from raylora.adapters.files import MODULES_FILE, AdapterFiles
@@ -12,6 +13,7 @@ from raylora.adapters.sources import selection
 from raylora.adapters.sources.disk_cache import DiskCache
 from raylora.adapters.sources.folder import Folder, Stamp, wait_out_tick
 from raylora.adapters.sources.local import LocalFolder
+from raylora.adapters.sources.source import READ_ATTEMPTS, AdapterChangedError, Fingerprint
 from raylora.errors import AdapterError
 from raylora.storage.uris import (
     HubPath,
@@ -23,26 +25,38 @@ from raylora.storage.uris import (
     redact,
 )
 
-READ_ATTEMPTS = 5
-_REMEMBERED_MODULE_LISTS = 4096
-
-
-class AdapterChangedError(AdapterError):
-    """The files were being written. Another attempt may find them at rest."""
-
-    def __init__(self, message: str = "its files kept changing while they were read") -> None:
-        super().__init__(message)
-
 
 @dataclass(frozen=True)
-class Fingerprint:
-    """One version of the files at a location, known without reading them."""
+class FolderSource:
+    """An `AdapterSource` on a disk, on the Hub or in an object store."""
 
-    stamps: tuple[tuple[str, Stamp], ...]
+    location: str
+    disk: DiskCache
 
     @property
-    def size(self) -> int:
-        return sum(stamp.size for _, stamp in self.stamps)
+    def name(self) -> str:
+        return redact(self.location)
+
+    def version(self) -> Fingerprint:
+        with _errors_name(self.location):
+            place = parse(self.location)
+            for _ in range(READ_ATTEMPTS):
+                with suppress(FileNotFoundError):
+                    fingerprint = _stamp_files(place, _open(place))
+                    wait_out_tick(stamp for _, stamp in fingerprint.stamps)
+                    return fingerprint
+            raise AdapterChangedError
+
+    def read(self, version: Fingerprint) -> AdapterFiles:
+        with _errors_name(self.location):
+            place = parse(self.location)
+            if isinstance(place, LocalPath):
+                contents = _read_files(place, version)
+            else:
+                contents = self.disk.fetch(
+                    repr((place, version)), lambda: _read_files(place, version)
+                )
+        return AdapterFiles(self.name, contents)
 
 
 class AdapterSources:
@@ -50,36 +64,16 @@ class AdapterSources:
 
     def __init__(self, cache_dir: str | None = None, max_disk_bytes: int | None = None) -> None:
         self._disk = DiskCache(cache_dir, max_disk_bytes)
-        self._module_lists: OrderedDict[tuple[Location, Stamp], tuple[str, ...]] = OrderedDict()
-        self._lock = threading.Lock()
 
-    def fingerprint(self, location: str) -> Fingerprint:
-        """Once this has returned, any write to the adapter's files changes it."""
-        with _errors_name(location):
-            place = parse(location)
-            for _ in range(READ_ATTEMPTS):
-                with suppress(FileNotFoundError):
-                    fingerprint = self._stamp_files(place, _open(place))
-                    wait_out_tick(stamp for _, stamp in fingerprint.stamps)
-                    return fingerprint
-            raise AdapterChangedError
-
-    def read_version(self, location: str, fingerprint: Fingerprint) -> AdapterFiles:
-        """Exactly that version, or AdapterChangedError if it is no longer to be had."""
-        with _errors_name(location):
-            place = parse(location)
-            if isinstance(place, LocalPath):
-                contents = self._read_files(place, fingerprint)
-            else:
-                key = repr((place, fingerprint))
-                contents = self._disk.fetch(key, lambda: self._read_files(place, fingerprint))
-        return AdapterFiles(redact(location), contents)
+    def open(self, location: str) -> FolderSource:
+        return FolderSource(location, self._disk)
 
     def read(self, location: str) -> AdapterFiles:
+        source = self.open(location)
         for _ in range(READ_ATTEMPTS - 1):
             with suppress(AdapterChangedError):
-                return self.read_version(location, self.fingerprint(location))
-        return self.read_version(location, self.fingerprint(location))
+                return source.read(source.version())
+        return source.read(source.version())
 
     def digest(self, location: str) -> str:
         return self.read(location).digest
@@ -100,38 +94,36 @@ class AdapterSources:
                 )
             return [(name, join(root, name)) for name in shown]
 
-    def _stamp_files(self, place: Location, folder: Folder) -> Fingerprint:
-        top = selection.list_top(folder)
-        selection.require_adapter(top)
-        paths = selection.adapter_paths(folder, top, lambda: self._module_folders(place, folder))
-        stamps = tuple((path, folder.stamp(path)) for path in paths)
-        files.check_sizes({path: stamp.size for path, stamp in stamps})
-        return Fingerprint(stamps)
 
-    def _module_folders(self, place: Location, folder: Folder) -> tuple[str, ...]:
-        stamp = folder.stamp(MODULES_FILE)
-        with self._lock:
-            if (known := self._module_lists.get((place, stamp))) is not None:
-                return known
-        files.check_sizes({MODULES_FILE: stamp.size})
-        wait_out_tick([stamp])
-        folders = files.module_folders(folder.read(MODULES_FILE, stamp))
-        if folder.stamp(MODULES_FILE) != stamp:
-            raise FileNotFoundError(MODULES_FILE)
-        with self._lock:
-            self._module_lists[place, stamp] = folders
-            if len(self._module_lists) > _REMEMBERED_MODULE_LISTS:
-                self._module_lists.popitem(last=False)
-        return folders
+def _stamp_files(place: Location, folder: Folder) -> Fingerprint:
+    top = selection.list_top(folder)
+    selection.require_adapter(top)
+    paths = selection.adapter_paths(
+        folder, top, lambda: _module_folders(folder, place, folder.stamp(MODULES_FILE))
+    )
+    stamps = tuple((path, folder.stamp(path)) for path in paths)
+    files.check_sizes({path: stamp.size for path, stamp in stamps})
+    return Fingerprint(stamps)
 
-    def _read_files(self, place: Location, fingerprint: Fingerprint) -> dict[str, bytes]:
-        folder = _open(place)
-        with suppress(FileNotFoundError):
-            contents = {path: folder.read(path, stamp) for path, stamp in fingerprint.stamps}
-            whole = all(len(contents[path]) == stamp.size for path, stamp in fingerprint.stamps)
-            if whole and self._stamp_files(place, folder) == fingerprint:
-                return contents
-        raise AdapterChangedError
+
+@cached(LRUCache(4096), key=lambda _, place, stamp: (place, stamp), lock=threading.Lock())
+def _module_folders(folder: Folder, place: Location, stamp: Stamp) -> tuple[str, ...]:
+    files.check_sizes({MODULES_FILE: stamp.size})
+    wait_out_tick([stamp])
+    folders = files.module_folders(folder.read(MODULES_FILE, stamp))
+    if folder.stamp(MODULES_FILE) != stamp:
+        raise FileNotFoundError(MODULES_FILE)
+    return folders
+
+
+def _read_files(place: Location, fingerprint: Fingerprint) -> dict[str, bytes]:
+    folder = _open(place)
+    with suppress(FileNotFoundError):
+        contents = {path: folder.read(path, stamp) for path, stamp in fingerprint.stamps}
+        whole = all(len(contents[path]) == stamp.size for path, stamp in fingerprint.stamps)
+        if whole and _stamp_files(place, folder) == fingerprint:
+            return contents
+    raise AdapterChangedError
 
 
 def _open(place: Location) -> Folder:

@@ -8,8 +8,6 @@ from raylora.adapters.files import CONFIG_FILE, MODULES_FILE, TEMPLATES_FOLDER, 
 from raylora.adapters.sources.folder import Entries, Folder
 from raylora.errors import AdapterError, some_of
 
-_SHOWN_NAMES = 8
-
 
 def list_top(folder: Folder) -> Entries:
     try:
@@ -49,8 +47,8 @@ def require_adapter(top: Entries) -> None:
     if CONFIG_FILE in top.files:
         raise AdapterError(
             f"it has {CONFIG_FILE} but no {WEIGHTS_FILES[0]} or {WEIGHTS_FILES[1]} "
-            f"(found: {some_of(sorted(top.files), _SHOWN_NAMES)}); copy the weights in, or save it again with "
-            "save_pretrained()"
+            f"(found: {some_of(sorted(top.files), limit=8)}); copy the weights in, or save it "
+            "again with save_pretrained()"
         )
     if weights:
         raise AdapterError(
@@ -65,7 +63,8 @@ def what_is_there(top: Entries) -> str:
         return "the folder is empty"
     if checkpoints := [name for name in top.folders if name.startswith("checkpoint")]:
         last = max(checkpoints, key=lambda name: (len(name), name))
-        return f"it is a folder of checkpoints ({some_of(sorted(checkpoints), _SHOWN_NAMES)}); name one, such as {last!r}"
+        found = some_of(sorted(checkpoints), limit=8)
+        return f"it is a folder of checkpoints ({found}); name one, such as {last!r}"
     if "config.json" in top.files and any(
         name.startswith(("model", "pytorch_model")) and name.endswith((".safetensors", ".bin"))
         for name in top.files
@@ -76,5 +75,5 @@ def what_is_there(top: Entries) -> str:
         )
     if any(name.endswith(".gguf") for name in top.files):
         return "it holds GGUF files, which are not read; use the PEFT folder they were made from"
-    found = some_of(sorted([*top.files, *(f"{name}/" for name in top.folders)]), _SHOWN_NAMES)
+    found = some_of(sorted([*top.files, *(f"{name}/" for name in top.folders)]), limit=8)
     return f"found {found}; name the folder that PEFT's save_pretrained() wrote"

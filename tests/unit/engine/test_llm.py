@@ -26,7 +26,9 @@ from raylora import (
 )
 from raylora.adapters.sources import AdapterSources
 from raylora.engine.memory import host_budget, usable_cpus
+from raylora.engine.request import Request
 from raylora.model.layers import GatedMLP
+from raylora.tasks import TASKS
 from tests.support.parity import assert_exact
 from tests.support.tiny import make_adapter, tiny_model
 
@@ -360,6 +362,46 @@ def test_shutdown_or_dropping_the_engine_frees_the_model_and_the_threads(request
     wait_until(lambda: set(threading.enumerate()) <= before)
     gc.collect()
     assert model() is None
+
+
+@pytest.mark.parametrize("task", ["generate", "embed", "classify"])
+@pytest.mark.parametrize("dies", [False, True])
+def test_shutdown_leaves_no_tensor_for_a_callers_thread_to_free(task, dies, tmp_path):
+    """A daemon thread that frees a tensor while Python exits aborts the process."""
+
+    def tensors():
+        return {
+            id(each)
+            for each in gc.get_objects()
+            if type(each) in (torch.Tensor, torch.nn.Parameter)
+        }
+
+    model, params = (
+        tiny_model(num_labels=2 if task == "classify" else None),
+        TASKS[task].params_type(),
+    )
+    adapter = LoRARequest("a", 1, make_adapter(model, tmp_path, task=task))
+    gc.collect()
+    before = tensors()
+    with ExitStack() as stack:
+        stack.callback(gc.enable)
+        llm = AsyncLLM(model, task, max_num_seqs=2)
+        gc.collect()
+        gc.disable()
+        prompts = ["Hello", "", *["x" * 400] * 50]
+        held = [Request("id", prompt, params, adapter, None) for prompt in prompts]
+        for request in held[:2]:
+            llm._engine.submit(request)
+            request.future.exception(60)
+        output = held[0].future.result().output()
+        if dies:
+            stack.enter_context(failing_inside_steps(ValueError("no luck")))
+        llm._engine.submit_together(held[2:])
+        if dies:
+            held[-1].future.exception(60)
+        llm.shutdown()
+        assert isinstance(held[-1].future.exception(0), EngineDeadError) and output.lora_digest
+        assert not tensors() - before
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from raylora import AdapterError, EngineDeadError
-from raylora.adapters.cache import queues
+from raylora.adapters.cache import host, queues
 from raylora.adapters.cache.host import HostCache
 from raylora.adapters.sources import AdapterSources, folder
 from tests.support.folders import WEIGHTS, adapter_contents, write_folder
@@ -40,24 +40,35 @@ class Gate:
             self._open.wait(WAIT_S)
 
 
-class Rig(AdapterSources):
+@dataclass(frozen=True)
+class Watched:
+    """A real folder's source, whose calls a `Rig` counts, holds up and breaks."""
+
+    rig: "Rig"
+    name: str
+
+    def version(self):
+        self.rig.checks += 1
+        version = self.rig.sources.open(self.name).version()
+        self.rig.after_check.pass_through()
+        return version
+
+    def read(self, version):
+        if self.rig.read_faults:
+            self.rig.read_faults.pop()()
+        return self.rig.sources.open(self.name).read(version)
+
+
+class Rig:
     def __init__(self, root, max_bytes, max_count):
-        super().__init__()
+        self.sources = AdapterSources()
         self.root = root
         self.checks, self.loads, self.read_faults = 0, [], []
         self.after_check, self.before_load = Gate(), Gate()
-        self.cache = HostCache(self, self.load, max_bytes, max_count)
+        self.cache = HostCache(self.load, max_bytes, max_count)
 
-    def fingerprint(self, location):
-        self.checks += 1
-        fingerprint = super().fingerprint(location)
-        self.after_check.pass_through()
-        return fingerprint
-
-    def read_version(self, location, fingerprint):
-        if self.read_faults:
-            self.read_faults.pop()()
-        return super().read_version(location, fingerprint)
+    def source(self, name):
+        return Watched(self, str(self.root / name))
 
     def load(self, files):
         self.before_load.pass_through()
@@ -73,7 +84,7 @@ class Rig(AdapterSources):
     def acquire(self, name):
         if not (self.root / name).exists():
             self.write(name)
-        return self.cache.acquire(str(self.root / name))
+        return self.cache.acquire(self.source(name))
 
     def hold(self, name):
         return self.acquire(name).result(WAIT_S)
@@ -227,7 +238,7 @@ def test_a_fault_of_storage_is_not_held_against_the_adapter(make_rig):
 
     rig = make_rig()
     with pytest.raises(AdapterError, match="no such folder"):
-        rig.cache.acquire(str(rig.root / "a")).result(WAIT_S)
+        rig.cache.acquire(rig.source("a")).result(WAIT_S)
     rig.read_faults = [unplug]
     with pytest.raises(AdapterError, match=f"{rig.root}/a: the store is down"):
         rig.hold("a")
@@ -267,12 +278,37 @@ def test_close_fails_every_waiter_and_frees_the_rest(make_rig):
     assert set(threading.enumerate()) <= threads
 
 
+def test_close_waits_for_a_load_however_long_it_takes(make_rig, monkeypatch):
+    monkeypatch.setattr(host, "_CLOSE_WAIT_S", 0)
+    rig = make_rig()
+    rig.before_load.shut()
+    future = rig.acquire("a")
+    rig.before_load.reached.wait(WAIT_S)
+    future.add_done_callback(lambda _: threading.Timer(0.1, rig.before_load.open).start())
+    rig.cache.close()
+    assert rig.loads == ["a"] and rig.cache.bytes == 0
+
+
+def test_a_download_that_outlasts_close_is_never_loaded(make_rig, monkeypatch):
+    monkeypatch.setattr(host, "_CLOSE_WAIT_S", 0)
+    rig, download = make_rig(), Gate()
+    download.shut()
+    rig.read_faults = [download.pass_through]
+    future = rig.acquire("a")
+    download.reached.wait(WAIT_S)
+    rig.cache.close()
+    assert isinstance(future.exception(0), EngineDeadError)
+    download.open()
+    rig.settle()
+    assert (rig.cache.reads, rig.loads) == (0, [])
+
+
 def test_100_000_waiters_cost_a_few_checks_and_a_load_per_adapter(make_rig):
     rig = make_rig(max_count=2)
     names = [str(number) for number in range(20)]
     for name in names:
         rig.write(name)
-    locations, served = [str(rig.root / name) for name in names], []
+    locations, served = [rig.source(name) for name in names], []
 
     def serve(future):
         served.append(future.result().release())
@@ -299,7 +335,7 @@ def bookkeeping(cache):
 def test_random_traffic_keeps_every_promise(make_rig, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(queues, "MAX_PASSES", rng.choice([0, 3]))
-    monkeypatch.setattr(queues, "REMEMBERED_LOCATIONS", 2)
+    monkeypatch.setattr(queues, "REMEMBERED_SOURCES", 2)
     # Each version is a new file of a new size, so none needs its clock tick waited out.
     monkeypatch.setattr(folder, "_FINE_TICK_NS", 0)
     max_count = rng.choice([1, 3, None])

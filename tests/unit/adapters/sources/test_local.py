@@ -7,8 +7,9 @@ import pytest
 
 from raylora import AdapterError
 from raylora.adapters import files
-from raylora.adapters.sources import AdapterChangedError, AdapterSources, fetch_model, folder
+from raylora.adapters.sources import AdapterSources, fetch_model, folder
 from raylora.adapters.sources.local import LocalFolder
+from raylora.adapters.sources.source import AdapterChangedError
 from raylora.storage.uris import HubPath, LocalPath, StorePath, join, parse
 from tests.support.folders import CONFIG, WEIGHTS, adapter_contents, write_folder
 
@@ -66,9 +67,9 @@ def test_an_overwrite_of_the_same_size_and_mtime_shows_at_once(sources, tmp_path
         with open(tmp_path / "a" / WEIGHTS, "r+b") as file:
             file.write(b"%d" % version)
         os.utime(tmp_path / "a" / WEIGHTS, ns=(0, 0))
-        seen.add(sources.fingerprint(location))
+        seen.add(sources.open(location).version())
     assert len(seen) == 8
-    assert sources.fingerprint(location) in seen
+    assert sources.open(location).version() in seen
 
 
 @pytest.mark.parametrize(
@@ -118,9 +119,9 @@ def test_files_that_never_rest_are_an_error(sources, tmp_path, monkeypatch):
 def test_the_fingerprint_follows_modules_json(sources, tmp_path):
     pooling = {"modules.json": b'[{"path": "1"}]', "1/config.json": b"a", "2/config.json": b"b"}
     location = write_folder(tmp_path / "a", adapter_contents(extra=pooling))
-    before = sources.fingerprint(location)
+    before = sources.open(location).version()
     write_folder(location, {"1/config.json": b"c"})
-    assert sources.fingerprint(location) != before
+    assert sources.open(location).version() != before
     write_folder(location, {"modules.json": b'[{"path": "2"}]'})
     assert set(sources.read(location).contents) == {
         CONFIG,

@@ -1,0 +1,42 @@
+"""All that the host cache knows of where an adapter comes from."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from raylora.adapters.files import AdapterFiles
+from raylora.adapters.sources.folder import Stamp
+from raylora.errors import AdapterError
+
+READ_ATTEMPTS = 5
+
+
+class AdapterChangedError(AdapterError):
+    """The files were being written. Another attempt may find them at rest."""
+
+    def __init__(self, message: str = "its files kept changing while they were read") -> None:
+        super().__init__(message)
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """One version of the files at a location, known without reading them."""
+
+    stamps: tuple[tuple[str, Stamp], ...]
+
+    @property
+    def size(self) -> int:
+        return sum(stamp.size for _, stamp in self.stamps)
+
+
+class AdapterSource(Protocol):
+    """Hashable: equal sources share their checks and loads. Its methods run on any thread."""
+
+    @property
+    def name(self) -> str:
+        """For messages, so with no credentials."""
+
+    def version(self) -> Fingerprint:
+        """Once this has returned, any write to the adapter changes it."""
+
+    def read(self, version: Fingerprint) -> AdapterFiles:
+        """Exactly that version, or AdapterChangedError if it is no longer to be had."""
