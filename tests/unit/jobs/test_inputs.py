@@ -129,11 +129,45 @@ def test_commas_and_quotes_are_text_where_nothing_is_quoted(tmp_path):
     assert [row["prompt"] for row in read(path, quoting=False)] == ['"open', "x"]
 
 
-def test_another_code_page_is_read_when_named(tmp_path):
-    path = save(tmp_path, "a.csv", b"prompt\nhi\n" + "Привет всем".encode("cp1251"))
-    with pytest.raises(ConfigError, match=r"a\.csv, line 3: .*--encoding"):
-        read(path)
-    assert read(path, encoding="cp1251")[1] == {"prompt": "Привет всем"}
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Привет всем", "cp1251"), ("こんにちは世界", "shift_jis"), ("Καλημέρα κόσμε", "cp1253")],
+    ids=["russian", "japanese", "greek"],
+)
+def test_another_code_page_fails_its_rows_until_it_is_named(tmp_path, text, encoding):
+    path = save(tmp_path, "a.csv", ("prompt\n" + "hi\n" * 2000 + text).encode(encoding))
+    *good, failed = read(path)
+    assert good == [{"prompt": "hi"}] * 2000
+    assert failed[READ_ERROR].startswith("a.csv, line 2002: ")
+    assert "--encoding" in failed[READ_ERROR]
+    assert read(path, encoding=encoding)[-1] == {"prompt": text}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["é", "Äpfel über Öl", "£5 ± ½ °C", "dit\xa0«\xa0étape\xa0» €€€€", "„groß“" + " schön" * 200],
+    ids=["letter", "german", "signs", "french", "sound-as-utf8-in-one-place"],
+)
+def test_western_text_is_read_however_little_there_is(tmp_path, text):
+    assert read(save(tmp_path, "a.csv", f"prompt\n{text}".encode("cp1252"))) == [{"prompt": text}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late_and_straddle_two_reads(tmp_path, encoding):
+    prompts = ["x" * (2**21 - len("prompt\n\n") - 1), "é"]
+    path = save(tmp_path, "a.csv", "\n".join(["prompt", *prompts]).encode(encoding))
+    assert [row["prompt"] for row in read(path)] == prompts
+
+
+def test_a_stray_byte_does_not_change_how_the_other_rows_are_read(tmp_path):
+    good, failed = read(save(tmp_path, "a.csv", "prompt\ncafé\n".encode() + b"caf\xe9\n"))
+    assert good == {"prompt": "café"}
+    assert failed[READ_ERROR].startswith("a.csv, line 3: the row holds bytes that are not utf-8")
+
+
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_wins_over_the_flag(tmp_path, marked):
+    assert read(save(tmp_path, "a.csv", CSV.encode(marked)), encoding="cp1251") == ROWS
 
 
 def test_flags_map_columns_and_leave_namesakes_alone(tmp_path):
@@ -244,7 +278,6 @@ REFUSED = {
     "open-quote.csv": ('model,prompt\na,x\nb,"open\nc,y\n', "line 3: a quote"),
     "no-header.csv": ("tenant,text\na,x\n", "line 1: .*'tenant,text'.*--prompt-column"),
     "twice.csv": ("model,prompt,model\na,x,b\n", "line 1: two columns are named 'model'"),
-    "mixed.csv": ("prompt\né\n".encode() + b"\xe9\n", "line 3: the text is not UTF-8"),
     "japanese.csv": ("prompt\nこんにちは世界\n".encode("shift_jis"), "line 2: .*--encoding"),
     "workbook.csv": (b"PK\x03\x04rest", "is a workbook"),
     "no-prompt.jsonl": ('{"text": "x"}\n', "its columns are 'text'.*--prompt-column"),
