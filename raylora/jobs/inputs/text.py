@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import filterfalse
 from typing import Any, TextIO
 
 import charset_normalizer
@@ -68,10 +67,9 @@ def scan(file: InputFile, encoding: str | None, note: Callable[[str], None]) -> 
                 raise ConfigError(f"{file.location} is {kind}")
         while chunk:
             digest.update(chunk)
-            # Only lines beyond ASCII tell encodings apart, and the first may come late.
+            # Only bytes beyond ASCII tell encodings apart, and the first may come late.
             if len(sample) < _CHUNK and not chunk.isascii():
-                first, *lines = chunk.splitlines(keepends=True)
-                sample += first + b"".join(filterfalse(bytes.isascii, lines))
+                sample += re.sub(rb"[\x00-\x7f]+", b" ", chunk)
             chunk = stream.read(_CHUNK)
     # The UTF family shows in a file's first bytes, whatever the flag says.
     if (family := json.detect_encoding(head)) != "utf-8":
