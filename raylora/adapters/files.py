@@ -41,7 +41,7 @@ _SIDE_FILES = frozenset(
     }
 )
 _MODULE_CONFIG_FILES = ("config.json", "sentence_bert_config.json")
-_MODULE_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
+MODULE_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_SIDE_FILE_BYTES = 128 << 20
@@ -80,7 +80,7 @@ def top_level_files(present: Collection[str]) -> list[str]:
 
 def module_files(present: Collection[str]) -> list[str]:
     """Which of the files in a sentence-transformers module's folder are read."""
-    weights = [name for name in _MODULE_WEIGHTS_FILES if name in present][:1]
+    weights = [name for name in MODULE_WEIGHTS_FILES if name in present][:1]
     return [name for name in present if name in _MODULE_CONFIG_FILES] + weights
 
 
@@ -109,7 +109,7 @@ def check_sizes(sizes: Mapping[str, int]) -> None:
         name = PurePosixPath(path).name
         if name in (CONFIG_FILE, MODULES_FILE):
             limit = MAX_CONFIG_BYTES
-        elif name in WEIGHTS_FILES or name in _MODULE_WEIGHTS_FILES:
+        elif name in WEIGHTS_FILES or name in MODULE_WEIGHTS_FILES:
             limit = MAX_ADAPTER_BYTES
         else:
             limit = MAX_SIDE_FILE_BYTES

@@ -25,7 +25,7 @@ from raylora.errors import AdapterError, some_of
 @dataclass(frozen=True)
 class ParsedAdapter:
     config: PeftConfig
-    # In the layout's order. The tensors are views of the files' bytes.
+    # In the layout's order.
     deltas: Mapping[str, ModuleDelta]
     vocab_size: int
     label_names: tuple[str, ...] | None

@@ -1,24 +1,27 @@
 """Folders in Hugging Face Hub repositories.
 
-Files are fetched into memory, not through the Hub's own cache, which has no bound.
+Files pass through a temporary folder, not the Hub's own cache, which has no bound.
 """
 
 import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping
-from functools import lru_cache
-from typing import TypeVar
+from functools import lru_cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
 
 from huggingface_hub import (
     HfApi,
     constants,
     errors,
     get_hf_file_metadata,
+    hf_hub_download,
     hf_hub_url,
     snapshot_download,
 )
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub.utils import tqdm
 
 from raylora.adapters.files import CONFIG_FILE
 from raylora.adapters.sources.folder import Entries, Folder, PassingFault, Stamp, with_retries
@@ -31,6 +34,7 @@ T = TypeVar("T")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHA256 = "sha256:"
 _TIMEOUT_S = 30
+_quiet_download: Any = partial(hf_hub_download, tqdm_class=partial(tqdm, disable=True))
 
 
 def open_hub_folder(location: HubPath) -> Folder:
@@ -89,38 +93,25 @@ class HubFolder:
         prefix = f"{folder}/" if folder else ""
         return [path.removeprefix(prefix) for path in self._repo_files if path.startswith(prefix)]
 
-    def _url(self, path: str, revision: str | None) -> str:
-        file = _in_repo(self._location, path)
-        return hf_hub_url(self._location.repo, file, revision=revision)
-
     def _current_commit(self) -> str:
         repo, revision = self._location.repo, self._location.revision
         if revision and _COMMIT.fullmatch(revision):
             return revision
         # This runs for every batch, so it asks about a file and spares the API's rate limit.
         try:
-            url = self._url(CONFIG_FILE, revision)
+            url = hf_hub_url(repo, _in_repo(self._location, CONFIG_FILE), revision=revision)
             commit = get_hf_file_metadata(url, timeout=_TIMEOUT_S).commit_hash
         except errors.EntryNotFoundError:
             commit = None
         return commit or str(HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_S).sha)
 
     def _download(self, path: str, stamp: Stamp) -> bytes:
-        url, chunks, received = self._url(path, self._commit), [], 0
-        with get_session().stream(
-            "GET", url, headers=build_hf_headers(), timeout=_TIMEOUT_S, follow_redirects=True
-        ) as response:
-            hf_raise_for_status(response)
-            for chunk in response.iter_bytes():
-                chunks.append(chunk)
-                received += len(chunk)
-                if received > stamp.size:
-                    break
-        content = b"".join(chunks)
-        if received != stamp.size or (
-            stamp.version.startswith(_SHA256)
-            and stamp.version != _SHA256 + hashlib.sha256(content).hexdigest()
-        ):
+        repo, file = self._location.repo, _in_repo(self._location, path)
+        with TemporaryDirectory(prefix="raylora-hub-") as cache:
+            at = _quiet_download(repo, file, revision=self._commit, cache_dir=cache)
+            content = Path(at).read_bytes()
+        sent = stamp.version
+        if sent.startswith(_SHA256) and sent != _SHA256 + hashlib.sha256(content).hexdigest():
             raise PassingFault(f"{path} arrived damaged")
         return content
 

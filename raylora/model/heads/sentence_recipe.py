@@ -1,17 +1,15 @@
 """How token states become one embedding, read from sentence-transformers' files."""
 
-import io
 import json
-import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
 
+from raylora.adapters.files import MODULE_WEIGHTS_FILES
+from raylora.adapters.peft.tensor_file import read_tensors
 from raylora.errors import AdapterError
 from raylora.requests import Prompt
 
@@ -84,15 +82,7 @@ class SentenceRecipe:
         """None if the folder is not a sentence-transformers model."""
         try:
             return _parse(read_file)
-        except (
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            RuntimeError,
-            SafetensorError,
-            pickle.UnpicklingError,
-        ) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
             raise AdapterError(f"its sentence-transformers files are damaged: {error!r}") from error
 
     def width(self, hidden_size: int) -> int:
@@ -166,10 +156,7 @@ def _parse(read_file: ReadFile) -> SentenceRecipe | None:
 
 
 def _read_tensors(read_file: ReadFile, folder: str) -> dict[str, torch.Tensor]:
-    if data := read_file(f"{folder}/model.safetensors"):
-        tensors = safetensors.torch.load(data)
-    elif data := read_file(f"{folder}/pytorch_model.bin"):
-        tensors = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    else:
-        raise AdapterError(f"its sentence-transformers module {folder} has no weights file")
-    return {name: value.float() for name, value in tensors.items()}
+    for path in (f"{folder}/{name}" for name in MODULE_WEIGHTS_FILES):
+        if data := read_file(path):
+            return {name: value.float() for name, value in read_tensors(path, data).items()}
+    raise AdapterError(f"its sentence-transformers module {folder} has no weights file")

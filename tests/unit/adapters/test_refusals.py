@@ -124,7 +124,7 @@ FAULTS = {
     "an empty shard": (put({A: torch.ones(0)}), "no values.*gather"),
     "NaN": (put({B: torch.full((64, 8), torch.nan)}), "NaN.*lora_B"),
     "infinity": (put({A: torch.full((8, 64), -torch.inf)}), "infinite.*lora_A"),
-    "integers": (put({A: torch.ones(8, 64, dtype=torch.int8)}), "stored as I8"),
+    "integers": (put({A: torch.ones(8, 64, dtype=torch.int8)}), "stored as torch.int8"),
     "untied copies": (both_tables(ONES, ONES * 2), "one parameter.*untied base"),
     "two vocabularies": (
         lambda f: edit_config(both_tables(ONES, ONES[:250])(f), modules_to_save=["lm_head"]),
@@ -150,10 +150,10 @@ FAULTS = {
     "cut in the header": (write(WEIGHTS, lambda data: data[:60]), "cut short"),
     "trailing bytes": (write(WEIGHTS, lambda data: data + b"xx"), "damaged"),
     "a web page": (write(WEIGHTS, b"<!DOCTYPE html><title>404</title>"), "not a safetensors file"),
-    "a bad header": (header({A: {"shape": "wide"}}), "damaged header"),
+    "a bad header": (header({A: {"shape": "wide"}}), "damaged .*invalid JSON in header"),
     "a lying header": (
         header({A: {"dtype": "F32", "shape": [1 << 30, 64], "data_offsets": [0, 8]}}),
-        "damaged at the tensor",
+        "damaged .*invalid shape",
     ),
     "cut .bin": (write(BIN, lambda data: data[:-100]), "cut short"),
     "a list in .bin": (write(BIN, pickled([torch.ones(2)])), "not a map from names to tensors"),
