@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from cachetools import LRUCache, cached
 
 from raylora.adapters.adapter import Adapter, Patch, Region
 from raylora.adapters.delta import ModuleDelta
@@ -17,11 +18,6 @@ from raylora.adapters.peft.tensor_file import is_finite
 from raylora.errors import AdapterError
 from raylora.kernels.interface import ABSENT, Column
 
-logger = logging.getLogger("raylora")
-
-_MAX_REMEMBERED = 1 << 14
-_warned: set[str] = set()
-_warned_lock = threading.Lock()
 # (module, "weight" or "bias") -> the base's tensor on the CPU; a linear's weight as [out, in].
 BaseWeights = Callable[[str, str], torch.Tensor]
 # Large weights are compared and measured in pieces of this many elements, to bound temporaries.
@@ -32,21 +28,8 @@ _NO_GAIN = 1e-5
 ALIGNMENT = 16
 
 
+@torch.no_grad()
 def load_adapter(
-    files: AdapterFiles,
-    layout: ModelLayout,
-    base: BaseWeights,
-    dtype: torch.dtype,
-    max_rank: int | None,
-) -> Adapter:
-    try:
-        with torch.no_grad():
-            return _load(files, layout, base, dtype, max_rank)
-    except AdapterError as error:
-        raise error.naming(files.location) from error
-
-
-def _load(
     files: AdapterFiles,
     layout: ModelLayout,
     base: BaseWeights,
@@ -60,9 +43,8 @@ def _load(
         )
     deltas = dict(parsed.deltas)
     if parsed.vocab_size != layout.vocab_size and LM_HEAD in layout.modules:
-        deltas.setdefault(
-            LM_HEAD, ModuleDelta()
-        )  # A smaller vocabulary cuts the base's head short.
+        # A smaller vocabulary cuts the base's head short.
+        deltas.setdefault(LM_HEAD, ModuleDelta())
     builder = AdapterBuilder(layout, base, parsed.vocab_size)
     for name, delta in deltas.items():
         builder.add(name, delta)
@@ -74,13 +56,12 @@ def _load(
         )
 
     for warning in parsed.warnings:
-        if _is_new(warning):  # Said once, however many adapters it is true of.
-            logger.warning("adapter %s: %s", files.location, warning)
-    if not builder.has_effect and _is_new(f"{files.location} {files.digest}"):
-        logger.warning(
-            "adapter %s changes nothing, so its rows equal the base model's: its alpha or "
-            "its B matrices are zero, as they are before training",
-            files.location,
+        _warn_once(warning, f"adapter {files.location}: {warning}")
+    if not builder.has_effect:
+        _warn_once(
+            f"{files.location} {files.digest}",
+            f"adapter {files.location} changes nothing, so its rows equal the base model's: its "
+            "alpha or its B matrices are zero, as they are before training",
         )
     return Adapter(
         digest=files.digest,
@@ -98,15 +79,10 @@ def _load(
     )
 
 
-def _is_new(warning: str) -> bool:
-    """An evicted adapter is loaded again, and should not warn again."""
-    with _warned_lock:
-        if warning in _warned:
-            return False
-        if len(_warned) >= _MAX_REMEMBERED:
-            _warned.clear()
-        _warned.add(warning)
-        return True
+@cached(LRUCache(1 << 14), key=lambda about, _: about, lock=threading.Lock())
+def _warn_once(about: str, message: str) -> None:
+    """However many adapters it is true of, and however often one is evicted and loaded again."""
+    logging.getLogger("raylora").warning(message)
 
 
 class AdapterBuilder:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from raylora.config import EngineConfig
-from raylora.engine.memory import device_budget, gpus_on_node, host_budget, usable_cpus
 from raylora.errors import ConfigError
+from raylora.host import gpus_on_node, host_budget, usable_cpus
 from raylora.model.description import ModelDescription
 from raylora.model.packed import PackedModel
 
@@ -46,7 +46,10 @@ def choose_sizes(config: EngineConfig, packed: PackedModel) -> Sizes:
     tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512 if generates else 1024)
     seats = min(tokens, config.max_num_seqs or ((256 if on_gpu else 128) if generates else 1024))
     if on_gpu:
-        budget = device_budget(device, config.gpu_memory_utilization or _GPU_UTILIZATION)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * (config.gpu_memory_utilization or _GPU_UTILIZATION))
+        budget = min(free, allowed - torch.cuda.memory_reserved(device))
         budget -= _working_bytes(model, tokens, seats, dtype)
         # Each of the node's GPUs may have an engine like this one.
         host_bytes = host_budget(_CPU_UTILIZATION / gpus_on_node())

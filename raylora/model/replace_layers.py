@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers.activations import GELUActivation
 
-from raylora.adapters.cache.memory import trim_allocator
 from raylora.adapters.layout import LM_HEAD
+from raylora.host import trim_allocator
 from raylora.kernels.interface import Activation, AttentionOptions, Kernels
 from raylora.model.attention import LayerAttention, PlainAttention, options_of
 from raylora.model.description import ModelDescription, named_modules
@@ -62,7 +62,7 @@ class ReplacedLayers:
         self._originals.clear()
 
     def _swap_all(self) -> None:
-        # It would pool the whole pack as one sequence; pooling.py runs it per request.
+        # It would pool the whole pack as one sequence; the classifier's head runs it per request.
         if getattr(self.backbone, "pooler", None) is not None:
             self.backbone.pooler = None
         family, attention = self._description.family, self._description.attention

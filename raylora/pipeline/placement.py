@@ -6,12 +6,12 @@ reserve them all leave none for reading and writing, and the job hangs with no e
 
 import logging
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from raylora.errors import ConfigError
+from raylora.host import usable_cpus
 
 logger = logging.getLogger("raylora")
 
@@ -43,7 +43,7 @@ class Placement:
 
     def engine_defaults(self, node: Mapping[str, float]) -> dict[str, Any]:
         """Engine arguments for an actor that has started on a node with these resources."""
-        cores = min(node.get("CPU", 1), _usable_cores())
+        cores = min(node.get("CPU", 1), usable_cpus())
         if not self.reserved_gpus:
             threads = self.threads or max(1, int(cores / self.actors_per_node))
             return {"device": "cpu", "num_threads": threads}
@@ -125,9 +125,3 @@ def _leaving_one(nodes: Nodes, actors: int, num_cpus: float) -> float:
     if actors != fit or any(count % num_cpus >= 1 for count in cores):
         return num_cpus
     return int(num_cpus * _RESERVED_SHARE)
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from raylora.errors import RequestError
+from raylora.memo import memoized
 from raylora.params import StructuredOutputsParams, schema_keys
-from raylora.text.recent import Recent
 from raylora.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 64
@@ -55,24 +55,22 @@ class GrammarCompiler:
     """Thread-safe. Samples with the same constraint and tokenizer share one compilation."""
 
     def __init__(self) -> None:
-        self._token_tables: Recent[Any] = Recent(_CACHED_TOKEN_TABLES)
-        self._compiled: Recent[tuple[Any, int]] = Recent(_CACHED_GRAMMARS)
+        self._table = memoized(_token_table, _CACHED_TOKEN_TABLES, lambda t, eos: (t.digest, eos))
+        self._compiled = memoized(_compile_on_deep_stack, _CACHED_GRAMMARS, _grammar_key)
         self._copying = threading.Lock()
 
     def start(
         self, params: StructuredOutputsParams, tokenizer: Tokenizer, eos_ids: frozenset[int]
     ) -> Grammar:
-        tokenizer_key = (tokenizer.digest, eos_ids)
-
-        def build() -> tuple[Any, int]:
-            table = self._token_tables.get(tokenizer_key, lambda: _token_table(tokenizer, eos_ids))
-            return _compile_on_deep_stack(params, table), table.vocab_size
-
-        choices = params.choice and tuple(params.choice)
-        constraint = (params.json, params.regex, choices, params.disable_any_whitespace)
-        matcher, token_count = self._compiled.get((tokenizer_key, constraint), build)
+        table = self._table(tokenizer, eos_ids)
+        matcher = self._compiled(params, table)
         with self._copying:
-            return Grammar(matcher.deep_copy(), token_count, eos_ids)
+            return Grammar(matcher.deep_copy(), table.vocab_size, eos_ids)
+
+
+def _grammar_key(params: StructuredOutputsParams, token_table: Any) -> Hashable:
+    choices = params.choice and tuple(params.choice)
+    return token_table, params.json, params.regex, choices, params.disable_any_whitespace
 
 
 def _token_table(tokenizer: Tokenizer, eos_ids: frozenset[int]) -> Any:

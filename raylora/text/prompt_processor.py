@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from raylora.errors import RequestError
+from raylora.memo import memoized
 from raylora.model.heads.sentence_recipe import SentenceRecipe
 from raylora.requests import Prompt
 from raylora.text import tokenizer_files
 from raylora.text.chat import ChatTemplate, render_chat
 from raylora.text.grammar import GrammarCompiler
-from raylora.text.recent import Recent
 from raylora.text.tokenizer import Tokenizer
 from raylora.text.truncation import Tokenization
 from raylora.values import as_list, as_options, as_text, as_whole, shown
@@ -45,7 +45,7 @@ class PromptProcessor:
         self._configured_eos_ids = configured_eos_ids
         own = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
         self.eos_token_ids = frozenset([*configured_eos_ids, *own])
-        self._by_files: Recent[PromptProcessor] = Recent(_CACHED_PROCESSORS)
+        self._with_files = memoized(self._derive, _CACHED_PROCESSORS, key=_content_key)
         # Shared by processors that differ only in template or EOS, for as long as any is in use.
         self._tokenizers: WeakValueDictionary[Hashable, Tokenizer] = WeakValueDictionary()
         self._loading = threading.Lock()
@@ -66,9 +66,7 @@ class PromptProcessor:
         files = {
             name: data for name, data in side_files.items() if tokenizer_files.bears_on_text(name)
         }
-        if not files:
-            return self
-        return self._by_files.get(_content_key(files), lambda: self._derive(files))
+        return self._with_files(files) if files else self
 
     def _derive(self, files: Mapping[str, bytes]) -> "PromptProcessor":
         processor = PromptProcessor(

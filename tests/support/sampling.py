@@ -99,6 +99,8 @@ def run_to_end(samples, width=VOCAB_SIZE, seed=0):
     generator = torch.Generator().manual_seed(seed)
     while running := [sample for sample in samples if sample.finish_reason is None]:
         logits = torch.randn(len(running), width, generator=generator)
+        for row, sample in zip(logits, running, strict=True):
+            row[sample.vocab_size :] = -torch.inf  # As the head leaves them.
         for sample, token in zip(running, step(logits, running), strict=True):
             sample.append(*token)
     return [sample.output() for sample in samples]

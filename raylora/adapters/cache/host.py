@@ -14,11 +14,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from raylora.adapters.cache.memory import HostMemory, trim_allocator
+from raylora.adapters.cache.memory import HostMemory
 from raylora.adapters.cache.queues import MAX_CHECKS, MAX_LOADS, Group, HostQueues
 from raylora.adapters.files import AdapterFiles
 from raylora.adapters.sources.source import AdapterChangedError, AdapterSource, Fingerprint
 from raylora.errors import AdapterError, EngineDeadError, RayLoRAError
+from raylora.host import trim_allocator
 from raylora.storage.uris import redact
 
 if TYPE_CHECKING:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -98,9 +96,3 @@ class HostMemory:
         self.bytes -= resident.size
         self._idle_bytes -= resident.size
         self._evicted_since_trim += resident.size
-
-
-def trim_allocator() -> None:
-    """glibc keeps freed memory per thread, which can add up to several times the budget."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

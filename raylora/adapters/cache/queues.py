@@ -11,13 +11,14 @@ granted. The rest wait, so the holds that fill the cache run out and the room do
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, MutableMapping
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from cachetools import LRUCache
+from sortedcontainers import SortedSet
 
 from raylora.adapters.cache.memory import HostMemory
 from raylora.adapters.sources.source import READ_ATTEMPTS, AdapterSource, Fingerprint
@@ -26,49 +27,12 @@ from raylora.errors import AdapterError, RayLoRAError
 if TYPE_CHECKING:
     from raylora.adapters.adapter import Adapter
 
-T = TypeVar("T", bound=Hashable)
 Waiter = TypeVar("Waiter", bound=Hashable)
 MAX_CHECKS = 6
 MAX_LOADS = 4
 MAX_PASSES = 256
 REMEMBERED_SOURCES = 1 << 15
-
-
-class OldestFirst(Generic[T]):
-    def __init__(self) -> None:
-        self._items: dict[int, T] = {}
-        self._tickets: dict[T, int] = {}
-        # (arrival, ticket). An item that leaves is only dropped from the two tables.
-        self._heap: list[tuple[int, int]] = []
-        self._next_ticket = count()
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __iter__(self) -> Iterator[T]:
-        return iter(self._tickets)
-
-    def add(self, item: T, arrival: int) -> None:
-        ticket = next(self._next_ticket)
-        self._items[ticket], self._tickets[item] = item, ticket
-        heapq.heappush(self._heap, (arrival, ticket))
-
-    def discard(self, item: T) -> None:
-        if item in self._tickets:
-            del self._items[self._tickets.pop(item)]
-            if len(self._heap) > 2 * len(self._items):
-                self._heap = [pair for pair in self._heap if pair[1] in self._items]
-                heapq.heapify(self._heap)
-
-    def peek(self) -> T:
-        while self._heap[0][1] not in self._items:
-            heapq.heappop(self._heap)
-        return self._items[self._heap[0][1]]
-
-    def pop(self) -> T:
-        item = self.peek()
-        self.discard(item)
-        return item
+_ByVersion = MutableMapping[AdapterSource, tuple[Fingerprint, str]]
 
 
 @dataclass(eq=False)
@@ -89,20 +53,15 @@ class HostQueues(Generic[Waiter]):
         # A request joins a group only before its check starts, or by a check of its own.
         self._unchecked: dict[AdapterSource, Group[Waiter]] = {}
         self._checked: dict[tuple[AdapterSource, Fingerprint], Group[Waiter]] = {}
-        self._to_check: OldestFirst[Group[Waiter]] = OldestFirst()
-        self._to_load: OldestFirst[Group[Waiter]] = OldestFirst()
-        self._need_room: OldestFirst[Group[Waiter]] = OldestFirst()
-        self._held_back: OldestFirst[Group[Waiter]] = OldestFirst()
+        # Of groups, oldest first.
+        self._queues = [SortedSet(key=attrgetter("arrival")) for _ in range(4)]
+        self._to_check, self._to_load, self._need_room, self._held_back = self._queues
         self._checking: set[AdapterSource] = set()
         self._loading: set[Group[Waiter]] = set()
         self._passes = 0
         # What each source's last version gave: a digest, or the message of a lasting failure.
-        self._digests: LRUCache[AdapterSource, tuple[Fingerprint, str]] = LRUCache(
-            REMEMBERED_SOURCES
-        )
-        self._failures: LRUCache[AdapterSource, tuple[Fingerprint, str]] = LRUCache(
-            REMEMBERED_SOURCES
-        )
+        self._digests: _ByVersion = LRUCache(REMEMBERED_SOURCES)
+        self._failures: _ByVersion = LRUCache(REMEMBERED_SOURCES)
         # Decided, but not yet told. An adapter here is already held for its waiter.
         self.outcomes: list[tuple[Waiter, Adapter | RayLoRAError]] = []
 
@@ -126,7 +85,7 @@ class HostQueues(Generic[Waiter]):
         return bool(self._to_check) and len(self._checking) < MAX_CHECKS
 
     def start_check(self) -> Group[Waiter]:
-        group = self._to_check.pop()
+        group = self._to_check.pop(0)
         del self._unchecked[group.source]
         self._checking.add(group.source)
         return group
@@ -134,7 +93,7 @@ class HostQueues(Generic[Waiter]):
     def finish_check(self, group: Group[Waiter], result: Fingerprint | AdapterError) -> None:
         self._checking.remove(group.source)
         if later := self._unchecked.get(group.source):
-            self._to_check.add(later, later.arrival)
+            self._to_check.add(later)
         if isinstance(result, AdapterError):
             self._fail(group, str(result))
         elif earlier := self._checked.get((group.source, result)):
@@ -148,11 +107,11 @@ class HostQueues(Generic[Waiter]):
         if not self._to_load or self._need_room or len(self._loading) >= MAX_LOADS:
             return False
         # Files being loaded are outside the budget, so large ones go one at a time.
-        in_flight = sum(group.fingerprint.size for group in (self._to_load.peek(), *self._loading))
+        in_flight = sum(group.fingerprint.size for group in (self._to_load[0], *self._loading))
         return not self._loading or in_flight <= self._memory.max_bytes
 
     def start_load(self) -> Group[Waiter]:
-        group = self._to_load.pop()
+        group = self._to_load.pop(0)
         self._loading.add(group)
         return group
 
@@ -161,7 +120,7 @@ class HostQueues(Generic[Waiter]):
         self._digests[group.source] = (group.fingerprint, adapter.digest)
         if group.waiters:
             group.loaded = adapter
-            self._need_room.add(group, group.arrival)
+            self._need_room.add(group)
             self.advance()
         else:
             self._retire(group)
@@ -183,38 +142,38 @@ class HostQueues(Generic[Waiter]):
             self._await_check(group.source, group.arrival, again)
 
     def can_advance(self) -> bool:
-        return self._has_room() or (bool(self._held_back) and self._may_go(self._held_back.peek()))
+        return self._has_room() or (bool(self._held_back) and self._may_go(self._held_back[0]))
 
     def advance(self) -> None:
         """Grants all that a release, a withdrawal or a load has made possible."""
         while self.can_advance():
             if self._has_room():
-                group = self._need_room.peek()
+                group = self._need_room[0]
                 assert group.loaded is not None
                 self._memory.add(group.loaded)
                 self._passes = 0
                 self._grant(group, group.loaded.digest)
             else:
-                self._route(self._held_back.pop())
+                self._route(self._held_back.pop(0))
 
     def _has_room(self) -> bool:
-        loaded = self._need_room.peek().loaded if self._need_room else None
+        loaded = self._need_room[0].loaded if self._need_room else None
         return loaded is not None and self._memory.can_add(loaded)
 
     def _may_go(self, group: Group[Waiter]) -> bool:
         return self._passes < MAX_PASSES or not self._would_pass(group)
 
     def _would_pass(self, group: Group[Waiter]) -> bool:
-        return bool(self._need_room) and self._need_room.peek().arrival < group.arrival
+        return bool(self._need_room) and self._need_room[0].arrival < group.arrival
 
     def _route(self, group: Group[Waiter]) -> None:
         digest = _recall(self._digests, group)
         if (message := _recall(self._failures, group)) is not None:
             self._fail(group, message)
         elif digest is None or digest not in self._memory:
-            self._to_load.add(group, group.arrival)
+            self._to_load.add(group)
         elif not self._may_go(group):
-            self._held_back.add(group, group.arrival)
+            self._held_back.add(group)
         else:
             self._passes += len(group.waiters) if self._would_pass(group) else 0
             self._grant(group, digest)
@@ -223,7 +182,7 @@ class HostQueues(Generic[Waiter]):
         if source not in self._unchecked:
             self._unchecked[source] = Group(source, arrival)
             if source not in self._checking:
-                self._to_check.add(self._unchecked[source], arrival)
+                self._to_check.add(self._unchecked[source])
         self._join(self._unchecked[source], waiters)
 
     def _join(self, group: Group[Waiter], waiters: dict[Waiter, int]) -> None:
@@ -242,7 +201,7 @@ class HostQueues(Generic[Waiter]):
     def _retire(self, group: Group[Waiter]) -> None:
         for waiter in group.waiters:
             del self._group_of[waiter]
-        for queue in (self._to_check, self._to_load, self._need_room, self._held_back):
+        for queue in self._queues:
             queue.discard(group)
         if self._unchecked.get(group.source) is group:
             del self._unchecked[group.source]
@@ -250,8 +209,6 @@ class HostQueues(Generic[Waiter]):
             del self._checked[group.source, group.fingerprint]
 
 
-def _recall(
-    table: Mapping[AdapterSource, tuple[Fingerprint, str]], group: Group[Waiter]
-) -> str | None:
+def _recall(table: _ByVersion, group: Group[Waiter]) -> str | None:
     fingerprint, value = table.get(group.source, (None, None))
     return value if fingerprint == group.fingerprint else None

@@ -5,12 +5,12 @@ import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import regex
 
 from raylora.errors import AdapterError
+from raylora.memo import memoized
 
 MAX_PATTERN_LENGTH = 4096
 MAX_REPEATS = 10_000
@@ -53,23 +53,13 @@ class Selection(NamedTuple):
     patterned: bool
 
 
-def select(targeting: Targeting, names: tuple[str, ...]) -> tuple[Selection, ...]:
+def _select(targeting: Targeting, names: tuple[str, ...]) -> tuple[Selection, ...]:
     """One Selection per module, given the names that the model in training had for them."""
-    selections = _select(targeting, names)
-    if isinstance(selections, str):
-        raise AdapterError(selections)
-    return selections
+    return tuple(map(_Selector(targeting).select, names))
 
 
-# Adapters trained by one recipe share a config, so thousands of loads hit one entry. Refusals
-# are kept too, since a slow pattern costs the whole time limit.
-@lru_cache(maxsize=64)
-def _select(targeting: Targeting, names: tuple[str, ...]) -> tuple[Selection, ...] | str:
-    selector = _Selector(targeting)
-    try:
-        return tuple(selector.select(name) for name in names)
-    except AdapterError as error:
-        return str(error)
+# Adapters trained by one recipe share a config, and a slow pattern costs the whole time limit.
+select = memoized(_select, 64)
 
 
 def names_module(entries: Iterable[str], name: str) -> bool:

@@ -145,10 +145,8 @@ class OpenOutput:
     def _check_file_is_own(self) -> None:
         output = self._output
         if output.file_kind and output.location.exists():
-            digest = hashlib.sha256()
-            with output.location.open() as file:
-                while chunk := file.read(8 << 20):
-                    digest.update(chunk)
+            with io.BufferedReader(output.location.open(), 8 << 20) as file:
+                digest = hashlib.file_digest(file, "sha256")
             if digest.hexdigest() not in self._written:
                 raise output.in_the_way()
 

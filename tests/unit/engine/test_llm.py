@@ -25,8 +25,8 @@ from raylora import (
     SamplingParams,
 )
 from raylora.adapters.sources import AdapterSources
-from raylora.engine.memory import host_budget, usable_cpus
 from raylora.engine.request import Request
+from raylora.host import host_budget, usable_cpus
 from raylora.model.layers import GatedMLP
 from raylora.tasks import TASKS
 from tests.support.parity import assert_exact

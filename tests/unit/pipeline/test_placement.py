@@ -10,7 +10,7 @@ from raylora.pipeline.infer import group_block
 
 @pytest.fixture(autouse=True)
 def large_machine(monkeypatch):
-    monkeypatch.setattr(placement, "_usable_cores", lambda: 256)
+    monkeypatch.setattr(placement, "usable_cpus", lambda: 256)
 
 
 def plan(*nodes, device="auto", actors=None, num_cpus=None, num_gpus=None):

@@ -128,4 +128,7 @@ def test_grammars_compile_once_and_their_cache_is_bounded(monkeypatch):
     assert len(compiled) == 1
     for number in range(100):
         completion(structured_outputs={"regex": str(number)})
-    assert len(tiny_processor().grammars._compiled) == 64
+    compiled.clear()
+    for number in (36, 35):
+        completion(structured_outputs={"regex": str(number)})
+        assert len(compiled) == 36 - number

@@ -1,6 +1,8 @@
+import gc
 import itertools
 import json
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -284,10 +286,11 @@ def test_added_tokens_and_eos_are_the_adapters_own(tokenizer, tmp_path):
     assert other.eos_token_ids == {7, 8, 260} and other.tokenizer is processor.tokenizer
 
 
-def test_the_cache_of_adapter_codecs_is_bounded():
-    for number in range(50):
-        tiny_processor().for_adapter({"chat_template.jinja": str(number).encode()})
-    assert len(tiny_processor()._by_files) == 16
+def test_the_cache_of_adapters_processors_is_bounded():
+    templates = ({"chat_template.jinja": str(number).encode()} for number in range(50))
+    made = [weakref.ref(tiny_processor().for_adapter(files)) for files in templates]
+    gc.collect()
+    assert sum(reference() is not None for reference in made) == 16
 
 
 @pytest.mark.parametrize(

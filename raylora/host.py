@@ -1,9 +1,11 @@
-"""How much memory this engine may take."""
+"""The cores and the memory that this machine or container can give."""
 
+import ctypes
 import os
+import sys
 from pathlib import Path
 
-import torch
+import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
 # (limit, usage, the statistic for page cache that can be dropped) in cgroup v2, then v1.
@@ -18,16 +20,9 @@ _CGROUP_FILES = (
 )
 
 
-def device_budget(device: torch.device, utilization: float) -> int:
-    """Bytes that are free on a GPU and within `utilization` of all it has."""
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    return min(free, int(total * utilization) - torch.cuda.memory_reserved(device))
-
-
 def host_budget(share: float, cgroup: Path = _CGROUP) -> int:
     """`share` of the memory that is available to this machine or container."""
-    available = _available_on_machine()
+    available = psutil.virtual_memory().available
     for limit, usage, statistics, droppable in _CGROUP_FILES:
         try:
             words = (cgroup / statistics).read_text().split()
@@ -52,9 +47,7 @@ def gpus_on_node() -> int:
     return max(1, len(list(Path("/proc/driver/nvidia/gpus").glob("*"))))
 
 
-def _available_on_machine() -> int:
-    try:
-        words = Path("/proc/meminfo").read_text().split()
-        return int(words[words.index("MemAvailable:") + 1]) * 1024
-    except (OSError, ValueError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+def trim_allocator() -> None:
+    """glibc keeps freed memory per thread, which can add up to several times the budget."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
