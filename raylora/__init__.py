@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from raylora.engine.llm import LLM, AsyncLLM
     from raylora.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
     from raylora.params import PoolingParams, SamplingParams, StructuredOutputsParams
+    from raylora.pipeline.faults import cause_of
     from raylora.pipeline.infer import infer
+    from raylora.pipeline.local_ray import local_ray
     from raylora.pipeline.plugin.processor import LoRAEngineProcessorConfig
     from raylora.pipeline.stage import LoRAEngineStage
     from raylora.requests import LoRARequest
@@ -34,28 +36,27 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "cause_of",
     "infer",
+    "local_ray",
 ]
 
 # Imported on first use, so that the engine needs no Ray and `--help` needs no torch.
 _HOMES = {
-    "AsyncLLM": "engine.llm",
-    "CompletionOutput": "outputs",
-    "LLM": "engine.llm",
-    "LoRAEngineProcessorConfig": "pipeline.plugin.processor",
-    "LoRAEngineStage": "pipeline.stage",
-    "LoRARequest": "requests",
-    "Logprob": "outputs",
-    "PoolingParams": "params",
-    "PoolingRequestOutput": "outputs",
-    "RequestOutput": "outputs",
-    "SamplingParams": "params",
-    "StructuredOutputsParams": "params",
-    "infer": "pipeline.infer",
+    "engine.llm": ("LLM", "AsyncLLM"),
+    "outputs": ("CompletionOutput", "Logprob", "PoolingRequestOutput", "RequestOutput"),
+    "params": ("PoolingParams", "SamplingParams", "StructuredOutputsParams"),
+    "pipeline.faults": ("cause_of",),
+    "pipeline.infer": ("infer",),
+    "pipeline.local_ray": ("local_ray",),
+    "pipeline.plugin.processor": ("LoRAEngineProcessorConfig",),
+    "pipeline.stage": ("LoRAEngineStage",),
+    "requests": ("LoRARequest",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'raylora' has no attribute {name!r}")
-    return getattr(import_module(f"raylora.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"raylora.{module}"), name)
+    raise AttributeError(f"module 'raylora' has no attribute {name!r}")

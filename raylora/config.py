@@ -1,42 +1,17 @@
 """The engine's settings, checked without touching a model or a device."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
+from raylora import values
 from raylora.errors import ConfigError, unknown_name
 from raylora.tasks import TASKS, Task
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_CHOICES = {
-    "task_type": tuple(TASKS),
-    "dtype": ("auto", "float32", "float16", "bfloat16"),
-    "kernel_backend": ("auto", "cpu", "triton"),
-}
-_COUNTS = (
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "max_queued_requests",
-    "block_size",
-    "num_gpu_blocks_override",
-    "max_loras",
-    "max_cpu_loras",
-    "max_lora_rank",
-    "lora_device_bytes",
-    "lora_host_bytes",
-    "lora_disk_bytes",
-    "num_scheduler_steps",
-    "num_threads",
-)
-_SWITCHES = (
-    "enable_prefix_caching",
-    "enable_chunked_prefill",
-    "enable_lora",
-    "enforce_eager",
-    "trust_remote_code",
-)
 
 
 @dataclass(frozen=True)
@@ -98,23 +73,10 @@ class EngineConfig:
         return TASKS[self.task_type]
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise ConfigError(unknown_name(name, getattr(self, name), choices))
+        with values.as_settings():
+            values.check_fields(self, _CHECKS)
         if self.device.partition(":")[0] not in ("auto", "cpu", "cuda"):
             raise ConfigError(unknown_name("device", self.device, ("auto", "cpu", "cuda")))
-        for name in _COUNTS:
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < 1):
-                raise ConfigError(f"{name} must be a whole number above 0, not {value!r}")
-        for name in _SWITCHES:
-            if not isinstance(getattr(self, name), bool):
-                raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        if self.seed is not None and type(self.seed) is not int:
-            raise ConfigError(f"seed must be a whole number, not {self.seed!r}")
-        share = self.gpu_memory_utilization
-        if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
-            raise ConfigError(f"gpu_memory_utilization must be in (0, 1], not {share!r}")
         if self.block_size is not None and self.block_size & (self.block_size - 1):
             raise ConfigError(f"block_size must be a power of two, not {self.block_size}")
         if not self.enable_lora:
@@ -122,3 +84,14 @@ class EngineConfig:
                 "enable_lora=False cannot be honoured: LoRA is always on, and rows that name "
                 "no adapter get the base model"
             )
+
+
+_CHECKS: dict[str, values.Check] = {
+    **{field.name: values.as_count for field in fields(EngineConfig) if field.type == int | None},
+    **{field.name: values.as_switch for field in fields(EngineConfig) if field.type is bool},
+    "task_type": partial(values.as_choice, choices=TASKS),
+    "dtype": partial(values.as_choice, choices=("auto", "float32", "float16", "bfloat16")),
+    "kernel_backend": partial(values.as_choice, choices=("auto", "cpu", "triton")),
+    "gpu_memory_utilization": partial(values.as_real, low=0, high=1, above=True),
+    "seed": partial(values.as_whole, low=-math.inf),
+}

@@ -2,20 +2,24 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from raylora.errors import RequestError
 from raylora.values import (
+    Check,
+    as_count,
     as_dict,
     as_list,
     as_options,
     as_real,
     as_switch,
     as_text,
+    as_token_ids,
     as_whole,
+    check_fields,
     native,
     parse_json,
     shown,
@@ -33,17 +37,6 @@ MAX_SCHEMA_KEYS = 20_000
 _MAX_FACTOR = 1e9
 # Colder than this is greedy.
 _MIN_TEMPERATURE = 1e-5
-
-Check = Callable[[str, Any], Any]
-
-
-def _apply_checks(params: Any, checks: Mapping[str, Check]) -> None:
-    """Replaces each field by its checked form, and None by the field's default."""
-    fields, defaults = vars(params), vars(type(params))
-    for name, check in checks.items():
-        value, default = fields[name], defaults[name]
-        if value is not default:
-            fields[name] = default if value is None else check(name, value)
 
 
 def _grammar_text(name: str, value: Any, limit: int = MAX_GRAMMAR_CHARS) -> str:
@@ -130,7 +123,7 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
 
     def __post_init__(self) -> None:
-        _apply_checks(self, _STRUCTURED_CHECKS)
+        check_fields(self, _STRUCTURED_CHECKS)
         given = [self.json, self.regex, self.choice, self.json_object or None]
         if (count := len(given) - given.count(None)) != 1:
             raise RequestError(
@@ -159,10 +152,6 @@ def _stop_strings(name: str, value: Any) -> list[str]:
     return stops
 
 
-def _token_ids(name: str, value: Any) -> list[int]:
-    return [as_whole(f"each id in {name}", item, 0) for item in as_list(name, value)]
-
-
 def _logit_bias(name: str, value: Any) -> dict[int, float] | None:
     biases = {}
     for key, bias in as_dict(name, value).items():
@@ -189,7 +178,7 @@ _SAMPLING_CHECKS: dict[str, Check] = {
     "min_p": partial(as_real, low=0, high=1),
     "seed": _seed,
     "stop": _stop_strings,
-    "stop_token_ids": _token_ids,
+    "stop_token_ids": as_token_ids,
     "ignore_eos": as_switch,
     "min_tokens": partial(as_whole, low=0),
     "logprobs": partial(as_whole, low=0, high=MAX_LOGPROBS),
@@ -234,9 +223,9 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        _apply_checks(self, _SAMPLING_CHECKS)
+        check_fields(self, _SAMPLING_CHECKS)
         if self.max_tokens is not None:
-            object.__setattr__(self, "max_tokens", as_whole("max_tokens", self.max_tokens, 1))
+            object.__setattr__(self, "max_tokens", as_count("max_tokens", self.max_tokens))
             if self.min_tokens > self.max_tokens:
                 raise RequestError(
                     f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})"
@@ -269,7 +258,7 @@ class SamplingParams:
 
 
 _POOLING_CHECKS: dict[str, Check] = {
-    "dimensions": partial(as_whole, low=1),
+    "dimensions": as_count,
     "use_activation": as_switch,
 }
 
@@ -284,7 +273,7 @@ class PoolingParams:
     use_activation: bool | None = None
 
     def __post_init__(self) -> None:
-        _apply_checks(self, _POOLING_CHECKS)
+        check_fields(self, _POOLING_CHECKS)
 
     @classmethod
     def from_mapping(

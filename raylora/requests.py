@@ -12,6 +12,13 @@ from raylora.errors import RequestError
 Prompt = str | tuple[str, str] | Mapping[str, Any]
 # The columns in which a row may give its prompt.
 PROMPT_COLUMNS = ("prompt", "messages", "tokenized_prompt", "text_1", "text_2")
+OPTION_COLUMNS = (
+    "sampling_params",
+    "pooling_params",
+    "tokenization_kwargs",
+    "chat_template_kwargs",
+)
+INPUT_COLUMNS = ("model", *PROMPT_COLUMNS, *OPTION_COLUMNS)
 
 
 @dataclass(frozen=True)

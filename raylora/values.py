@@ -1,16 +1,39 @@
-"""Reads the values in a request, as Python, JSON, Arrow and numpy each deliver them."""
+"""Checks the values in requests and settings, as Python, JSON, Arrow and numpy deliver them."""
 
 import json
 import math
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
-from raylora.errors import RequestError, unknown_name
+from raylora.errors import ConfigError, RequestError, unknown_name
 
 # Past this a float no longer holds every whole number, so the value has already been changed.
 _EXACT_FLOATS = 2**53
+
+# From a value's name and the value as it was given, to its usual form. Raises RequestError.
+Check = Callable[[str, Any], Any]
+
+
+def check_fields(holder: Any, checks: Mapping[str, Check]) -> None:
+    """Replaces each of a dataclass's fields by its checked form, and None by its default."""
+    fields, defaults = vars(holder), vars(type(holder))
+    for name, check in checks.items():
+        value, default = fields[name], defaults[name]
+        if value is not default:
+            fields[name] = default if value is None else check(name, value)
+
+
+@contextmanager
+def as_settings() -> Iterator[None]:
+    """A bad value in here is the whole job's, and not one request's."""
+    try:
+        yield
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
 
 
 def shown(value: object) -> str:
@@ -25,7 +48,7 @@ def native(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def as_whole(name: str, value: Any, low: int, high: int | None = None) -> int:
+def as_whole(name: str, value: Any, low: float, high: int | None = None) -> int:
     if type(value) is not int:
         value = native(value)
         if isinstance(value, float) and value.is_integer():
@@ -41,6 +64,9 @@ def as_whole(name: str, value: Any, low: int, high: int | None = None) -> int:
         bounds = f"at least {low}" if high is None else f"from {low} to {high}"
         raise RequestError(f"{name} must be {bounds}, not {shown(value)}")
     return value
+
+
+as_count = partial(as_whole, low=1)
 
 
 def as_real(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
@@ -64,8 +90,7 @@ def as_switch(name: str, value: Any) -> bool:
 
 def as_text(name: str, value: Any) -> str:
     if not isinstance(value, str):
-        null = value is None or (isinstance(value, float) and math.isnan(value))
-        raise RequestError(f"{name} must be text, not {'null' if null else shown(value)}")
+        raise RequestError(f"{name} must be text, not {'null' if is_null(value) else shown(value)}")
     if not value.isascii():
         try:
             value.encode()
@@ -77,6 +102,12 @@ def as_text(name: str, value: Any) -> str:
     return str(value)
 
 
+def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise RequestError(unknown_name(name, value, choices))
+    return value
+
+
 def as_list(name: str, value: Any, max_length: int | None = None) -> list[Any]:
     value = native(value)
     if not isinstance(value, list | tuple | set | frozenset | range):
@@ -84,6 +115,17 @@ def as_list(name: str, value: Any, max_length: int | None = None) -> list[Any]:
     if max_length is not None and len(value) > max_length:
         raise RequestError(f"{name} has {len(value)} entries; the limit is {max_length}")
     return list(value)
+
+
+def as_token_ids(name: str, value: Any, high: int | None = None) -> list[int]:
+    ids = as_list(name, value)
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and (high is None or max(ids) <= high):
+        return ids
+    return [as_whole(f"{name}[{index}]", item, 0, high) for index, item in enumerate(ids)]
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def parse_json(name: str, text: str) -> Any:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from typing import Any
 
 from raylora.errors import AdapterError
 
@@ -18,29 +19,30 @@ WEIGHTS_FILES = (
     "adapters.safetensors",
     "adapters.npz",
 )
-_SIDE_FILES = frozenset(
-    {
-        "added_tokens.json",
-        "chat_template.jinja",
-        "chat_template.json",
-        "config.json",
-        "config_sentence_transformers.json",
-        "generation_config.json",
-        "merges.txt",
-        MODULES_FILE,
-        "sentence_bert_config.json",
-        "sentencepiece.bpe.model",
-        "special_tokens_map.json",
-        "spiece.model",
-        "tekken.json",
-        "tokenizer.json",
-        "tokenizer.model",
-        "tokenizer_config.json",
-        "vocab.json",
-        "vocab.txt",
-    }
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
 )
+TOKENIZER_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", *TOKENIZER_SETTINGS_FILES)
+_TEXT_FILES = {
+    *TOKENIZER_FILES,
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+}
 _MODULE_CONFIG_FILES = ("config.json", "sentence_bert_config.json")
+_SIDE_FILES = {
+    *_TEXT_FILES,
+    *_MODULE_CONFIG_FILES,
+    MODULES_FILE,
+    "config_sentence_transformers.json",
+}
 MODULE_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 MAX_CONFIG_BYTES = 4 << 20
@@ -55,12 +57,10 @@ class AdapterFiles:
 
     location: str
     contents: Mapping[str, bytes] = field(repr=False)
-    # Left out, it is computed from `contents`.
-    digest: str = ""
+    digest: str = field(init=False)
 
     def __post_init__(self) -> None:
-        if not self.digest:
-            object.__setattr__(self, "digest", content_digest(self.contents))
+        object.__setattr__(self, "digest", content_digest(self.contents))
 
 
 def content_digest(contents: Mapping[str, bytes]) -> str:
@@ -76,6 +76,30 @@ def top_level_files(present: Collection[str]) -> list[str]:
     """Which of the files directly in an adapter's folder are read."""
     weights = [name for name in WEIGHTS_FILES if name in present][:1]
     return [name for name in present if name == CONFIG_FILE or name in _SIDE_FILES] + weights
+
+
+def bears_on_text(name: str) -> bool:
+    return name in _TEXT_FILES or name.startswith(f"{TEMPLATES_FOLDER}/")
+
+
+def check_copied(name: str, data: bytes) -> None:
+    """Refuses what a failed copy, or a clone without Git LFS, leaves in a file's place."""
+    if not data or data.isspace():
+        raise AdapterError(f"{name} is empty; save or copy the adapter again")
+    if data.startswith(b"version https://git-lfs"):
+        raise AdapterError(f"{name} is a Git LFS pointer; run `git lfs pull`")
+
+
+def json_object(contents: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    check_copied(name, data := contents.get(name, b"{}"))
+    try:
+        parsed = json.loads(data)  # From bytes, json skips a byte-order mark.
+    except (ValueError, RecursionError) as error:
+        raise AdapterError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise AdapterError(f"{name} must hold a JSON object")
+    return parsed
 
 
 def module_files(present: Collection[str]) -> list[str]:

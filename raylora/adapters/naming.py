@@ -39,7 +39,7 @@ class AdapterNames:
 
     def resolve(self, value: object) -> LoRARequest | None:
         """None means the base model."""
-        name = _name_in(value)
+        name = name_in(value)
         if name in ("", self._model):
             return None
         if name in self._modules:
@@ -59,7 +59,7 @@ class AdapterNames:
         return f"unknown adapter {name!r}; it is none of the {len(self._modules)} in lora_modules"
 
 
-def _name_in(value: object) -> str:
+def name_in(value: object) -> str:
     """A cell as text, and "" if it is null. numpy turns integer ids beside nulls into floats."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
@@ -123,7 +123,7 @@ def _checked_modules(lora_modules: object, model: str) -> dict[str, str]:
                 f"lora_modules[{key!r}] must be a folder, a URI or a Hub id, not {location!r}"
             )
         try:
-            name, place = _name_in(key), parse(os.fspath(location))
+            name, place = name_in(key), parse(os.fspath(location))
         except AdapterError as error:
             raise ConfigError(f"lora_modules[{key!r}]: {error}") from None
         if name in ("", model):

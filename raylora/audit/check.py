@@ -7,17 +7,17 @@ from functools import cached_property
 from typing import Literal
 
 from raylora.adapters.delta import ModuleDelta
-from raylora.adapters.files import AdapterFiles
+from raylora.adapters.files import AdapterFiles, bears_on_text
 from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft.format import ParsedAdapter, parse_adapter
 from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.errors import AdapterError
 from raylora.model.description import describe
 from raylora.model.heads.sentence_recipe import SentenceRecipe
+from raylora.model.loading import eos_token_ids
 from raylora.storage.uris import redact
 from raylora.tasks import TASKS
 from raylora.text.prompt_processor import PromptProcessor
-from raylora.text.tokenizer_files import bears_on_text
 
 # Reading is what takes time, in an object store above all.
 _READERS = 4
@@ -109,10 +109,8 @@ class Checker:
 
     @cached_property
     def _processor(self) -> PromptProcessor:
-        description = self._description
-        eos = getattr(description.config, "eos_token_id", None)
-        eos_ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
-        return PromptProcessor.load(description.source, description.revision, False, eos_ids)
+        base = self._description
+        return PromptProcessor.load(base.source, base.revision, False, eos_token_ids(base))
 
 
 def _replaces(delta: ModuleDelta) -> bool:

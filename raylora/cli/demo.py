@@ -39,9 +39,7 @@ def run(args: argparse.Namespace) -> int:
 def _answers(verbose: bool) -> list[dict[str, Any]]:
     import ray.data
 
-    from raylora.pipeline.faults import cause_of
-    from raylora.pipeline.infer import infer
-    from raylora.pipeline.local_ray import local_ray
+    from raylora import cause_of, infer, local_ray
 
     rows = [
         {"id": index, "messages": [{"role": "user", "content": question}], "model": adapter}

@@ -1,9 +1,12 @@
 """The flags that `run` and `verify` share: the weights, and how to read the input."""
 
 import argparse
+from typing import Any
 
-from raylora.errors import ConfigError, unknown_name
-from raylora.jobs.inputs.options import FORMATS, STAGE_COLUMNS, ReadOptions
+from raylora.errors import ConfigError
+from raylora.jobs.inputs.options import FORMATS, ReadOptions
+from raylora.requests import INPUT_COLUMNS
+from raylora.values import as_choice, as_dict, as_settings
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +34,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=COLUMN",
-        help=f"read one of {', '.join(STAGE_COLUMNS)} from another column; repeatable",
+        help=f"read one of {', '.join(INPUT_COLUMNS)} from another column; repeatable",
     )
     group.add_argument(
         "--param-column",
@@ -51,9 +54,9 @@ def read_options(args: argparse.Namespace) -> ReadOptions:
             columns[name] = column
     pairs = [entry if "=" in entry else f"{entry}={entry}" for entry in args.param_column]
     param_columns = named_values("--param-column", pairs)
-    for param in param_columns:
-        if param not in PARAM_HOMES:
-            raise ConfigError(unknown_name("parameter", param, PARAM_HOMES))
+    with as_settings():
+        for param in param_columns:
+            as_choice("parameter", param, PARAM_HOMES)
     return ReadOptions(
         format=args.format,
         encoding=args.encoding,
@@ -74,3 +77,8 @@ def named_values(flag: str, entries: list[str]) -> dict[str, str]:
         if values.setdefault(name, value) != value:
             raise ConfigError(f"{flag} gives {name!r} two values")
     return values
+
+
+def json_object(flag: str, text: str | None) -> dict[str, Any]:
+    with as_settings():
+        return as_dict(flag, text)

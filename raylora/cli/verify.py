@@ -10,11 +10,12 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raylora.cli.input_options import (
     add_input_arguments,
     add_model_arguments,
+    json_object,
     named_values,
     read_options,
 )
@@ -43,9 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--device", metavar="cpu|cuda", help="default: cuda, if there is one")
     group.add_argument("--dtype", metavar="TYPE", help="float32, float16 or bfloat16")
     group.add_argument("--revision", help="of a model on the Hub")
-    group.add_argument(
-        "--engine-kwargs", type=_json_object, default={}, metavar="JSON", help="any other setting"
-    )
+    group.add_argument("--engine-kwargs", default={}, metavar="JSON", help="any other setting")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -62,13 +61,13 @@ def run(args: argparse.Namespace) -> int:
 
     transformers.utils.logging.disable_progress_bar()
     source = survey(args.input, read_options(args), args.task, _note)
-    flags = {name: getattr(args, name) for name in ("device", "dtype", "revision")}
+    flags = {name: v for name in ("device", "dtype", "revision") if (v := getattr(args, name))}
     settings = StageSettings(
         args.model,
         source.task,
         dynamic_lora_loading_path=args.adapters,
         lora_modules=named_values("--lora-module", args.lora_module) or None,
-        engine_kwargs=args.engine_kwargs | {name: value for name, value in flags.items() if value},
+        engine_kwargs=json_object("--engine-kwargs", args.engine_kwargs) | flags,
     )
     tables = (chunk.requests for chunk in source.chunks())
     samples = draw_samples(tables, settings, args.rows, args.max_adapters, args.seed, _note)
@@ -118,16 +117,6 @@ def _print_table(comparisons: list[Comparison]) -> None:
 
 def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.1e}"
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        values = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise argparse.ArgumentTypeError("takes a JSON object")
-    return values
 
 
 def _count(text: str) -> int:

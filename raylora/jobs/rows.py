@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from raylora.errors import RequestError
 from raylora.jobs.inputs.reading import READ_ERROR, ROW, Chunk, Source
-from raylora.stage.schema import ERROR_COLUMN, output_schema
+from raylora.stage.schema import ERROR_COLUMN, output_schema, renamed_inputs
 
 _PREFIX = "input:"
 # The summary reads these by name, whatever the task.
@@ -21,12 +21,7 @@ class JobRows:
         self._inputs, self._base_name = source.schema.names, source.base_name
         self._results = output_schema(source.task)
         reserved = _ALWAYS_RESERVED | set(self._results.names)
-        # An input column that has a result's name, such as a gold `label`, is kept beside it.
-        self.renamed: dict[str, str] = {}
-        for name in filter(reserved.__contains__, self._inputs):
-            self.renamed[name] = f"input_{name}"
-            while self.renamed[name] in (*self._inputs, *list(self.renamed.values())[:-1]):
-                self.renamed[name] += "_"
+        self.renamed = renamed_inputs(self._inputs, reserved, "{}_")
         inputs = (
             field.with_name(self.renamed.get(field.name, field.name)) for field in source.schema
         )

@@ -5,8 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from raylora.errors import RequestError, unknown_name
-from raylora.values import as_dict, as_list, as_text, as_whole, shown
+from raylora.errors import RequestError
+from raylora.values import as_choice, as_dict, as_list, as_whole, shown
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 URL_TASKS: dict[str, str] = {CHAT: "generate", COMPLETIONS: "generate", EMBEDDINGS: "embed"}
@@ -82,9 +82,7 @@ def expand(
         raise RequestError("the request has no custom_id")
     if values.get("method", "POST") != "POST":
         raise RequestError(f"method must be 'POST', not {shown(values['method'])}")
-    url = as_text("url", values.get("url"))
-    if url not in URL_TASKS:
-        raise RequestError(unknown_name("url", url, URL_TASKS))
+    url = as_choice("url", values.get("url"), URL_TASKS)
     if URL_TASKS[url] != task:
         raise RequestError(f"{url} cannot be served by a job whose task is {task}; split the file")
     body = {
@@ -106,9 +104,8 @@ def expand(
 
     if url == EMBEDDINGS:
         prompts = _prompts("input", body)
-        columns["encoding_format"] = encoding = body.pop("encoding_format", "float")
-        if encoding not in ("float", "base64"):
-            raise RequestError(unknown_name("encoding_format", encoding, ("float", "base64")))
+        encoding = body.pop("encoding_format", "float")
+        columns["encoding_format"] = as_choice("encoding_format", encoding, ("float", "base64"))
         shared["pooling_params"] = body
     else:
         prompts = [_chat(body)] if url == CHAT else _prompts("prompt", body)
@@ -152,14 +149,10 @@ def _chat(body: Columns) -> Columns:
 def _constraint(response_format: Any) -> Columns | None:
     asked = as_dict("response_format", response_format)
     kind = asked.get("type") if asked else "text"
-    if kind == "text":
+    if as_choice("response_format type", kind, ("text", "json_object", "json_schema")) == "text":
         return None
     if kind == "json_object":
         return {"json_object": True}
-    if kind != "json_schema":
-        raise RequestError(
-            unknown_name("response_format type", kind, ("text", "json_object", "json_schema"))
-        )
     schema = as_dict("json_schema", asked.get("json_schema")).get("schema")
     if schema is None:
         raise RequestError("response_format has no json_schema.schema")

@@ -10,18 +10,15 @@ from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, 
 from types import FrameType
 from typing import Any
 
-from raylora.errors import ConfigError
+import ray
 
-_NATIVE_LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
+from raylora.errors import ConfigError
+from raylora.pipeline.local_ray import local_ray, muted, quiet_core, quiet_ray_data
 
 
 @contextmanager
 def connect(address: str | None, verbose: bool, warn: Callable[[str], None]) -> Iterator[None]:
     """Join the cluster at `address`, or start a local Ray. `warn` hears the engines' warnings."""
-    import ray
-
-    from raylora.pipeline.local_ray import local_ray, quiet_ray_data
-
     if address is None and (cluster := os.environ.get("RAY_ADDRESS")):
         warn(f"starting a local Ray; pass --address auto to use the cluster at {cluster}")
     with ExitStack() as stack:
@@ -32,13 +29,10 @@ def connect(address: str | None, verbose: bool, warn: Callable[[str], None]) -> 
             stack.enter_context(redirect_stdout(logs))
             stack.enter_context(redirect_stderr(logs))
             options["logging_config"] = ray.LoggingConfig("JSON", "WARNING", ["name"])
-            if _NATIVE_LOG_LEVEL not in os.environ:
-                # Ray's C++ writes to the terminal itself, harmless "errors" included.
-                os.environ[_NATIVE_LOG_LEVEL] = "fatal"
-                stack.callback(os.environ.pop, _NATIVE_LOG_LEVEL)
+            stack.enter_context(quiet_core())
         # A program that calls this may have a Ray already.
         if not ray.is_initialized():
-            with nullcontext() if verbose else _muted():
+            with nullcontext() if verbose else muted():
                 if address is None or address == "local":
                     stack.enter_context(local_ray(quiet=not verbose, **options))
                 else:
@@ -51,8 +45,6 @@ def connect(address: str | None, verbose: bool, warn: Callable[[str], None]) -> 
 
 
 def _join(address: str, options: dict[str, Any]) -> None:
-    import ray
-
     if "://" in address:
         raise ConfigError(
             f"--address {address} cannot run Ray Data; run this command on a node of the cluster, "
@@ -62,18 +54,6 @@ def _join(address: str, options: dict[str, Any]) -> None:
         ray.init(address=address, **options)
     except (OSError, ValueError, ray.exceptions.RayError) as error:
         raise ConfigError(f"cannot join a Ray at {address}: {error}") from None
-
-
-@contextmanager
-def _muted() -> Iterator[None]:
-    """Ray's C++ announces its log level. Its processes also must not inherit the user's pipes."""
-    with open(os.devnull, "wb") as nowhere, ExitStack() as stack:
-        for descriptor in (1, 2):
-            saved = os.dup(descriptor)
-            stack.callback(os.close, saved)
-            stack.callback(os.dup2, saved, descriptor)
-            os.dup2(nowhere.fileno(), descriptor)
-        yield
 
 
 def _stop(number: int, frame: FrameType | None) -> None:

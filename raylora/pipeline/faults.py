@@ -17,7 +17,8 @@ import ray
 
 from raylora.errors import EngineDeadError, RayLoRAError, parse_error
 from raylora.pipeline import ray_internals
-from raylora.stage.batch import INPUT_COLUMNS, Batch
+from raylora.requests import INPUT_COLUMNS
+from raylora.stage.batch import Batch
 from raylora.stage.rows import describe_row
 
 _FORMAT_VERSION = 1
@@ -39,7 +40,8 @@ class DeathLedger:
         self._worker = context.get_worker_id()
         self._running: list[str] = []
         self._cause = ""
-        self._before = json.loads(ray_internals.read_note(self._key) or "{}")
+        get, self._put, self._delete = ray_internals.cluster_store()
+        self._before = json.loads(get(self._key) or "{}")
         self.deaths = Counter(self._before.get("deaths", {}))
         self.deaths.update(set(self._before.get("running", ())))
 
@@ -55,7 +57,7 @@ class DeathLedger:
     def _last_cause(self) -> str:
         return self._before["cause"] or (
             "it was killed or it crashed, most often for want of memory. Ray's account: "
-            + (ray_internals.worker_exit_detail(self._before["worker"]) or "its node was lost")
+            + ray_internals.worker_exit_detail(self._before["worker"])
         )
 
     @contextmanager
@@ -85,8 +87,10 @@ class DeathLedger:
             "worker": self._worker,
             "cause": self._cause,
         }
-        needed = self._running or self.deaths
-        ray_internals.write_note(self._key, json.dumps(record).encode() if needed else None)
+        if self._running or self.deaths:
+            self._put(self._key, json.dumps(record).encode())
+        else:
+            self._delete(self._key)
 
 
 def name_batch(batch: Batch) -> str:

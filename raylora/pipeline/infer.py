@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -14,8 +15,10 @@ from ray.data import ActorPoolStrategy, Dataset
 from raylora.errors import ConfigError, RayLoRAError
 from raylora.pipeline.actor import LoRAEngineActor
 from raylora.pipeline.placement import Placement, plan_placement
+from raylora.pipeline.ray_internals import cluster_store
 from raylora.stage.rows import RowReader
 from raylora.stage.settings import StageSettings, check_argument_names
+from raylora.values import Check, as_count, as_real, as_settings, as_switch, as_whole, check_fields
 
 # Rows per batch, by (generating, on a GPU). A batch is also what a dead actor has to redo.
 _BATCH_SIZES = {(True, False): 64, (True, True): 256, (False, False): 256, (False, True): 1024}
@@ -26,11 +29,31 @@ _ROWS_PER_RUNNING_REQUEST = 4
 _MAX_CONCURRENT_BATCHES = 128
 
 
+def _actor_counts(name: str, value: Any) -> tuple[int, ...]:
+    given = value if isinstance(value, tuple | list) else (value, value)
+    counts = tuple(as_count(name, count) for count in given)
+    if len(counts) != 2 or counts[0] > counts[1]:
+        raise ConfigError(f"{name} must be n or (min, max), not {value!r}")
+    return counts
+
+
+_CHECKS: dict[str, Check] = {
+    "concurrency": _actor_counts,
+    "batch_size": as_count,
+    "group_by_adapter": as_switch,
+    "max_concurrent_batches": as_count,
+    "max_tasks_in_flight_per_actor": as_count,
+    "max_batch_retries": partial(as_whole, low=0),
+    **dict.fromkeys(("num_cpus", "num_gpus"), partial(as_real, low=0, high=1e6)),
+}
+
+
 @dataclass(frozen=True)
 class PipelineSettings:
     """The arguments of `infer` that are not the stage's. None leaves the choice to `infer`."""
 
-    concurrency: int | tuple[int, int] | None = None
+    # A number, or (min, max). It is kept as the pair.
+    concurrency: Any = None
     batch_size: int | None = None
     group_by_adapter: bool | None = None
     max_concurrent_batches: int | None = None
@@ -43,34 +66,13 @@ class PipelineSettings:
     runtime_env: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "max_concurrent_batches", "max_tasks_in_flight_per_actor"):
-            if (value := getattr(self, name)) is not None:
-                _check_count(name, value, 1)
-        _check_count("max_batch_retries", self.max_batch_retries, 0)
-        if self.actors is not None:
-            for count in self.actors:
-                _check_count("concurrency", count, 1)
-            if len(self.actors) != 2 or self.actors[0] > self.actors[1]:
-                raise ConfigError(f"concurrency must be n or (min, max), not {self.concurrency!r}")
-        if not isinstance(self.group_by_adapter, bool | None):
-            raise ConfigError(
-                f"group_by_adapter must be True, False or None, not {self.group_by_adapter!r}"
-            )
-        for name in ("num_cpus", "num_gpus"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-                raise ConfigError(f"{name} must be a number, 0 or more, not {value!r}")
+        with as_settings():
+            check_fields(self, _CHECKS)
         if (self.num_gpus or 0) > 1:
             raise ConfigError(
-                f"num_gpus={self.num_gpus} cannot be honoured: an engine runs on one GPU; "
+                f"num_gpus={self.num_gpus:g} cannot be honoured: an engine runs on one GPU; "
                 "use concurrency for more engines"
             )
-
-    @property
-    def actors(self) -> Any:
-        """(min, max), or None."""
-        count = self.concurrency
-        return count if isinstance(count, tuple | list | None) else (count, count)
 
 
 def infer(
@@ -103,6 +105,7 @@ def add_stage(
             "from_pandas and read_parquet make one"
         )
     _check_columns(ds, stage)
+    cluster_store()  # A Ray that lacks it is refused here, and not in every actor.
     engine = stage.engine_config()
     placement = _place(engine.device, pipeline)
 
@@ -140,11 +143,6 @@ def add_stage(
     )
 
 
-def _check_count(name: str, value: Any, least: int) -> None:
-    if type(value) is not int or value < least:
-        raise ConfigError(f"{name} must be a whole number, at least {least}, not {value!r}")
-
-
 def _check_columns(ds: Dataset, stage: StageSettings) -> None:
     """Only where the schema is known already: fetching it would run the job's first part."""
     schema = ds.schema(fetch_if_missing=False)
@@ -164,7 +162,7 @@ def _place(device: str, pipeline: PipelineSettings) -> Placement:
         num_gpus = 1 if num_gpus is None else num_gpus
         kind = f"accelerator_type:{pipeline.accelerator_type}"
         nodes = {name: node if kind in node else {**node, "GPU": 0} for name, node in nodes.items()}
-    return plan_placement(nodes, device, pipeline.actors, pipeline.num_cpus, num_gpus)
+    return plan_placement(nodes, device, pipeline.concurrency, pipeline.num_cpus, num_gpus)
 
 
 def _grouped(ds: Dataset, group_by_adapter: bool | None, seen_whole: int) -> Dataset:

@@ -11,12 +11,13 @@ import secrets
 import site
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import ray
+import ray.data
 
 from raylora.errors import ConfigError
 from raylora.local_only import CLIENT_SETTINGS, RAY_SETTINGS
@@ -43,7 +44,7 @@ def local_ray(num_cpus: int | None = None, quiet: bool = True, **init_kwargs: An
         stack.callback(ray.shutdown)
         with (
             ray_internals.around_dashboard_start(lambda: _environment(_moved_home(home))),
-            ray_internals.around_driver_start(_quiet_core if quiet else nullcontext),
+            ray_internals.around_driver_start(quiet_core, muted) if quiet else nullcontext(),
         ):
             context = ray.init(address="local", num_cpus=num_cpus, **options | init_kwargs)
         yield context
@@ -126,24 +127,25 @@ def _environment(values: Mapping[str, str | None]) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet_core() -> Iterator[None]:
-    """Ray's core prints a harmless error on the driver's stderr for each Ray Data actor."""
-    with open(os.devnull, "w") as nowhere, _environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}):
-        # It announces the new level there too, as it starts.
-        stderr = os.dup(2)
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
+def muted() -> Iterator[None]:
+    """Ray's C++ announces its log level. Its processes also must not inherit the user's pipes."""
+    with open(os.devnull, "wb") as nowhere, ExitStack() as stack:
+        for descriptor in (1, 2):
+            saved = os.dup(descriptor)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, descriptor)
+            os.dup2(nowhere.fileno(), descriptor)
+        yield
+
+
+def quiet_core() -> AbstractContextManager[None]:
+    """Ray's C++ writes to the terminal itself: a harmless error for each Ray Data actor."""
+    return _environment({"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")})
 
 
 @contextmanager
 def quiet_ray_data() -> Iterator[None]:
     """Keeps Ray Data's progress bars and log lines off the terminal."""
-    import ray.data
-
     context = ray.data.DataContext.get_current()
     switches = ("enable_progress_bars", "print_on_execution_start")
     consoles = [

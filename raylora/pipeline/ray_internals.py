@@ -1,91 +1,94 @@
-"""Every private Ray name that raylora uses. Check this file when Ray's version changes.
+"""Every private Ray name that raylora uses. The stage itself needs none of them.
 
-Each function fails loudly if Ray has moved the name; none falls back to Ray's default.
+Each is looked up when it is needed, so a Ray that has moved one loses only the part that uses it.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
+import ray
+
+from raylora.errors import ConfigError
+
 _Context = Callable[[], AbstractContextManager[Any]]
+# A part of raylora, and what a user can do without it.
+_LOCAL_RAY = "local_ray", "start Ray yourself (for `raylora run`, pass --address)"
+_INFER = "infer", "pass LoRAEngineStage to map_batches"
+_PLUGIN = "LoRAEngineProcessorConfig", "use raylora.infer"
+
+
+def _private(name: str, part: tuple[str, str]) -> Any:
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(
+            f"{part[0]} needs {name}, which Ray {ray.__version__} lacks; {part[1]}, or install "
+            "Ray 2.61"
+        ) from error
 
 
 def register_processor(config_type: type, build: Callable[..., Any]) -> None:
     """Make `ray.data.llm.build_processor` call `build` for configs of this type."""
-    from ray.llm._internal.batch.processor.base import ProcessorBuilder
+    name = "ray.llm._internal.batch.processor.base:ProcessorBuilder.register"
+    _private(name, _PLUGIN)(config_type, build)
 
-    ProcessorBuilder.register(config_type, build)
 
-
-@contextmanager
-def loopback_node_address() -> Iterator[None]:
+def loopback_node_address() -> AbstractContextManager[None]:
     """Ray reads the variable for this once, on import, which may have happened already."""
-    from ray._private import ray_constants
-
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
+    return _replaced("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", lambda _: False)
 
 
 def around_dashboard_start(context: _Context) -> AbstractContextManager[None]:
     """Enter `context()` while Ray starts its dashboard process, and for no other process."""
-    from ray._private import services
-
-    return _around(services, "start_api_server", context)
+    return _replaced("ray._private.services", "start_api_server", _within(context))
 
 
-def around_driver_start(context: _Context) -> AbstractContextManager[None]:
-    """Enter `context()` while this process joins a Ray, after that Ray's processes have started."""
-    from ray._private import worker
+def around_driver_start(*contexts: _Context) -> AbstractContextManager[None]:
+    """Enter these while this process joins a Ray, after that Ray's processes have started."""
+    return _replaced("ray._private.worker", "connect", _within(*contexts))
 
-    return _around(worker, "connect", context)
+
+def _within(*contexts: _Context) -> Callable[[Any], Any]:
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context())
+            return function(*args, **kwargs)
+
+    return lambda function: partial(call, function)
 
 
 @contextmanager
-def _around(module: Any, name: str, context: _Context) -> Iterator[None]:
-    function = getattr(module, name)
-
-    def in_context(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return function(*args, **kwargs)
-
-    setattr(module, name, in_context)
+def _replaced(module: str, name: str, replace: Callable[[Any], Any]) -> Iterator[None]:
+    original = _private(f"{module}:{name}", _LOCAL_RAY)
+    setattr(resolve_name(module), name, replace(original))
     try:
         yield
     finally:
-        setattr(module, name, function)
+        setattr(resolve_name(module), name, original)
 
 
 def forget_token() -> None:
     """Make this process read its authentication token again, at next use."""
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
-
-    AuthenticationTokenLoader.instance().reset_cache()
+    _private("ray._raylet:AuthenticationTokenLoader", _LOCAL_RAY).instance().reset_cache()
 
 
-def read_note(key: str) -> bytes | None:
-    """A value in the cluster's key-value store, which outlives any actor or worker node."""
-    from ray.experimental.internal_kv import _internal_kv_get
-
-    return _internal_kv_get(key, namespace="raylora")
-
-
-def write_note(key: str, value: bytes | None) -> None:
-    """None deletes the key."""
-    from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
-
-    if value is None:
-        _internal_kv_del(key, namespace="raylora")
-    else:
-        _internal_kv_put(key, value, overwrite=True, namespace="raylora")
+def cluster_store() -> list[Any]:
+    """`get(key)`, `put(key, value)` and `delete(key)` on a store that outlives any worker node."""
+    names = (f"ray.experimental.internal_kv:_internal_kv_{verb}" for verb in ("get", "put", "del"))
+    return [partial(_private(name, _INFER), namespace="raylora") for name in names]
 
 
 def worker_exit_detail(worker_id: str) -> str:
-    """Why Ray thinks that a worker process ended. Empty if it has no record."""
-    from ray._private.state import state
-    from ray.core.generated.gcs_pb2 import WorkerTableData
-
-    rows = map(WorkerTableData.FromString, state._connect_and_get_accessor().get_worker_table())
-    return next((r.exit_detail for r in rows if r.worker_address.worker_id.hex() == worker_id), "")
+    """Why Ray thinks that a worker process ended. It only adds to a message, so it never raises."""
+    try:
+        table = resolve_name("ray._private.state:state")._connect_and_get_accessor()
+        parse = resolve_name("ray.core.generated.gcs_pb2:WorkerTableData").FromString
+        rows = map(parse, table.get_worker_table())
+        details = (r.exit_detail for r in rows if r.worker_address.worker_id.hex() == worker_id)
+        return next(details, "") or "its node was lost"
+    except (ImportError, AttributeError):
+        return f"none that raylora can read on Ray {ray.__version__}"

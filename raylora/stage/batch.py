@@ -9,15 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raylora.errors import ConfigError
-from raylora.requests import PROMPT_COLUMNS
-
-OPTION_COLUMNS = (
-    "sampling_params",
-    "pooling_params",
-    "tokenization_kwargs",
-    "chat_template_kwargs",
-)
-INPUT_COLUMNS = ("model", *PROMPT_COLUMNS, *OPTION_COLUMNS)
+from raylora.requests import INPUT_COLUMNS, OPTION_COLUMNS
+from raylora.stage.schema import renamed_inputs
 
 _WHOLE_OPTIONS = {
     "n",
@@ -68,16 +61,12 @@ class Batch:
     def extended(self, results: pa.Table, replace: Collection[str]) -> pa.Table | dict[str, Any]:
         """The input columns, less those in `replace`, and then `results`.
 
-        Any other input column with a result's name, such as a dataset's own `label`, is kept as
-        `input_label`. The answer is an Arrow table, since nothing else keeps the type of an
-        all-null column. Where an input column has no plain Arrow type (tensors, Python objects),
-        it is a dict of columns, which Ray Data stores in its own extension types.
+        The answer is an Arrow table, since nothing else keeps the type of an all-null column. Where
+        an input column has no plain Arrow type (tensors, Python objects), it is a dict of columns,
+        which Ray Data stores in its own extension types.
         """
-        taken = {*self.names, *results.column_names}
         kept = {name: name for name in self.names if name not in replace}
-        for name in kept.keys() & set(results.column_names):
-            while kept[name] in taken:
-                kept[name] = f"input_{kept[name]}"
+        kept |= renamed_inputs(kept, results.column_names, "input_{}")
         if self._table is not None:
             table = self._table.select(list(kept)).rename_columns(list(kept.values()))
             return pa.Table.from_arrays(

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from raylora.errors import AdapterError, RequestError
-from raylora.requests import PROMPT_COLUMNS, LoRARequest, Prompt
-from raylora.stage.batch import INPUT_COLUMNS, Batch
+from raylora.requests import INPUT_COLUMNS, PROMPT_COLUMNS, LoRARequest, Prompt
+from raylora.stage.batch import Batch
 from raylora.stage.settings import StageSettings
 from raylora.values import as_dict, as_text, native, parse_json, shown
 

@@ -1,5 +1,7 @@
 """The columns that the stage adds. Their types depend on the task and never on the rows."""
 
+from collections.abc import Collection
+
 import pyarrow as pa
 
 from raylora.errors import ConfigError, unknown_name
@@ -58,3 +60,17 @@ def output_schema(task: str) -> pa.Schema:
     if task not in TASKS:
         raise ConfigError(unknown_name("task_type", task, TASKS))
     return pa.schema(_RESULTS[task] | COMMON_COLUMNS)
+
+
+def renamed_inputs(inputs: Collection[str], results: Collection[str], again: str) -> dict[str, str]:
+    """New names for the inputs that have a result's name, such as a dataset's own `label`.
+
+    `again` respells a new name that is taken too. The stage and jobs each have a released way.
+    """
+    renamed: dict[str, str] = {}
+    for name in filter(results.__contains__, inputs):
+        new = f"input_{name}"
+        while new in (*inputs, *results, *renamed.values()):
+            new = again.format(new)
+        renamed[name] = new
+    return renamed

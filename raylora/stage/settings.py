@@ -7,10 +7,11 @@ from typing import Any
 
 from raylora.adapters.naming import AdapterNames
 from raylora.config import EngineConfig
-from raylora.errors import ConfigError, RequestError, unknown_name
+from raylora.errors import ConfigError, unknown_name
 from raylora.params import PoolingParams, SamplingParams
+from raylora.requests import OPTION_COLUMNS
 from raylora.tasks import TASKS, Task
-from raylora.values import as_dict
+from raylora.values import as_dict, as_settings, as_switch, check_fields
 
 _SWITCHES = ("should_continue_on_error", "require_adapter", "log_engine_metrics")
 
@@ -35,20 +36,15 @@ class StageSettings:
     def __post_init__(self) -> None:
         if not isinstance(self.engine_kwargs, Mapping | None):
             raise ConfigError(f"engine_kwargs must be a dict, not {self.engine_kwargs!r}")
-        for name in _SWITCHES:
-            if not isinstance(getattr(self, name), bool):
-                raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
         self.engine_config()
         self.adapter_names()
         unused = "pooling_params" if self.task.generates else "sampling_params"
-        try:
-            if self.defaults(unused):
+        with as_settings():
+            check_fields(self, dict.fromkeys(_SWITCHES, as_switch))
+            defaults = {column: self.defaults(column) for column in OPTION_COLUMNS}
+            if defaults[unused]:
                 raise ConfigError(f"{unused} has no meaning for task_type={self.task_type!r}")
-            self.task.params_type.from_mapping({}, self.defaults(self.task.params_column))
-            self.defaults("tokenization_kwargs")
-            self.defaults("chat_template_kwargs")
-        except RequestError as error:
-            raise ConfigError(str(error)) from None
+            self.task.params_type.from_mapping({}, defaults[self.task.params_column])
 
     @property
     def task(self) -> Task:

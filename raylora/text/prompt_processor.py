@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from raylora.adapters.files import TOKENIZER_FILES, bears_on_text
 from raylora.errors import RequestError
 from raylora.memo import memoized
 from raylora.model.heads.sentence_recipe import SentenceRecipe
@@ -14,7 +15,7 @@ from raylora.text.chat import ChatTemplate, render_chat
 from raylora.text.grammar import GrammarCompiler
 from raylora.text.tokenizer import Tokenizer
 from raylora.text.truncation import Tokenization
-from raylora.values import as_list, as_options, as_text, as_whole, shown
+from raylora.values import as_options, as_text, as_token_ids, shown
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "messages", "chat_template_kwargs")
 # Distinct sets of tokenizer files. Adapters that carry copies of the same files count once.
@@ -63,9 +64,7 @@ class PromptProcessor:
         return cls(tokenizer, template, eos_token_ids, GrammarCompiler())
 
     def for_adapter(self, side_files: Mapping[str, bytes]) -> "PromptProcessor":
-        files = {
-            name: data for name, data in side_files.items() if tokenizer_files.bears_on_text(name)
-        }
+        files = {name: data for name, data in side_files.items() if bears_on_text(name)}
         return self._with_files(files) if files else self
 
     def _derive(self, files: Mapping[str, bytes]) -> "PromptProcessor":
@@ -83,7 +82,7 @@ class PromptProcessor:
         return self if unchanged else processor
 
     def _adapter_tokenizer(self, files: Mapping[str, bytes]) -> Tokenizer | None:
-        own = {name: files[name] for name in tokenizer_files.TOKENIZER_FILES if name in files}
+        own = {name: files[name] for name in TOKENIZER_FILES if name in files}
         if not own:
             return self.tokenizer
         key = _content_key(own)
@@ -196,10 +195,10 @@ class PromptProcessor:
     def _from_ids(
         self, fields: Mapping[str, Any], how: Tokenization, pair_types: bool
     ) -> EncodedPrompt:
-        ids = _whole_numbers("prompt_token_ids", fields["prompt_token_ids"])
+        ids = as_token_ids("prompt_token_ids", fields["prompt_token_ids"])
         types = None
         if "token_type_ids" in fields:
-            types = _whole_numbers("token_type_ids", fields["token_type_ids"])
+            types = as_token_ids("token_type_ids", fields["token_type_ids"])
             if len(types) != len(ids):
                 raise RequestError(f"there are {len(types)} token_type_ids for {len(ids)} tokens")
             if max(types, default=0) > pair_types:
@@ -254,10 +253,3 @@ def _prompt_text(name: str, value: Any) -> str:
     if text := as_text(name, value):
         return text
     raise RequestError(f"{name} is empty")
-
-
-def _whole_numbers(name: str, value: Any) -> list[int]:
-    items = as_list(name, value)
-    if set(map(type, items)) == {int} and min(items) >= 0:
-        return items
-    return [as_whole(f"{name}[{index}]", item, 0) for index, item in enumerate(items)]

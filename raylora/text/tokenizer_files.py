@@ -9,40 +9,26 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
+from raylora.adapters.files import (
+    TEMPLATES_FOLDER,
+    TOKENIZER_FILES,
+    TOKENIZER_SETTINGS_FILES,
+    VOCABULARY_FILES,
+    json_object,
+)
 from raylora.errors import AdapterError, ConfigError
 from raylora.text.chat import ChatTemplate
 from raylora.text.tokenizer import Tokenizer
 from raylora.values import shown
 
-_VOCABULARY_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "tekken.json",
-    "vocab.json",
-    "vocab.txt",
-)
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-TOKENIZER_FILES = (*_VOCABULARY_FILES, "merges.txt", *_SETTINGS_FILES)
-_NAMED_TEMPLATES = "additional_chat_templates/"
-_TEXT_FILES = {
-    *TOKENIZER_FILES,
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-}
-
-
-def bears_on_text(name: str) -> bool:
-    return name in _TEXT_FILES or name.startswith(_NAMED_TEMPLATES)
+_NAMED_TEMPLATES = f"{TEMPLATES_FOLDER}/"
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Tokenizer | None:
     """None for a model folder that has no tokenizer."""
     folder = Path(name)
     if (folder / "config.json").is_file() and not any(
-        (folder / file).exists() for file in (*_VOCABULARY_FILES, "tokenizer_config.json")
+        (folder / file).exists() for file in (*VOCABULARY_FILES, "tokenizer_config.json")
     ):
         return None
     try:
@@ -68,9 +54,9 @@ def _checked(hf: Any) -> Tokenizer:
 def load_adapter_tokenizer(files: Mapping[str, bytes], base: Tokenizer | None) -> Tokenizer:
     """The folder's tokenizer. Settings that come with no vocabulary apply to the base's."""
     contents = {name: files[name] for name in TOKENIZER_FILES if name in files}
-    settings = {name: _json_object(files, name) for name in _SETTINGS_FILES}
+    settings = {name: json_object(files, name) for name in TOKENIZER_SETTINGS_FILES}
     config = settings["tokenizer_config.json"]
-    own_vocabulary = any(name in files for name in _VOCABULARY_FILES)
+    own_vocabulary = any(name in files for name in VOCABULARY_FILES)
     if "auto_map" in config and "tokenizer.json" not in files and own_vocabulary:
         raise AdapterError(
             "the adapter's tokenizer needs its own code (auto_map), and code from an adapter "
@@ -137,8 +123,8 @@ def adapter_template(files: Mapping[str, bytes]) -> ChatTemplate:
     if "chat_template.jinja" in files:
         named["default"] = _text(files, "chat_template.jinja")
     if not named:
-        found = _json_object(files, "tokenizer_config.json").get("chat_template")
-        found = found or _json_object(files, "chat_template.json").get("chat_template")
+        found = json_object(files, "tokenizer_config.json").get("chat_template")
+        found = found or json_object(files, "chat_template.json").get("chat_template")
         if not found:
             return None
         try:
@@ -153,7 +139,7 @@ def adapter_template(files: Mapping[str, bytes]) -> ChatTemplate:
 
 
 def adapter_eos_ids(files: Mapping[str, bytes]) -> list[int]:
-    found = _json_object(files, "generation_config.json").get("eos_token_id")
+    found = json_object(files, "generation_config.json").get("eos_token_id")
     ids = [] if found is None else found if isinstance(found, list) else [found]
     if not all(type(token_id) is int and token_id >= 0 for token_id in ids):
         raise AdapterError(
@@ -168,13 +154,3 @@ def _text(files: Mapping[str, bytes], name: str) -> str:
         return files[name].decode()
     except UnicodeDecodeError as error:
         raise AdapterError(f"the adapter's {name} is not UTF-8 text: {error}") from None
-
-
-def _json_object(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(files.get(name, b"{}"))
-    except (ValueError, RecursionError) as error:
-        raise AdapterError(f"the adapter's {name} is not valid JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise AdapterError(f"the adapter's {name} must hold a JSON object, not {shown(parsed)}")
-    return parsed

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raylora.errors import RequestError, unknown_name
-from raylora.values import as_options, as_switch, as_text, as_whole
+from raylora.errors import RequestError
+from raylora.values import as_choice, as_options, as_switch, as_whole
 
 _KEYS = (
     "add_special_tokens",
@@ -32,8 +32,8 @@ class Tokenization:
         special, side = options.get("add_special_tokens"), options.get("truncation_side")
         if special is not None:
             special = as_switch("add_special_tokens", special)
-        if side is not None and as_text("truncation_side", side) not in ("left", "right"):
-            raise RequestError(unknown_name("truncation_side", side, ("left", "right")))
+        if side is not None:
+            side = as_choice("truncation_side", side, ("left", "right"))
 
         limit = max_len
         if "max_length" in options:
@@ -48,8 +48,7 @@ class Tokenization:
         strategy = options.get("truncation", truncate)
         if not isinstance(strategy, str):
             strategy = "longest_first" if as_switch("truncation", strategy) else "do_not_truncate"
-        elif strategy not in _STRATEGIES:
-            raise RequestError(unknown_name("truncation", strategy, _STRATEGIES))
+        strategy = as_choice("truncation", strategy, _STRATEGIES)
         return cls(special, max_len if strategy == "do_not_truncate" else limit, strategy, side)
 
     def kept(self, fixed: Sequence[int], first_length: int | None, default_side: str) -> list[int]:

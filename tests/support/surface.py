@@ -13,7 +13,7 @@ from raylora.cli.main import build_parser
 from raylora.config import EngineConfig
 from raylora.outputs import EngineStats, PoolingOutput
 from raylora.pipeline.infer import PipelineSettings
-from raylora.stage.batch import INPUT_COLUMNS
+from raylora.requests import INPUT_COLUMNS
 from raylora.stage.schema import output_schema
 from raylora.stage.settings import StageSettings
 from raylora.tasks import TASKS

@@ -1,12 +1,11 @@
 """adapter_config.json: each option is implemented, known to be harmless, or refused."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raylora.adapters.files import CONFIG_FILE, MAX_CONFIG_BYTES
+from raylora.adapters.files import CONFIG_FILE
 from raylora.adapters.peft.targets import Targeting
 from raylora.errors import AdapterError
 
@@ -66,8 +65,7 @@ class PeftConfig:
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-def read_config(data: bytes) -> PeftConfig:
-    options = _decode(data)
+def read_config(options: Mapping[str, Any]) -> PeftConfig:
     _refuse_other_methods(options)
     _refuse_modified_base(options.get("init_lora_weights"))
     _refuse_unimplemented(options)
@@ -129,24 +127,6 @@ def read_config(data: bytes) -> PeftConfig:
     if config.use_dora and config.lora_bias:
         raise AdapterError(f"{CONFIG_FILE} sets both use_dora and lora_bias, which PEFT forbids")
     return config
-
-
-def _decode(data: bytes) -> dict[str, Any]:
-    if len(data) > MAX_CONFIG_BYTES:
-        raise AdapterError(
-            f"{CONFIG_FILE} is {len(data):,} bytes; the limit is {MAX_CONFIG_BYTES:,}"
-        )
-    if not data.strip():
-        raise AdapterError(f"{CONFIG_FILE} is empty; save or copy the adapter again")
-    if data.startswith(b"version https://git-lfs"):
-        raise AdapterError(f"{CONFIG_FILE} is a Git LFS pointer; run `git lfs pull`")
-    try:
-        options = json.loads(data)  # From bytes, json skips a byte-order mark.
-    except (ValueError, RecursionError) as error:
-        raise AdapterError(f"{CONFIG_FILE} is not valid JSON: {error}") from error
-    if not isinstance(options, dict):
-        raise AdapterError(f"{CONFIG_FILE} must hold a JSON object")
-    return options
 
 
 def _refuse_other_methods(options: Mapping[str, Any]) -> None:

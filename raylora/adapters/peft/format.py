@@ -1,12 +1,18 @@
 """What a PEFT adapter's files say to do to each module, checked without the base's weights."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from raylora.adapters.delta import ModuleDelta
-from raylora.adapters.files import CONFIG_FILE, WEIGHTS_FILES, AdapterFiles
+from raylora.adapters.files import (
+    CONFIG_FILE,
+    WEIGHTS_FILES,
+    AdapterFiles,
+    check_sizes,
+    json_object,
+)
 from raylora.adapters.layout import ModelLayout
 from raylora.adapters.peft.config import MLX_REMEDY, PeftConfig, read_config
 from raylora.adapters.peft.coverage import check_coverage, select_modules
@@ -40,12 +46,13 @@ class ParsedAdapter:
 def parse_adapter(files: AdapterFiles, layout: ModelLayout) -> ParsedAdapter:
     """Account for every option and every tensor, or raise AdapterError with the cause."""
     contents = files.contents
+    check_sizes({name: len(data) for name, data in contents.items()})
     weight_file = next((name for name in WEIGHTS_FILES if name in contents), None)
     if weight_file is not None and not weight_file.startswith("adapter_model."):
         raise AdapterError(MLX_REMEDY)
     if CONFIG_FILE not in contents:
         raise AdapterError(f"it has no {CONFIG_FILE}; name a folder that PEFT saved")
-    config = read_config(contents[CONFIG_FILE])
+    config = read_config(json_object(contents, CONFIG_FILE))
     if weight_file is None:
         raise AdapterError(f"it has no {WEIGHTS_FILES[0]} or .bin; name a folder that PEFT saved")
 
@@ -68,8 +75,9 @@ def parse_adapter(files: AdapterFiles, layout: ModelLayout) -> ParsedAdapter:
     label_names = problem_type = None
     if layout.classifier:
         labels = _check_classifier(deltas, layout)
-        label_names = _label_names(contents.get("config.json"), labels, warnings)
-        problem_type = json.loads(contents.get("config.json", b"{}")).get("problem_type")
+        own = json_object(contents, "config.json")
+        label_names = _label_names(own.get("id2label"), labels, warnings)
+        problem_type = own.get("problem_type")
     if config.base_name and not _same_model(config.base_name, layout.name):
         warnings.append(
             f"it names its base as {config.base_name!r:.200}, not {layout.name!r}; the shapes "
@@ -101,15 +109,12 @@ def _check_classifier(deltas: Mapping[str, ModuleDelta], layout: ModelLayout) ->
     return labels
 
 
-def _label_names(config: bytes | None, labels: int, warnings: list[str]) -> tuple[str, ...] | None:
-    if config is None:
+def _label_names(by_id: Any, labels: int, warnings: list[str]) -> tuple[str, ...] | None:
+    if by_id is None:
         return None
     try:
-        by_id = json.loads(config).get("id2label")
-        if by_id is None:
-            return None
         names = tuple(str(by_id[str(index)]) for index in range(len(by_id)))
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except (TypeError, KeyError) as error:
         raise AdapterError(
             f"the label names in its config.json cannot be read ({error!r:.100}); id2label must "
             "map 0, 1, ... to names"

@@ -7,6 +7,7 @@ import zipfile
 import safetensors.torch
 import torch
 
+from raylora.adapters.files import check_copied
 from raylora.errors import AdapterError, some_of
 
 MAX_HEADER_BYTES = 16 << 20
@@ -17,10 +18,7 @@ _COPY_AGAIN = "save or copy the adapter again"
 
 
 def read_tensors(name: str, data: bytes) -> dict[str, torch.Tensor]:
-    if not data:
-        raise AdapterError(f"{name} is empty (0 bytes); {_COPY_AGAIN}")
-    if data.startswith(b"version https://git-lfs"):
-        raise AdapterError(f"{name} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    check_copied(name, data)
     tensors = (_read_safetensors if name.endswith(".safetensors") else _read_pickle)(name, data)
     if not tensors:
         raise AdapterError(f"{name} is empty: it holds no tensors; {_GATHER}")

@@ -6,20 +6,21 @@ Results are committed as the job goes. If it is stopped, run the same command ag
 """
 
 import argparse
-import json
+import math
 import os
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from raylora.cli.input_options import (
     add_input_arguments,
     add_model_arguments,
+    json_object,
     named_values,
     read_options,
 )
 from raylora.errors import ConfigError
 from raylora.tasks import TASKS
+from raylora.values import as_count, as_real, as_settings
 
 # A stage argument -> the settings in it that have flags of their own. JSON gives the rest.
 _SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
@@ -108,13 +109,11 @@ def run(args: argparse.Namespace) -> int:
     from raylora.cli.run.display import Display
     from raylora.cli.run.summary import print_summary
     from raylora.jobs.job import Job, run_job
-    from raylora.pipeline.connect import connect
 
-    if not args.commit_seconds >= 0:
-        raise ConfigError(f"--commit-seconds must be 0 or more, not {args.commit_seconds}")
-    for name in ("concurrency", "batch_size"):
-        if (count := getattr(args, name)) is not None and count < 1:
-            raise ConfigError(f"{name} must be 1 or more, not {count}")
+    with as_settings():
+        as_real("--commit-seconds", args.commit_seconds, 0, math.inf)
+        for name, count in _given(args, ("concurrency", "batch_size")).items():
+            as_count(name, count)
     if args.accelerator_type and args.address in (None, "local"):
         raise ConfigError("--accelerator-type picks among a cluster's nodes, so it needs --address")
     job = Job(
@@ -129,8 +128,15 @@ def run(args: argparse.Namespace) -> int:
         redo_changed_adapters=args.redo_changed_adapters,
         commit_seconds=args.commit_seconds,
     )
+
+    def connect() -> Any:
+        # Importing Ray takes seconds, and a refusal or a finished job has no need of it.
+        from raylora.pipeline.connect import connect
+
+        return connect(args.address, args.verbose, display.note)
+
     with Display() as display:
-        outcome = run_job(job, partial(connect, args.address, args.verbose, display.note), display)
+        outcome = run_job(job, connect, display)
     print_summary(outcome, as_json=args.json)
     return 1 if outcome.whole_job.failed_rows else 0
 
@@ -148,7 +154,7 @@ def _stage_arguments(args: argparse.Namespace) -> dict[str, Any]:
         "require_adapter": args.require_adapter,
     }
     for argument, settings in _SETTINGS.items():
-        values = _json_object(_flag(argument), getattr(args, argument))
+        values = json_object(_flag(argument), getattr(args, argument))
         for name, value in _given(args, settings).items():
             if values.setdefault(name, value) != value:
                 raise ConfigError(f"{_flag(name)} and {_flag(argument)} give {name} two values")
@@ -158,16 +164,6 @@ def _stage_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 def _given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name)) is not None}
-
-
-def _json_object(flag: str, text: str | None) -> dict[str, Any]:
-    try:
-        values = json.loads(text or "{}")
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{flag} is not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise ConfigError(f"{flag} takes a JSON object, as in '{{\"name\": 1}}'")
-    return values
 
 
 def _flag(name: str) -> str:

@@ -8,20 +8,13 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from raylora.errors import ConfigError, unknown_name
-from raylora.requests import PROMPT_COLUMNS
+from raylora.requests import INPUT_COLUMNS, PROMPT_COLUMNS
 
 MAX_ROW_CHARS = 16_000_000
 MAX_NESTING = 128
 MAX_COLUMNS = 4096
 
 FORMATS = ("parquet", "jsonl", "json", "csv", "tsv")
-PARAMS_COLUMNS = (
-    "sampling_params",
-    "pooling_params",
-    "tokenization_kwargs",
-    "chat_template_kwargs",
-)
-STAGE_COLUMNS = ("model", *PROMPT_COLUMNS, *PARAMS_COLUMNS)
 
 
 @lru_cache(maxsize=MAX_COLUMNS)
@@ -50,8 +43,8 @@ class ReadOptions:
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise ConfigError(f"the delimiter must be one character, not {self.delimiter!r}")
         for name in self.columns:
-            if name not in STAGE_COLUMNS:
-                raise ConfigError(unknown_name("stage column", name, STAGE_COLUMNS))
+            if name not in INPUT_COLUMNS:
+                raise ConfigError(unknown_name("stage column", name, INPUT_COLUMNS))
         if self.encoding is not None:
             try:
                 "".encode(codecs.lookup(self.encoding).name)
@@ -62,7 +55,7 @@ class ReadOptions:
     def sources(self) -> dict[str, str]:
         """The input column that each stage column is read from."""
         claimed = {loosely(name) for name in (*self.columns.values(), *self.param_columns.values())}
-        sources = {name: name for name in STAGE_COLUMNS if name not in claimed}
+        sources = {name: name for name in INPUT_COLUMNS if name not in claimed}
         if self.columns.keys() & PROMPT_COLUMNS:
             # Or a `messages` column that happens to be there would win over the named one.
             for rival in ("prompt", "messages", "tokenized_prompt"):

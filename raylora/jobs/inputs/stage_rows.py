@@ -1,7 +1,6 @@
 """From an input row to the columns that the stage reads, which have one schema for any input."""
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import fields
@@ -9,16 +8,24 @@ from typing import Any
 
 import pyarrow as pa
 
-from raylora.errors import RequestError
-from raylora.jobs.inputs.options import MAX_ROW_CHARS, STAGE_COLUMNS, ReadOptions
+from raylora.adapters.naming import name_in
+from raylora.errors import AdapterError, RequestError
+from raylora.jobs.inputs.options import MAX_ROW_CHARS, ReadOptions
 from raylora.jobs.inputs.text import TOO_LONG
 from raylora.params import PoolingParams, SamplingParams
-from raylora.values import as_dict, as_list, as_text, as_whole, parse_json, shown
+from raylora.requests import INPUT_COLUMNS
+from raylora.values import (
+    as_dict,
+    as_text,
+    as_token_ids,
+    is_null,
+    parse_json,
+)
 
 # Nested values travel as JSON text, which keeps each row's own keys, their order and their types.
 STAGE_SCHEMA = pa.schema(
     (name, pa.list_(pa.int64()) if name == "tokenized_prompt" else pa.string())
-    for name in STAGE_COLUMNS
+    for name in INPUT_COLUMNS
 )
 # A parameter -> the stage column that it belongs in.
 PARAM_HOMES = {field.name: "sampling_params" for field in fields(SamplingParams)} | {
@@ -37,13 +44,13 @@ def stage_row(values: Mapping[str, Any], options: ReadOptions, cells: bool) -> d
     row: dict[str, Any] = {
         name: value
         for name, source in options.sources.items()
-        if not _is_null(value := values.get(source))
+        if not is_null(value := values.get(source))
     }
     for param, source in options.param_columns.items():
         value = values.get(source)
         if isinstance(value, str):
             value = _parse_cell(param, value)
-        if not _is_null(value):
+        if not is_null(value):
             home = PARAM_HOMES[param]
             row[home] = as_dict(home, row.get(home)) | {param: value}
     if cells and "model" in row:
@@ -57,10 +64,6 @@ def typed(row: Mapping[str, Any]) -> dict[str, Any]:
     if sum(map(len, converted.values())) > MAX_ROW_CHARS:
         raise RequestError(TOO_LONG)
     return converted
-
-
-def _is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _parse_cell(param: str, cell: str) -> Any:
@@ -83,18 +86,15 @@ def _parse_cell(param: str, cell: str) -> Any:
 
 
 def _adapter_name(name: str, value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if type(value) in (int, float) and value % 1 == 0:
-        return str(as_whole(name, value, -(2**64)))
-    raise RequestError(f"{name} must be an adapter's name or number, not {shown(value)}")
+    try:
+        return value if isinstance(value, str) else name_in(value)
+    except AdapterError as error:
+        raise RequestError(f"{name}: {error}") from None
 
 
 def _token_ids(name: str, value: Any) -> list[int]:
-    ids = as_list(name, parse_json(name, value) if isinstance(value, str) else value)
-    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= _MAX_TOKEN_ID:
-        return ids
-    return [as_whole(f"each id in {name}", item, 0, _MAX_TOKEN_ID) for item in ids]
+    ids = parse_json(name, value) if isinstance(value, str) else value
+    return as_token_ids(name, ids, _MAX_TOKEN_ID)
 
 
 def _json_text(name: str, value: Any) -> str:

@@ -17,6 +17,7 @@ from raylora.adapters.sources import AdapterSources
 from raylora.errors import AdapterError, ConfigError, some_of
 from raylora.jobs.inputs.reading import Source
 from raylora.jobs.resume.summary import Summary
+from raylora.requests import OPTION_COLUMNS
 from raylora.stage.settings import StageSettings
 from raylora.storage.paths import StoragePath
 from raylora.storage.uris import is_uri, public_name
@@ -26,14 +27,15 @@ Identity = dict[str, Any]
 
 # The other engine settings change speed and memory only, so a rerun is free to change them.
 _ENGINE_SETTINGS = ("dtype", "max_model_len", "seed", "revision", "tokenizer", "trust_remote_code")
-_OPTIONS = ("sampling_params", "pooling_params", "tokenization_kwargs", "chat_template_kwargs")
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 _WHOLE_FILE_BYTES = 64 << 20
 _SAMPLES, _SAMPLE_BYTES = 256, 16 << 10
 _NAMED_FILES = 3
 
 
-class Change(NamedTuple):
+class Stale(NamedTuple):
+    """What became of an adapter that committed rows were computed with."""
+
     description: str
     readable: bool
 
@@ -49,7 +51,7 @@ def identify(source: Source, settings: StageSettings) -> Identity:
         **{name: getattr(engine, name) for name in _ENGINE_SETTINGS},
         **{
             f"{group}.{name}": value
-            for group in _OPTIONS
+            for group in OPTION_COLUMNS
             for name, value in settings.defaults(group).items()
         },
     }
@@ -89,7 +91,7 @@ def differences(was: Identity, now: Identity) -> list[str]:
     return found
 
 
-def changed_adapters(summary: Summary, settings: StageSettings) -> dict[tuple[str, str], Change]:
+def changed_adapters(summary: Summary, settings: StageSettings) -> dict[tuple[str, str], Stale]:
     """The (name, digest) pairs on committed rows that no longer hold, and what became of each."""
     used = sorted((name, digest) for name, digest in summary.adapters if name and digest)
     if not used:
@@ -97,17 +99,17 @@ def changed_adapters(summary: Summary, settings: StageSettings) -> dict[tuple[st
     names, engine = settings.adapter_names(), settings.engine_config()
     sources = AdapterSources(engine.lora_cache_dir, engine.lora_disk_bytes)
 
-    def change(label: tuple[str, str]) -> Change | None:
+    def change(label: tuple[str, str]) -> Stale | None:
         name, digest = label
         try:
             request = names.resolve(name)
             now = sources.digest(request.lora_path) if request else "the base model"
         except AdapterError as error:
-            return Change(f"the adapter {name!r} can no longer be read ({error})", readable=False)
+            return Stale(f"the adapter {name!r} can no longer be read ({error})", readable=False)
         if now == digest:
             return None
         digests = f"its digest was {digest[:12]} and is {now[:12]}"
-        return Change(f"the adapter {name!r} has changed ({digests})", readable=True)
+        return Stale(f"the adapter {name!r} has changed ({digests})", readable=True)
 
     with ThreadPoolExecutor(4) as pool:
         changes = zip(used, pool.map(change, used), strict=True)

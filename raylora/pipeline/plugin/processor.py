@@ -17,7 +17,7 @@ from raylora.pipeline.plugin.rows import (
     with_preprocess,
 )
 from raylora.pipeline.plugin.settings import read_config, stage_options
-from raylora.stage.batch import INPUT_COLUMNS
+from raylora.requests import INPUT_COLUMNS
 
 
 class LoRAEngineProcessorConfig(vLLMEngineProcessorConfig):

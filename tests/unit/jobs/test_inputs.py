@@ -225,7 +225,7 @@ MALFORMED_JSON = {
     "key-spelt-twice": ('{"Model": "a", "MODEL": "b", "prompt": "x"}', "both read as 'model'"),
     "half-an-emoji": ('{"prompt": "\\ud83d"}', "surrogate"),
     "prompt-type": ('{"prompt": 12}', "prompt must be text"),
-    "model-type": ('{"prompt": "x", "model": true}', "model must be"),
+    "model-type": ('{"prompt": "x", "model": true}', "model: an adapter is named by text"),
     "token-type": ('{"tokenized_prompt": [1, 2.5]}', "whole number"),
     "deep": (nested(MAX_NESTING + 1), "nested deeper"),
     "very-deep": (nested(5000), "nested deeper"),

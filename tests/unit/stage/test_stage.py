@@ -404,7 +404,7 @@ def test_a_batch_interrupted_in_the_middle_of_a_step(new_stage, job, ending):
         ({"engine_kwargs": {"max_lora": 2}}, "did you mean 'max_loras'"),
         ({"sampling_params": {"temprature": 0}}, "did you mean 'temperature'"),
         ({"pooling_params": {"dimensions": 4}}, "no meaning for task_type='generate'"),
-        ({"should_continue_on_error": "no"}, "True or False"),
+        ({"should_continue_on_error": "no"}, "must be true or false"),
         ({"dynamic_lora_loading_path": "/no/such/root"}, "not a folder"),
     ],
 )
