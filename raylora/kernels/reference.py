@@ -3,9 +3,7 @@
 It is what the engine falls back on when the fast kernels fail their start-up check.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -43,23 +41,20 @@ class ReferenceBank:
         self.entries.pop(slot, None)
 
 
-@dataclass(frozen=True)
-class _Run:
+class _Run(NamedTuple):
     rows: slice
     weights: torch.Tensor
     table: np.ndarray
 
 
-@dataclass(frozen=True)
-class _Span:
+class _Span(NamedTuple):
     rows: slice
     cached: int
     # Where each of the span's tokens, cached or new, lies in the cache. None without a cache.
     places: torch.Tensor | None
 
 
-@dataclass(frozen=True)
-class _Cache:
+class _Cache(NamedTuple):
     keys: torch.Tensor  # [blocks * block_size, kv_heads, dim]
     values: torch.Tensor
 

@@ -22,6 +22,7 @@ from raylora.kernels.interface import (
     Sequences,
     Site,
 )
+from raylora.kernels.tiling import cut
 
 # Below this many floats, waking other threads costs more than it saves.
 _THREADED_FLOATS = 1 << 14
@@ -52,14 +53,6 @@ class AttentionPlan:
     positions: np.ndarray
     block_tables: np.ndarray | None
     places: dict[int, torch.Tensor]
-
-
-def _cut(lengths: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Cuts runs into pieces of at most `most`: each piece's run, start within it, and length."""
-    counts = -(-lengths // most)
-    runs = np.repeat(np.arange(len(lengths)), counts)
-    starts = (np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]) * most
-    return runs, starts, np.minimum(most, lengths[runs] - starts)
 
 
 class CPUKernels:
@@ -101,7 +94,7 @@ class CPUKernels:
         tables = np.array(
             [bank.tables[slot].ctypes.data for slot in segments.slots[adapted]], np.int64
         )
-        runs, starts, rows = _cut(lengths[adapted], linear.LORA_TILE_ROWS)
+        runs, starts, rows = cut(lengths[adapted], linear.LORA_TILE_ROWS)
         first_rows = (np.cumsum(lengths) - lengths)[adapted][runs] + starts
         tiles = np.stack([first_rows, rows, tables[runs]], axis=1)
         floats = linear.LORA_TILE_ROWS * (bank.max_rank + DOT_COLUMNS)
@@ -114,16 +107,11 @@ class CPUKernels:
         if sequences.block_tables is not None:
             tables = np.ascontiguousarray(sequences.block_tables, np.int64)
             addresses += tables.ctypes.data + np.arange(len(lengths)) * tables.shape[1] * 8
-        runs, starts, rows = _cut(lengths, _PIECE_TOKENS[paged])
+        runs, starts, rows = cut(lengths, _PIECE_TOKENS[paged])
         first_rows, totals = np.cumsum(lengths) - lengths, lengths + cached
-        columns = [
-            first_rows[runs] + starts,
-            rows,
-            cached[runs] + starts,
-            totals[runs],
-            addresses[runs],
-        ]
-        pieces = np.stack(columns, axis=1)[np.argsort(-rows * totals[runs], kind="stable")]
+        place, seen = (first_rows[runs] + starts, rows, cached[runs] + starts), totals[runs]
+        pieces = np.stack([*place, seen, addresses[runs]], axis=1)
+        pieces = pieces[np.argsort(-rows * seen, kind="stable")]
         spans = np.repeat(np.arange(len(lengths)), lengths)
         positions = np.arange(len(spans)) + (cached - first_rows)[spans]
         table = torch.from_numpy(np.ascontiguousarray(pieces))

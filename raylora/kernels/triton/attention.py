@@ -1,17 +1,15 @@
 """Cuts a step's spans into attention tiles, and launches the kernels over them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from raylora.kernels.interface import AttentionOptions, Sequences
+from raylora.kernels.tiling import cut, spread
 from raylora.kernels.triton.attention_kernels import merge_attn_states, paged_attention, write_kv
 from raylora.kernels.triton.launch import Launch, ceil_div, power_of_two_from, stride
-from raylora.kernels.triton.lora import spread
 
 # Tile heights, in (query, head) pairs. 16 is the least that tensor cores take.
 _DECODE_ROWS = 16
@@ -31,27 +29,20 @@ class PagedCache:
     block_size: int
 
 
-class AttentionTables(NamedTuple):
-    """All int32, with the columns that `attention_kernels` gives."""
-
-    prefill: np.ndarray
-    decode: np.ndarray
-    merges: np.ndarray
-    tokens: np.ndarray
-    block_tables: np.ndarray
+Table = TypeVar("Table", np.ndarray, torch.Tensor)
 
 
-class AttentionPlan(NamedTuple):
-    """`AttentionTables`, on the device."""
+class AttentionPlan(NamedTuple, Generic[Table]):
+    """On the host or the device. All int32, with the columns that `attention_kernels` gives."""
 
-    prefill: torch.Tensor
-    decode: torch.Tensor
-    merges: torch.Tensor
-    tokens: torch.Tensor
-    block_tables: torch.Tensor
+    prefill: Table
+    decode: Table
+    merges: Table
+    tokens: Table
+    block_tables: Table
 
 
-def cut_spans(sequences: Sequences, heads: int, kv_heads: int) -> AttentionTables:
+def cut_spans(sequences: Sequences, heads: int, kv_heads: int) -> AttentionPlan[np.ndarray]:
     new, cached = sequences.query_lens, sequences.cached_lens
     blocks = sequences.block_tables
     if blocks is None:
@@ -68,10 +59,8 @@ def cut_spans(sequences: Sequences, heads: int, kv_heads: int) -> AttentionTable
 
     group = heads // kv_heads
     queries = _tile_rows(_PREFILL_ROWS, group) // group
-    span, index = spread(np.where(new > 1, -(-new // queries), 0))
-    offset = index * queries
     # Reversed: a span's last tiles have the most keys, and should not be the last to start.
-    prefill = tiles(span, offset, np.minimum(new[span] - offset, queries), 0, 1)[::-1]
+    prefill = tiles(*cut(np.where(new > 1, new, 0), queries), 0, 1)[::-1]
 
     single = new == 1
     keys = max(MIN_SPLIT_KEYS, ceil_div(int(length[single].sum()), _shares(kv_heads)))
@@ -82,7 +71,7 @@ def cut_spans(sequences: Sequences, heads: int, kv_heads: int) -> AttentionTable
 
     span, index = spread(new if sequences.block_tables is not None else new[:0])
     tokens = _columns(cached[span] + index, table_start[span])
-    return AttentionTables(prefill, decode, merges, tokens, blocks.astype(np.int32, copy=False))
+    return AttentionPlan(prefill, decode, merges, tokens, blocks.astype(np.int32, copy=False))
 
 
 def decode_capacity(rows: int, kv_heads: int) -> tuple[int, int]:
@@ -97,7 +86,7 @@ def launch_attention(
     k: torch.Tensor,
     v: torch.Tensor,
     cache: PagedCache | None,
-    plan: AttentionPlan,
+    plan: AttentionPlan[torch.Tensor],
     options: AttentionOptions,
 ) -> torch.Tensor:
     rows, heads, dim = q.shape

@@ -1,7 +1,5 @@
 """The kernel interface on Triton. The base model's matrix products are left to torch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +7,6 @@ import torch.nn.functional as F
 
 from raylora.errors import ConfigError
 from raylora.kernels.interface import (
-    Activation,
     AttentionOptions,
     AttentionShape,
     DenseWeight,
@@ -17,16 +14,16 @@ from raylora.kernels.interface import (
     Sequences,
     Site,
 )
-from raylora.kernels.triton import pointwise
 from raylora.kernels.triton.attention import AttentionPlan, PagedCache, cut_spans, launch_attention
 from raylora.kernels.triton.bank import ArenaBank
 from raylora.kernels.triton.graphs import DecodeGraphs
 from raylora.kernels.triton.launch import launcher
 from raylora.kernels.triton.lora import LoRAPlan, launch_lora, plan_lora
+from raylora.kernels.triton.pointwise import PointwiseKernels
 from raylora.kernels.triton.upload import upload
 
 
-class TritonKernels:
+class TritonKernels(PointwiseKernels):
     name = "triton"
     # On a CPU too, so that the interpreter tests the GPU's way.
     runs_ahead = True
@@ -78,16 +75,5 @@ class TritonKernels:
     ) -> torch.Tensor:
         return launch_attention(self.launch, q, k, v, cache, plan, options)
 
-    def rms_norm(
-        self, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float
-    ) -> torch.Tensor:
-        return pointwise.launch_rms_norm(self.launch, x, weight, eps, offset)
-
-    def act_and_mul(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
-        return pointwise.launch_act_and_mul(self.launch, x, activation)
-
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         return F.gelu(x)
-
-    def rope(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
-        pointwise.launch_rope(self.launch, x, cos, sin)

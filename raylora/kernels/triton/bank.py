@@ -1,7 +1,5 @@
 """Adapters on the device: one arena and one table, at addresses that a CUDA graph can keep."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 

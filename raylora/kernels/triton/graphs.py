@@ -116,20 +116,13 @@ class DecodeGraphs:
             _grown(sequences.block_tables, rows),
         )
         tiles = cut_tiles(segments, self._bank, SHORT.rows)
-        tables = [
-            _grown(per_token.T, rows).T,
-            np.array([len(tiles)], np.int32),
-            _grown(tiles, rows),
-        ]
+        count = np.array([len(tiles)], np.int32)
+        tables = [_grown(per_token.T, rows).T, count, _grown(tiles, rows)]
         for heads, kv_heads, _ in self._shapes:
             cut = cut_spans(padded, heads, kv_heads)
             decodes, merges = decode_capacity(rows, kv_heads)
-            tables += [
-                cut.prefill,
-                _grown(cut.decode, decodes),
-                _grown(cut.merges, merges),
-                cut.tokens,
-            ]
+            decoding = _grown(cut.decode, decodes), _grown(cut.merges, merges)
+            tables += [cut.prefill, *decoding, cut.tokens]
         # Last, since it is the only table whose size varies between steps of one bucket.
         return [*tables, cut.block_tables]
 

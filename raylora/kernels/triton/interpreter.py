@@ -5,8 +5,6 @@ already. Setting it would also stop every other kernel in the process from compi
 drives the interpreter directly, through private names, and undoes its patches after each launch.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect
@@ -21,15 +19,13 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from raylora.kernels.triton.launch import Grid
-
 # The interpreter patches `triton.language` and keeps the program's id in a global.
 _ONE_AT_A_TIME = threading.Lock()
 # It patches the modules that a function's globals hold. `tl.sum` and its kin need `tl.core`.
 _BOTH_MODULES = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 
 
-def interpret(kernel: Any, grid: Grid, *args: Any, **named: Any) -> None:
+def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
     named = {name: named[name] for name in named.keys() - {"num_warps", "num_stages"}}
     signature = inspect.signature(kernel.fn)
     builder = interpreter.interpreter_builder

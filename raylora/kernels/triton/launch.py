@@ -1,7 +1,5 @@
 """Starts a kernel: compiled on a GPU, interpreted on a CPU."""
 
-from __future__ import annotations
-
 from typing import Any, Protocol
 
 import torch

@@ -1,13 +1,12 @@
 """Cuts a step's rows into tiles of one adapter each, and launches shrink and expand over them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from raylora.kernels.interface import BASE_SLOT, Segments, Site
+from raylora.kernels.tiling import cut
 from raylora.kernels.triton.bank import ArenaBank
 from raylora.kernels.triton.launch import Launch, ceil_div, stride
 from raylora.kernels.triton.lora_kernels import MAX_PARTS, RANK_STEP, lora_expand, lora_shrink
@@ -61,16 +60,8 @@ def cut_tiles(segments: Segments, bank: ArenaBank, tile_rows: int) -> np.ndarray
     lengths, slots = segments.lengths[adapted], segments.slots[adapted]
     if not bank.filled[slots].all():
         raise ValueError(f"a step names empty adapter slots: {slots[~bank.filled[slots]].tolist()}")
-    run, within = spread(-(-lengths // tile_rows))
-    starts = (ends - lengths)[run] + within * tile_rows
-    rows = np.minimum(ends[run] - starts, tile_rows)
-    return np.stack([starts, rows, slots[run]], axis=1, dtype=np.int32)
-
-
-def spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For `counts[i]` items from each i: every item's i, and its place among them."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+    run, within, rows = cut(lengths, tile_rows)
+    return np.stack([(ends - lengths)[run] + within, rows, slots[run]], axis=1, dtype=np.int32)
 
 
 def plan_lora(segments: Segments, bank: ArenaBank) -> LoRAPlan:

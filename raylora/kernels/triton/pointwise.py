@@ -93,52 +93,53 @@ def rope(
     tl.store(own + HALF, new_high.to(x.dtype.element_ty), mask)
 
 
-def launch_rms_norm(
-    launch: Launch, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float
-) -> torch.Tensor:
-    rows, width = x.shape
-    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-    block_n = power_of_two_from(width)
-    block_m = _rows_per_program(block_n)
-    launch(
-        rms_norm,
-        (ceil_div(rows, block_m),),
-        *(x, weight, out, rows, stride(x, 0), width, float(eps), float(offset)),
-        BLOCK_M=block_m,
-        BLOCK_N=block_n,
-        num_warps=min(max(block_n // 512, 4), 16),
-    )
-    return out
+class PointwiseKernels:
+    launch: Launch
 
+    def rms_norm(
+        self, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float
+    ) -> torch.Tensor:
+        rows, width = x.shape
+        out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+        block_n = power_of_two_from(width)
+        block_m = _rows_per_program(block_n)
+        self.launch(
+            rms_norm,
+            (ceil_div(rows, block_m),),
+            *(x, weight, out, rows, stride(x, 0), width, float(eps), float(offset)),
+            BLOCK_M=block_m,
+            BLOCK_N=block_n,
+            num_warps=min(max(block_n // 512, 4), 16),
+        )
+        return out
 
-def launch_act_and_mul(launch: Launch, x: torch.Tensor, activation: Activation) -> torch.Tensor:
-    rows, width = len(x), x.shape[1] // 2
-    out = torch.empty((rows, width), dtype=x.dtype, device=x.device)
-    block_n = min(power_of_two_from(width), _ENTRIES // 2)
-    block_m = _rows_per_program(block_n)
-    launch(
-        act_and_mul,
-        (ceil_div(rows, block_m), ceil_div(width, block_n)),
-        *(x, out, rows, stride(x, 0), width),
-        GELU=activation == "gelu_tanh",
-        BLOCK_M=block_m,
-        BLOCK_N=block_n,
-    )
-    return out
+    def act_and_mul(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        rows, width = len(x), x.shape[1] // 2
+        out = torch.empty((rows, width), dtype=x.dtype, device=x.device)
+        block_n = min(power_of_two_from(width), _ENTRIES // 2)
+        block_m = _rows_per_program(block_n)
+        self.launch(
+            act_and_mul,
+            (ceil_div(rows, block_m), ceil_div(width, block_n)),
+            *(x, out, rows, stride(x, 0), width),
+            GELU=activation == "gelu_tanh",
+            BLOCK_M=block_m,
+            BLOCK_N=block_n,
+        )
+        return out
 
-
-def launch_rope(launch: Launch, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
-    tokens, heads, dim = x.shape
-    block_n = power_of_two_from(dim // 2)
-    block_m = _rows_per_program(2 * block_n)
-    launch(
-        rope,
-        (ceil_div(tokens * heads, block_m),),
-        *(x, cos, sin, tokens * heads, heads, stride(x, 0), stride(x, 1)),
-        HALF=dim // 2,
-        BLOCK_M=block_m,
-        BLOCK_N=block_n,
-    )
+    def rope(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+        tokens, heads, dim = x.shape
+        block_n = power_of_two_from(dim // 2)
+        block_m = _rows_per_program(2 * block_n)
+        self.launch(
+            rope,
+            (ceil_div(tokens * heads, block_m),),
+            *(x, cos, sin, tokens * heads, heads, stride(x, 0), stride(x, 1)),
+            HALF=dim // 2,
+            BLOCK_M=block_m,
+            BLOCK_N=block_n,
+        )
 
 
 def _rows_per_program(block_n: int) -> int:

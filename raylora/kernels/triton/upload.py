@@ -1,7 +1,5 @@
 """Moves a step's tables to the device in one copy that the host does not wait for."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
