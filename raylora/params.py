@@ -257,10 +257,7 @@ class SamplingParams:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-_POOLING_CHECKS: dict[str, Check] = {
-    "dimensions": as_count,
-    "use_activation": as_switch,
-}
+_POOLING_CHECKS: dict[str, Check] = {"dimensions": as_count, "use_activation": as_switch}
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from cachetools import LRUCache, cached
 
-from raylora.adapters.adapter import Adapter, Patch, Region
-from raylora.adapters.delta import ModuleDelta
+from raylora.adapters.adapter import Adapter, ModuleDelta, Patch, Region
 from raylora.adapters.files import CONFIG_FILE, WEIGHTS_FILES, AdapterFiles
 from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft.format import parse_adapter

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from raylora.adapters.delta import ModuleDelta
+from raylora.adapters.adapter import ModuleDelta
 from raylora.adapters.files import AdapterFiles, bears_on_text
 from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft.format import ParsedAdapter, parse_adapter

@@ -10,6 +10,7 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from raylora.cli.verdicts import print_verdicts
 from raylora.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -41,8 +42,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print_table(findings: list[Finding]) -> None:
-    from raylora.cli.verdicts import print_verdicts
-
     rows = [
         (
             finding.name,

@@ -7,6 +7,10 @@ SmolLM2-135M-Instruct (270 MB).
 import argparse
 from typing import Any
 
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
 from raylora.cli.terminal import plain
 from raylora.demo import ADAPTERS, MODEL
 
@@ -28,8 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
     Console(stderr=True).print(plain(f"Starting a local Ray and loading {MODEL} ...", "dim"))
     results = _answers(args.verbose)
     Console().print(_table(results))
@@ -60,10 +62,7 @@ def _answers(verbose: bool) -> list[dict[str, Any]]:
             raise cause_of(error) or error from None
 
 
-def _table(results: list[dict[str, Any]]) -> Any:
-    from rich import box
-    from rich.table import Table
-
+def _table(results: list[dict[str, Any]]) -> Table:
     table = Table("prompt", "adapter", "digest", "answer", box=box.SIMPLE_HEAD, pad_edge=False)
     for row in results:
         cut_short = " ..." if row["finish_reason"] == "length" else ""

@@ -19,6 +19,8 @@ from raylora.cli.input_options import (
     named_values,
     read_options,
 )
+from raylora.cli.terminal import printable
+from raylora.cli.verdicts import print_verdicts
 from raylora.errors import ConfigError
 from raylora.tasks import TASKS
 
@@ -90,14 +92,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _note(text: str) -> None:
-    from raylora.cli.terminal import printable
-
     print(printable(text), file=sys.stderr)
 
 
 def _print_table(comparisons: list[Comparison]) -> None:
-    from raylora.cli.verdicts import print_verdicts
-
     rows = [
         (
             each.name or _BASE,

@@ -4,7 +4,7 @@ import gc
 import threading
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
@@ -26,20 +26,15 @@ _GATHER_SECONDS = 2.0
 _SHUT_DOWN = "the engine has been shut down"
 
 
+@dataclass(eq=False)
 class Engine:
-    def __init__(
-        self,
-        config: EngineConfig,
-        sizes: Sizes,
-        loop: EngineLoop,
-        intake: Intake,
-        adapters: HostCache,
-    ) -> None:
-        self.config = config
-        self.sizes = sizes
-        self.loop = loop
-        self.intake = intake
-        self.adapters = adapters
+    config: EngineConfig
+    sizes: Sizes
+    loop: EngineLoop
+    intake: Intake
+    adapters: HostCache
+
+    def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._numbers = count()
         self._active: set[Request] = set()
@@ -48,7 +43,7 @@ class Engine:
         self._this_thread = threading.local()
         self._death: EngineDeadError | None = None
         self._shut_down = False
-        loop.start(self._die)
+        self.loop.start(self._die)
 
     def submit(self, request: Request) -> None:
         """Never blocks or raises: the outcome, good or bad, arrives on `request.future`."""

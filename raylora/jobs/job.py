@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
@@ -86,17 +87,18 @@ def run_job(
         this_run, seconds = Summary(), 0.0
         if pending.any():
             # Importing Ray takes seconds, and a refusal or a finished job has no need of it.
-            from raylora.jobs.dataset import results
+            from raylora.pipeline.streaming import infer_stream
 
             if summary.rows:
                 watcher.note(f"resuming: {summary.rows:,} of {source.num_rows:,} rows are done")
             watcher.phase("starting")
             everything = {"model": settings.model, **arguments, **job.tuning}
+            read = partial(rows.pending, np.packbits(pending), output.file_kind == "jsonl")
             with connect():
                 started = time.monotonic()
-                tables = results(source, pending, output.file_kind == "jsonl", everything)
+                tables = infer_stream(read, int(pending.sum()), **everything)
                 with closing(tables), Committer(opened.parts.commit, job.commit_seconds) as commits:
-                    for table in tables:
+                    for table in map(rows.from_stage, tables):
                         commits.add(table)
                         this_run.add(table)
                         failed = summary.failed_rows + this_run.failed_rows

@@ -4,6 +4,9 @@ The input's own columns travel under a prefix, so they come out as they went in,
 called and whichever of them the request was built from.
 """
 
+from collections.abc import Iterator
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,7 +21,7 @@ _ALWAYS_RESERVED = {ROW, "outputs", "num_generated_tokens"}
 
 class JobRows:
     def __init__(self, source: Source) -> None:
-        self._inputs, self._base_name = source.schema.names, source.base_name
+        self._source, self._inputs = source, source.schema.names
         self._results = output_schema(source.task)
         reserved = _ALWAYS_RESERVED | set(self._results.names)
         self.renamed = renamed_inputs(self._inputs, reserved, "{}_")
@@ -27,10 +30,15 @@ class JobRows:
         )
         self.schema = pa.schema([*inputs, *self._results, (ROW, pa.int64())])
 
+    def pending(self, packed_bits: np.ndarray, quote_strings: bool) -> Iterator[pa.Table]:
+        """The rows whose bit is set, as the stage reads them."""
+        wanted = np.unpackbits(packed_bits, count=self._source.num_rows).view(bool)
+        return map(self.for_stage, self._source.chunks(wanted, quote_strings))
+
     def for_stage(self, chunk: Chunk) -> pa.Table:
         columns = dict(zip(chunk.requests.column_names, chunk.requests.columns, strict=True))
-        if self._base_name:
-            is_base = pc.equal(columns["model"], self._base_name)
+        if self._source.base_name:
+            is_base = pc.equal(columns["model"], self._source.base_name)
             columns["model"] = pc.if_else(is_base, None, columns["model"])
         return pa.table({_PREFIX + name: chunk.inputs[name] for name in self._inputs} | columns)
 

@@ -29,15 +29,8 @@ class Spans(Sequences):
         """For trial steps: the same tokens under each slot, and span i in block i."""
         zeros, ids = np.zeros(len(slots), np.int32), np.tile(tokens, len(slots))
         tables = np.arange(len(slots), dtype=np.int32)[:, None] if paged else None
-        return cls(
-            zeros + len(tokens),
-            zeros + cached,
-            tables,
-            np.array(slots, np.int32),
-            zeros,
-            ids,
-            0 * ids,
-        )
+        lengths = zeros + len(tokens), zeros + cached
+        return cls(*lengths, tables, np.array(slots, np.int32), zeros, ids, 0 * ids)
 
 
 @dataclass(frozen=True, eq=False)

@@ -48,10 +48,8 @@ class TextStream:
             return text
         self.unsettled = text
         if len(self._pending) > 2 * _MAX_CHARACTER_BYTES:
-            head, tail = (
-                self._pending[:-_MAX_CHARACTER_BYTES],
-                self._pending[-_MAX_CHARACTER_BYTES:],
-            )
+            head = self._pending[:-_MAX_CHARACTER_BYTES]
+            tail = self._pending[-_MAX_CHARACTER_BYTES:]
             settled, rest = (self._tokenizer.decode(ids, self._skip) for ids in (head, tail))
             if settled + rest == text:
                 self._pending, self.unsettled = tail, rest

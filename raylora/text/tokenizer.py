@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 # A longer text is worth handing the GIL to the stepping thread while it is encoded.
@@ -13,11 +14,6 @@ class Tokens(NamedTuple):
     ids: list[int]
     # The tokenizer's own record, for the `type_ids` and `special_tokens_mask` that few rows need.
     details: Any
-
-
-class _SlowDetails(NamedTuple):
-    type_ids: list[int]
-    special_tokens_mask: list[int]
 
 
 class Tokenizer:
@@ -73,7 +69,7 @@ class Tokenizer:
                 return_special_tokens_mask=True,
                 verbose=False,
             )
-            details = _SlowDetails(encoded["token_type_ids"], encoded["special_tokens_mask"])
+            details = SimpleNamespace(**encoded, type_ids=encoded["token_type_ids"])
             return Tokens(encoded["input_ids"], details)
         if len(text) + len(pair or "") < _LONG_TEXT_CHARS:
             encoding = self.backend.encode(text, pair, add_special_tokens=add_special_tokens)

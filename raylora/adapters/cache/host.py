@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
+from raylora.adapters.adapter import Adapter
 from raylora.adapters.cache.memory import HostMemory
 from raylora.adapters.cache.queues import MAX_CHECKS, MAX_LOADS, Group, HostQueues
 from raylora.adapters.files import AdapterFiles
@@ -21,9 +21,6 @@ from raylora.adapters.sources.source import AdapterChangedError, AdapterSource, 
 from raylora.errors import AdapterError, EngineDeadError, RayLoRAError
 from raylora.host import trim_allocator
 from raylora.storage.uris import redact
-
-if TYPE_CHECKING:
-    from raylora.adapters.adapter import Adapter
 
 # One more than can be stuck in storage, so that a release is always acted on.
 _WORKERS = MAX_CHECKS + MAX_LOADS + 1
@@ -52,10 +49,7 @@ class Hold:
 
 class HostCache:
     def __init__(
-        self,
-        load: Callable[[AdapterFiles], Adapter],
-        max_bytes: int,
-        max_count: int | None,
+        self, load: Callable[[AdapterFiles], Adapter], max_bytes: int, max_count: int | None
     ) -> None:
         self._load = load
         self._memory = HostMemory(max_bytes, max_count)

@@ -1,13 +1,9 @@
 """The accounts of the adapters in host memory. `HostCache` owns them and does the locking."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from raylora.adapters.adapter import Adapter
+from raylora.adapters.adapter import Adapter
 
 _LEAST_TRIM_BYTES = 8 << 20
 

@@ -9,23 +9,19 @@ While a loaded adapter waits for room, nothing more is loaded, and only so many 
 granted. The rest wait, so the holds that fill the cache run out and the room does come.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, MutableMapping
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from cachetools import LRUCache
 from sortedcontainers import SortedSet
 
+from raylora.adapters.adapter import Adapter
 from raylora.adapters.cache.memory import HostMemory
 from raylora.adapters.sources.source import READ_ATTEMPTS, AdapterSource, Fingerprint
 from raylora.errors import AdapterError, RayLoRAError
-
-if TYPE_CHECKING:
-    from raylora.adapters.adapter import Adapter
 
 Waiter = TypeVar("Waiter", bound=Hashable)
 MAX_CHECKS = 6

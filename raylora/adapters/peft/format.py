@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raylora.adapters.delta import ModuleDelta
+from raylora.adapters.adapter import ModuleDelta
 from raylora.adapters.files import (
     CONFIG_FILE,
     WEIGHTS_FILES,

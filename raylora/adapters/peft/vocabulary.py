@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from raylora.adapters.delta import ModuleDelta
+from raylora.adapters.adapter import ModuleDelta
 from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft.config import PeftConfig
 from raylora.adapters.peft.keys import Role, Stored, require_equal

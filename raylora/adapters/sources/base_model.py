@@ -65,11 +65,8 @@ def _copy(folder: StoreFolder, stamps: dict[str, Stamp], target: Path, weights: 
     """Makes `target` appear whole, unless the store's files changed meanwhile."""
     partial = target.with_name("partial")
     shutil.rmtree(partial, ignore_errors=True)
-    needed, free = (
-        sum(stamp.size for stamp in stamps.values()),
-        shutil.disk_usage(target.parent).free,
-    )
-    if needed > free:
+    needed = sum(stamp.size for stamp in stamps.values())
+    if needed > (free := shutil.disk_usage(target.parent).free):
         raise AdapterError(
             f"it needs {needed:,} bytes and {target.parent} has {free:,} free; set lora_cache_dir"
         )

@@ -15,15 +15,7 @@ from raylora.adapters.sources.folder import Folder, Stamp, wait_out_tick
 from raylora.adapters.sources.local import LocalFolder
 from raylora.adapters.sources.source import READ_ATTEMPTS, AdapterChangedError, Fingerprint
 from raylora.errors import AdapterError
-from raylora.storage.uris import (
-    HubPath,
-    LocalPath,
-    Location,
-    join,
-    last_name,
-    parse,
-    redact,
-)
+from raylora.storage.uris import HubPath, LocalPath, Location, join, last_name, parse, redact
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ Logprobs are the model's own: before bias, penalties, temperature and filters.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,17 +15,16 @@ from raylora.engine.sampling.random_sample import random_sample
 from raylora.kernels.transfer import Download, upload
 
 
-class Sampled:
+class Sampled(NamedTuple):
     """A step's tokens: on the device at once, and on the host when read."""
 
-    def __init__(self, columns: Sequence[torch.Tensor], scored_rows: Sequence[int]) -> None:
-        self.token_ids = columns[0]
-        self._scored_rows = scored_rows
-        self._download = Download(columns)
+    token_ids: torch.Tensor
+    download: Download
+    scored_rows: list[int]
 
     def read(self) -> Samples:
-        token_ids, peaks, *columns = self._download.lists()
-        rows = zip(self._scored_rows, *columns, strict=True)
+        token_ids, peaks, *columns = self.download.lists()
+        rows = zip(self.scored_rows, *columns, strict=True)
         return Samples(token_ids, peaks, {row: TokenScores(*fields) for row, *fields in rows})
 
 
@@ -43,7 +43,7 @@ def sample(logits: torch.Tensor, plan: SamplingPlan) -> Sampled:
     # Such a row fails when it is read, and until then it needs an id that is safe to embed.
     token_ids.mul_(peaks.isfinite())
     scores = _score_columns(logprobs, token_ids[scored], int(tops.max())) if len(rows) else []
-    return Sampled([token_ids, peaks, *scores], rows.tolist())
+    return Sampled(token_ids, Download([token_ids, peaks, *scores]), rows.tolist())
 
 
 @torch.inference_mode()

@@ -91,11 +91,8 @@ class RunningRows:
         types, scoring = np.zeros_like(token_ids), []
         reading = (starts < self.num_tokens[seats] - 1) | (starts == 0)
         for span in np.flatnonzero(reading).tolist():
-            sequence, start, first = (
-                self.sequences[seats[span]],
-                int(starts[span]),
-                int(firsts[span]),
-            )
+            sequence = self.sequences[seats[span]]
+            start, first = int(starts[span]), int(firsts[span])
             stop = start + int(counts[span])
             rows = slice(first, first + stop - start)
             token_ids[rows] = sequence.token_ids[start:stop]

@@ -126,9 +126,7 @@ class Scheduler:
             if not (sequence := step.sequences[span]).finished:
                 sequence.pooled = pooled
                 if pooled is None:
-                    sequence.error = RequestError(
-                        "the model's output for this row is NaN or infinite"
-                    )
+                    sequence.error = RequestError("the model's output is NaN or infinite")
                 self.finish(sequence)
                 news.append(span)
         for span in news:

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from raylora.errors import ConfigError, unknown_name
+from raylora.errors import ConfigError
 from raylora.requests import INPUT_COLUMNS, PROMPT_COLUMNS
+from raylora.values import as_choice, as_settings
 
 MAX_ROW_CHARS = 16_000_000
 MAX_NESTING = 128
@@ -38,13 +39,12 @@ class ReadOptions:
     param_columns: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.format not in (None, *FORMATS):
-            raise ConfigError(unknown_name("input format", self.format, FORMATS))
+        with as_settings():
+            as_choice("input format", self.format or FORMATS[0], FORMATS)
+            for name in self.columns:
+                as_choice("stage column", name, INPUT_COLUMNS)
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise ConfigError(f"the delimiter must be one character, not {self.delimiter!r}")
-        for name in self.columns:
-            if name not in INPUT_COLUMNS:
-                raise ConfigError(unknown_name("stage column", name, INPUT_COLUMNS))
         if self.encoding is not None:
             try:
                 "".encode(codecs.lookup(self.encoding).name)

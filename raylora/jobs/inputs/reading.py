@@ -4,8 +4,6 @@
 before any work starts. `Source.chunks` goes through them again, holding one chunk at a time.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager

@@ -14,13 +14,7 @@ from raylora.jobs.inputs.options import MAX_ROW_CHARS, ReadOptions
 from raylora.jobs.inputs.text import TOO_LONG
 from raylora.params import PoolingParams, SamplingParams
 from raylora.requests import INPUT_COLUMNS
-from raylora.values import (
-    as_dict,
-    as_text,
-    as_token_ids,
-    is_null,
-    parse_json,
-)
+from raylora.values import as_dict, as_text, as_token_ids, is_null, parse_json
 
 # Nested values travel as JSON text, which keeps each row's own keys, their order and their types.
 STAGE_SCHEMA = pa.schema(

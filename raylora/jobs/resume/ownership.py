@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from filelock import FileLock, Timeout
 
@@ -24,27 +24,18 @@ def own(state: StoragePath, output: StoragePath) -> Iterator[Callable[[], None]]
         if owner.read() != token:
             raise ConfigError(f"another run has taken over {output}, so this one has stopped")
 
-    with _lock(state, output):
+    with _lock(state, output) if state.is_local else nullcontext():
+        # What a killed run was writing. Removed first, as the disk may be full.
+        for entry in state.entries() if state.is_local else ():
+            if entry.base_name.endswith(".tmp"):
+                state.filesystem.delete_file(entry.path)
         owner.write(token, scratch=state)
         yield check
 
 
-@contextmanager
-def _lock(state: StoragePath, output: StoragePath) -> Iterator[None]:
-    if not state.is_local:
-        yield
-        return
+def _lock(state: StoragePath, output: StoragePath) -> AbstractContextManager[object]:
     state.filesystem.create_dir(state.path)
-    lock = FileLock((state / "lock").path, blocking=False)
     try:
-        lock.acquire()
+        return FileLock((state / "lock").path).acquire(blocking=False)
     except Timeout:
         raise ConfigError(f"another run is writing to {output}; wait for it, or stop it") from None
-    try:
-        # What a killed run was writing. Removed first, as the disk may be full.
-        for entry in state.entries():
-            if entry.base_name.endswith(".tmp"):
-                state.filesystem.delete_file(entry.path)
-        yield
-    finally:
-        lock.release()

@@ -7,7 +7,6 @@ import re
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -102,15 +101,9 @@ class Parts:
 
 
 def _read(part: StoragePath, columns: list[str] | None = None) -> pa.Table:
-    with _open(part) as parquet:
-        return parquet.read(columns, use_threads=False)
-
-
-@contextmanager
-def _open(part: StoragePath) -> Iterator[pq.ParquetFile]:
     try:
         with part.open() as file:
-            yield pq.ParquetFile(file)
+            return pq.ParquetFile(file).read(columns, use_threads=False)
     except pa.ArrowInvalid as error:
         raise ConfigError(
             f"{part} is damaged ({error}); remove it, and a rerun computes its rows again"

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +16,6 @@ from raylora.model.step import Run, patches_of, segments_of
 @dataclass(frozen=True)
 class LMHead(Head):
     model: PackedModel
-
-    @classmethod
-    def of_base(cls, model: PackedModel) -> Self:
-        return cls(model)
 
     def logits(self, hidden: torch.Tensor, runs: Sequence[Run]) -> torch.Tensor:
         """float32 [rows, the largest vocabulary among them], with -inf past a row's own."""

@@ -10,12 +10,12 @@ from raylora.model.heads.lm import LMHead
 from raylora.model.packed import PackedModel
 
 # By `Task.head`.
-_KINDS: dict[str, Any] = {"lm": LMHead, "embedding": EmbeddingHead, "classifier": ClassifierHead}
+_OF_BASE = {"lm": LMHead, "embedding": EmbeddingHead.of_base, "classifier": ClassifierHead.of_base}
 
 
 class Heads:
     def __init__(self, model: PackedModel) -> None:
-        self.base = _KINDS[model.layout.task.head].of_base(model)
+        self.base: Any = _OF_BASE[model.layout.task.head](model)
         self._own: WeakKeyDictionary[Adapter, Any] = WeakKeyDictionary()
 
     def of(self, variant: Variant) -> Any:

@@ -9,6 +9,7 @@ from ray.data.llm import (
     DetokenizeStageConfig,
     PrepareMultimodalStageConfig,
     TokenizerStageConfig,
+    vLLMEngineProcessorConfig,
 )
 
 from raylora.config import EngineConfig
@@ -21,6 +22,13 @@ _STAGE_CONFIGS = {
     "tokenize_stage": TokenizerStageConfig,
     "detokenize_stage": DetokenizeStageConfig,
     "prepare_multimodal_stage": PrepareMultimodalStageConfig,
+}
+# Every field of Ray's config that `read_config` reads. One that a later Ray adds is refused if set.
+RAYS_FIELDS = {
+    *("model_source", "task_type", "engine_kwargs", "dynamic_lora_loading_path", *_STAGE_CONFIGS),
+    *("should_continue_on_error", "log_engine_metrics", "max_pending_requests", "batch_size"),
+    *("concurrency", "max_concurrent_batches", "max_tasks_in_flight_per_actor", "runtime_env"),
+    *("accelerator_type", "placement_group_config"),
 }
 _CONVERSIONS = {"generate": "none", "embed": "embed", "classify": "classify", "score": "classify"}
 _ONE_GPU = "an engine runs on one GPU; use concurrency for more engines"
@@ -45,6 +53,9 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
 def read_config(
     config: Any, chat_template_kwargs: Mapping[str, Any] | None
 ) -> tuple[StageSettings, PipelineSettings]:
+    for name in config.model_fields_set & vLLMEngineProcessorConfig.model_fields.keys():
+        if name not in RAYS_FIELDS:
+            raise _refusal(name, "this version of raylora does not know it")
     stages = {name: stage_options(config, name) for name in _STAGE_CONFIGS}
     if stages["prepare_multimodal_stage"] is not None:
         raise _refusal("prepare_multimodal_stage", "only text is supported")

@@ -305,7 +305,7 @@ def test_the_cache_of_adapters_processors_is_bounded():
     ],
 )
 def test_unusable_tokenizer_files_fail_the_adapter(files):
-    with pytest.raises(AdapterError, match="the adapter's|must hold a JSON object"):
+    with pytest.raises(AdapterError, match=r"the adapter's|must hold a JSON object"):
         tiny_processor().for_adapter(files)
 
 
