@@ -23,6 +23,7 @@ from raylora import (
 )
 from raylora.pipeline.faults import cause_of
 from raylora.pipeline.infer import PipelineSettings, add_stage
+from raylora.pipeline.plugin import settings as plugin_settings
 from raylora.stage.settings import StageSettings
 from tests.support import faulty_actors
 from tests.support.ray_cluster import one_node
@@ -44,18 +45,21 @@ def with_actor(actor, job, rows, **pipeline):
     ("task", "batch_format"),
     [("generate", "numpy"), ("embed", None), ("classify", "pandas"), ("score", None)],
 )
-def test_each_task_equals_peft_and_differs_from_the_base(task, batch_format):
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_each_task_equals_peft_and_differs_from_the_base(task, batch_format, backend):
     """Through plain `map_batches` where a format is given, and through `infer` otherwise."""
     job = job_for(task)
-    rows = job.rows(20)
+    # Triton's interpreter is slow.
+    rows = job.rows(20 if backend == "cpu" else 8)
+    arguments = job.arguments(engine_kwargs={"device": "cpu", "kernel_backend": backend})
     ds = ray.data.from_items(rows, override_num_blocks=2)
     with warnings.catch_warnings(action="error", category=RayDeprecationWarning):
         if batch_format:
             ds = ds.map_batches(
-                LoRAEngineStage, fn_constructor_kwargs=job.arguments(), batch_format=batch_format
+                LoRAEngineStage, fn_constructor_kwargs=arguments, batch_format=batch_format
             )
         else:
-            ds = infer(ds, batch_size=4, **job.arguments())
+            ds = infer(ds, batch_size=4, **arguments)
     job.assert_each_once(ds.take_all(), rows)
 
 
@@ -237,10 +241,25 @@ def test_a_ray_data_llm_classify_job_finds_its_result_in_embeddings():
     assert all(np.array_equal(result["embeddings"], result["probs"]) for result in results)
 
 
-def test_the_plugin_takes_every_field_of_rays_config():
-    assert vLLMEngineProcessorConfig.model_fields.keys() < set(
-        LoRAEngineProcessorConfig.model_fields
+def test_the_plugin_refuses_a_field_of_rays_that_it_does_not_know(monkeypatch):
+    monkeypatch.setattr(
+        plugin_settings, "RAYS_FIELDS", plugin_settings.RAYS_FIELDS - {"batch_size"}
     )
+    assert build_processor(LoRAEngineProcessorConfig(model_source="org/model"))
+    with pytest.raises(ConfigError, match="batch_size cannot be honoured"):
+        build_processor(LoRAEngineProcessorConfig(model_source="org/model", batch_size=2))
+
+
+def test_a_ray_without_its_key_value_store_refuses_infer_on_the_driver(monkeypatch):
+    ds = ray.data.from_items([{"prompt": "a"}])
+    with monkeypatch.context() as patch:
+        patch.delattr("ray.experimental.internal_kv._internal_kv_del")
+        with pytest.raises(ConfigError, match=r"infer needs .*_kv_del.*LoRAEngineStage"):
+            infer(ds, "/no/such/model")
+
+
+def test_the_plugin_takes_every_field_of_rays_config():
+    assert vLLMEngineProcessorConfig.model_fields.keys() - plugin_settings.RAYS_FIELDS == set()
     config = LoRAEngineProcessorConfig(
         model_source="org/model",
         concurrency=(2, 3),

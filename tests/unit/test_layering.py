@@ -1,50 +1,109 @@
-"""Imports run one way, and only the top of the package knows Ray or PEFT."""
+"""Imports run one way, in no circle, and every package that is imported is declared."""
 
 import ast
+import re
+import sys
+import tomllib
+from graphlib import TopologicalSorter
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
 
-import raylora
-
-ROOT = Path(raylora.__file__).parent
+ROOT = Path(__file__).parents[2]
 # Each may import those after it, and the modules at the package's top level.
 LAYERS = (
-    "cli",
-    "demo",
-    "audit",
-    "jobs",
-    "openai",
-    "pipeline",
-    "stage",
-    "engine",
-    "text",
-    "model",
-    "adapters",
-    "kernels",
-    "storage",
+    *("cli", "demo", "audit", "reference", "jobs", "openai", "pipeline", "stage", "engine"),
+    *("text", "model", "adapters", "kernels", "storage"),
 )
-MAY_IMPORT = {"ray": {"cli", "demo", "jobs", "pipeline"}, "peft": {"demo", "reference"}}
+ONLY_IMPORTED_BY = {
+    "ray": ("raylora.pipeline", "raylora.cli.demo"),
+    "peft": ("raylora.demo.train", "raylora.reference"),
+    "triton": ("raylora.kernels.triton",),
+    "numba": ("raylora.kernels.cpu",),
+    "raylora.reference": ("raylora.reference", "raylora.audit", "raylora.cli.verify"),
+    "raylora.kernels.triton": ("raylora.kernels",),
+    "raylora.kernels.cpu": ("raylora.kernels",),
+}
+# ray.data.llm imports these, and ray[data] does not bring them.
+FOR_RAY = {"aiohttp", "pydantic"}
+
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.glob("raylora/**/*.py")
+}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(module):
+    """Wherever they stand: in functions and under TYPE_CHECKING too."""
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield node.module.split(".")
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in FILES else node.module for name in names)
 
 
-def rank(name):
-    return LAYERS.index(name) if name in LAYERS else len(LAYERS)
+IMPORTS = {module: set(imports(module)) for module in FILES}
+# The package's own file only names what it exports, and imports each on first use.
+OWN = {module: IMPORTS[module] & FILES.keys() - {"raylora"} for module in FILES}
 
 
-@pytest.mark.parametrize(
-    "layer", sorted(path.stem for path in ROOT.glob("[!_]*") if path.suffix != ".typed")
-)
-def test_imports_run_one_way(layer):
-    for path in [*ROOT.glob(f"{layer}/**/*.py"), *ROOT.glob(f"{layer}.py")]:
-        for package, *rest in imports(path):
-            assert layer in MAY_IMPORT.get(package, {layer}), f"{path} imports {package}"
-            if package == "raylora" and rest:
-                assert rank(rest[0]) >= rank(layer), f"{path} imports raylora.{rest[0]}"
+def within(module, *packages):
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
+
+
+def reached_from(package):
+    reached, new = set(), {module for module in FILES if within(module, package)}
+    while new:
+        reached |= new
+        new = set().union(*(OWN[module] for module in new)) - reached
+    return reached
+
+
+def rank(module):
+    layer = module.split(".")[1]
+    return LAYERS.index(layer) if layer in LAYERS else len(LAYERS)
+
+
+def test_imports_run_down_the_layers():
+    assert {path.parent.name for path in ROOT.glob("raylora/*/__init__.py")} == set(LAYERS)
+    for module in FILES.keys() - {"raylora", "raylora.__main__"}:
+        assert [name for name in OWN[module] if rank(name) < rank(module)] == [], module
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert len(list(TopologicalSorter(OWN).static_order())) == len(FILES)
+
+
+@pytest.mark.parametrize("package", ONLY_IMPORTED_BY)
+def test_a_package_is_imported_only_where_it_belongs(package):
+    users = [module for module in FILES if any(within(name, package) for name in IMPORTS[module])]
+    assert [user for user in users if not within(user, *ONLY_IMPORTED_BY[package])] == []
+
+
+def test_the_reference_and_the_engine_share_only_their_errors():
+    assert reached_from("raylora.reference") & reached_from("raylora.stage") == {"raylora.errors"}
+
+
+def test_the_runner_knows_neither_the_scheduler_nor_requests():
+    others = [f"raylora.engine.{name}" for name in ("scheduling", "request", "completion", "loop")]
+    assert [m for m in reached_from("raylora.engine.execution") if within(m, *others)] == []
+
+
+def test_the_stage_needs_no_private_name_of_ray():
+    assert "raylora.pipeline.ray_internals" not in reached_from("raylora.pipeline.stage")
+
+
+def test_what_is_declared_is_what_is_imported():
+    def spelt(requirement):
+        return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = map(spelt, project["dependencies"] + project["optional-dependencies"]["verify"])
+    tops = {name.partition(".")[0] for names in IMPORTS.values() for name in names}
+    distributions = packages_distributions()
+    imported = {
+        spelt(distributions[top][0]) for top in tops - sys.stdlib_module_names - {"raylora"}
+    }
+    assert set(declared) == imported | FOR_RAY
