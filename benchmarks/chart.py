@@ -14,6 +14,8 @@ _PANELS = {
 
 def draw(report: Path, image: Path) -> None:
     results = json.loads(report.read_text())
+    for figures in results.values():
+        figures.pop("before", None)
     bars = [len(results[workload]) for workload in _PANELS]
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     figure.suptitle(

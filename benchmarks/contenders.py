@@ -136,8 +136,10 @@ def serve(engine: str, workload: str, folder: str, settings: str) -> None:
     """Answers each line of rows with a line of results. Libraries' own output goes to stderr."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    start = {"raylora": start_raylora, "peft": start_peft, "vllm": start_vllm}[engine]
+    start = {"peft": start_peft, "vllm": start_vllm}.get(engine, start_raylora)
     run = start(WORKLOADS[workload], Path(folder), **json.loads(settings))  # type: ignore[operator]
+    if start is start_raylora:
+        assert Path(sys.modules["raylora"].__path__[0]).parent == Path.cwd(), "the wrong raylora"
     for line in sys.stdin:
         rows = [Row(*row) for row in json.loads(line)]
         began = time.perf_counter()

@@ -24,6 +24,8 @@ from raylora.reference import Reference
 
 _GIB = 1 << 30
 _CHECKED_ROWS = 3
+_ROOT = Path(__file__).parents[1]
+_FIRST_RELEASE = "242e17c"
 
 
 def _without_adapters(rows: list[Row]) -> list[Row]:
@@ -43,15 +45,17 @@ class Contender:
 
 
 _OURS, _PEFT = Contender("raylora", "raylora"), Contender("PEFT baseline", "peft")
+_BEFORE = Contender("before", "before")
 CONTENDERS = {
     "generate": [
         _OURS,
+        _BEFORE,
         Contender("raylora, no adapters", "raylora", arrange=_without_adapters),
         _PEFT,
         Contender("vLLM", "vllm"),
         Contender("vLLM, no adapters", "vllm", {"adapters": False}, _without_adapters),
     ],
-    "embed": [_OURS, _PEFT],
+    "embed": [_OURS, _BEFORE, _PEFT],
     "tenants": [_OURS, Contender("raylora, sorted rows", "raylora", arrange=_sorted_by_adapter)],
     "sweep": [
         _OURS,
@@ -60,6 +64,8 @@ CONTENDERS = {
 }
 # (workload, contender, the one it is divided by, the least ratio)
 TARGETS = [
+    ("generate", "raylora", "before", 1.0),
+    ("embed", "raylora", "before", 1.0),
     ("generate", "raylora", "PEFT baseline", 6.0),
     ("generate", "raylora", "vLLM", 2.5),
     ("generate", "raylora", "raylora, no adapters", 0.85),
@@ -80,6 +86,9 @@ class Worker:
         self.peak = 0
         self._log = folder / f"{contender.name}.log"
         is_vllm = contender.engine == "vllm"
+        # A module's working folder comes first on its path, so this picks which raylora runs.
+        home = folder / "before" if contender is _BEFORE else _ROOT
+        environment = {"PYTHONPATH": str(_ROOT)} | (_vllm_environment(vllm) if is_vllm else {})
         arguments = [contender.engine, workload.name, str(folder), json.dumps(contender.settings)]
         began = time.perf_counter()
         with self._log.open("w") as log:
@@ -89,7 +98,8 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
-                env=os.environ | (_vllm_environment(vllm) if is_vllm else {}),
+                cwd=home,
+                env=os.environ | environment,
             )
         rows = contender.arrange(workload.warm_up_rows())
         outputs = self._ask(rows)["outputs"]
@@ -143,6 +153,19 @@ def _vllm_environment(python: str) -> dict[str, str]:
     }
 
 
+def check_out(commit: str, folder: Path) -> None:
+    """Puts that commit's package in `folder`, and compiles its kernels and ours."""
+    archive = subprocess.run(["git", "archive", commit, "raylora"], cwd=_ROOT, capture_output=True)
+    if archive.returncode:
+        raise SystemExit(f"this checkout has no commit {commit}; pass --skip before")
+    folder.mkdir()
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    # Or the compiler's memory would count in the peak of whichever had no cache.
+    for home in (folder, _ROOT):
+        load = "import raylora.kernels.cpu.backend"
+        subprocess.run([sys.executable, "-c", load], cwd=home, check=True)
+
+
 def compare(workload: Workload, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     workload.write_adapters(folder)
     skipped = {*options.skip, *([] if options.vllm else ["vllm"])}
@@ -181,25 +204,35 @@ def report_targets(results: dict[str, Any]) -> None:
             peak = results[workload]["raylora"]["peak_bytes"]
             name, verdict = f"{workload}: peak GiB", "met" if peak <= most else "UNMET"
             print(f"  {name:<54}{peak / _GIB:7.2f}    at most  {most / _GIB:<5} {verdict}")
+        if "before" in results.get(workload, ()):
+            ratio = peak / results[workload]["before"]["peak_bytes"]
+            name, verdict = f"{workload}: peak / before's", "met" if ratio <= 1 else "UNMET"
+            print(f"  {name:<54}{ratio:7.2f}x   at most  {1.0:<5} {verdict}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
     parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter with vLLM's CPU build")
-    parser.add_argument("--skip", action="append", default=[], choices=["peft"])
+    parser.add_argument("--skip", action="append", default=[], choices=["peft", "before"])
+    parser.add_argument(
+        "--before", default=_FIRST_RELEASE, metavar="COMMIT", help="to compare with"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workload {unknown.pop()!r}")
     keep_local()
+    options.vllm = options.vllm and os.path.abspath(options.vllm)
     transformers.logging.disable_progress_bar()
     threads, gigaflops = torch.get_num_threads(), matmul_flops() / 1e9
     print(f"float32, {threads} threads, median of {options.repeats}")
     print(f"best matmul: {gigaflops:.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as folder:
         names = options.workloads or WORKLOADS
+        if "before" not in options.skip:
+            check_out(options.before, Path(folder, "before"))
         results = {name: compare(WORKLOADS[name], Path(folder), options) for name in names}
     report_targets(results)
     if options.json:
