@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import ray
 import yaml
 
 from raylora.cli.main import build_parser as raylora_parser
@@ -37,6 +38,7 @@ def jobs_address():
     # A job's entrypoint is a shell command, whose `python` must be this one.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     with patch.dict(os.environ, PATH=path, RAY_AUTH_MODE="token"), loopback_environment():
+        ray._config.initialize("")  # Ray 2.60 has read RAY_AUTH_MODE already.
         cluster = Cluster(shutdown_at_exit=False)
         try:
             for name, role in {"head": head, "worker": {}}.items():

@@ -74,7 +74,10 @@ class HubServer:
             stored_at = f"/lfs/{sibling['lfs']['sha256']}"
             self._large_files[stored_at] = contents[path]
             headers["X-Linked-Etag"] = f'"{sibling["lfs"]["sha256"]}"'
-            return 302, {**headers, "Location": self.endpoint + stored_at}, b""
+            headers["X-Linked-Size"] = str(sibling["size"])
+            # The Hub keeps large files on another host, and its client tells them apart by name.
+            elsewhere = self.endpoint.replace("127.0.0.1", "localhost")
+            return 302, {**headers, "Location": elsewhere + stored_at}, b""
         return 200, {**headers, "ETag": f'"{sibling["blobId"]}"'}, contents[path]
 
 

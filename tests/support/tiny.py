@@ -141,6 +141,8 @@ def load_base(base, task="generate", num_labels=None):
     try:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
+            # On transformers 5.17, only eager attention applies Gemma 2's softcap.
+            options["attn_implementation"] = "eager"
             return auto.from_pretrained(base, dtype=torch.float32, **options)
     finally:
         transformers.logging.set_verbosity(verbosity)

@@ -109,7 +109,7 @@ def test_rows_of_one_arrow_column_do_not_affect_each_other():
     params = [SamplingParams.from_mapping(row) for row in good]
     assert [p.logit_bias for p in params] == [{7: 1}, {9: 2}, None]
     assert [json.loads(p.structured_outputs.json) for p in params[:2]] == schemas
-    assert '"maxLength": 3}' in params[0].structured_outputs.json
+    assert "3.0" not in params[0].structured_outputs.json
     with pytest.raises(RequestError, match="did you mean 'temperature'"):
         SamplingParams.from_mapping(misspelt)
 

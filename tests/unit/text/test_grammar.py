@@ -1,6 +1,7 @@
 import json
 import math
 import re
+from importlib.metadata import version
 
 import pytest
 
@@ -41,7 +42,11 @@ def test_json_object_and_whitespace():
     for output in outputs({"json_object": True}, logit_bias={quote: 6, brace: 6}):
         assert isinstance(json.loads(output.text), dict)
     fond_of_blanks = {"count": 1, "logit_bias": {space: 100, brace: 50}}
-    assert outputs({"json_object": True}, **fond_of_blanks)[0].text == "{" + " " * 40 + "}"
+    (blank,) = outputs({"json_object": True}, **fond_of_blanks)
+    if version("llguidance").startswith("1.7."):  # It repeats the pattern, so there is no bound.
+        assert blank.finish_reason == "length"
+    else:
+        assert blank.text == "{" + " " * 40 + "}"
     compact = {"json_object": True, "disable_any_whitespace": True}
     assert outputs(compact, **fond_of_blanks)[0].text == "{}"
 
