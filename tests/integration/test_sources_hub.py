@@ -16,7 +16,8 @@ def hub(monkeypatch, tmp_path):
     server = HubServer()
 
     def stay_on_loopback(request):
-        assert str(request.url).startswith(f"{server.endpoint}/")
+        own = f"{server.endpoint}/", f"{server.large_files_endpoint}/"
+        assert str(request.url).startswith(own)
 
     monkeypatch.setitem(get_session().event_hooks, "request", [stay_on_loopback])
     # What HF_ENDPOINT sets, had it been set before huggingface_hub was imported.

@@ -40,6 +40,8 @@ class HubServer:
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
+        # The Hub keeps large files on another host, which its client tells apart by name.
+        self.large_files_endpoint = f"http://localhost:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def push(self, repo, contents, branch="main"):
@@ -75,9 +77,7 @@ class HubServer:
             self._large_files[stored_at] = contents[path]
             headers["X-Linked-Etag"] = f'"{sibling["lfs"]["sha256"]}"'
             headers["X-Linked-Size"] = str(sibling["size"])
-            # The Hub keeps large files on another host, and its client tells them apart by name.
-            elsewhere = self.endpoint.replace("127.0.0.1", "localhost")
-            return 302, {**headers, "Location": elsewhere + stored_at}, b""
+            return 302, {**headers, "Location": self.large_files_endpoint + stored_at}, b""
         return 200, {**headers, "ETag": f'"{sibling["blobId"]}"'}, contents[path]
 
 
