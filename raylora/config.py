@@ -76,7 +76,7 @@ class EngineConfig:
         with values.as_settings():
             values.check_fields(self, _CHECKS)
         if self.device.partition(":")[0] not in ("auto", "cpu", "cuda"):
-            raise ConfigError(unknown_name("device", self.device, ("auto", "cpu", "cuda")))
+            raise ConfigError(f"unknown device {self.device!r}; known: auto, cpu, cuda")
         if self.block_size is not None and self.block_size & (self.block_size - 1):
             raise ConfigError(f"block_size must be a power of two, not {self.block_size}")
         if not self.enable_lora:

@@ -16,7 +16,7 @@ from raylora.outputs import EngineStats
 
 
 class EngineLoop:
-    """Only the stepping thread uses the scheduler and the runner. Others leave it messages."""
+    """Only the stepping thread drives the scheduler and the runner. Others leave it messages."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner, num_steps: int, threads: int) -> None:
         self.scheduler = scheduler

@@ -40,9 +40,8 @@ class LoRAEngineStage(stage.LoRAEngineStage):
         self, model: str | os.PathLike[str], task_type: str = "generate", **arguments: Any
     ) -> None:
         super().__init__(model, task_type, **arguments)
-        self._metrics = None
-        if self._settings.log_engine_metrics and ray.is_initialized():
-            self._metrics = StageMetrics(os.fspath(model), task_type)
+        reports = self._settings.log_engine_metrics and ray.is_initialized()
+        self._metrics = StageMetrics(os.fspath(model), task_type) if reports else None
 
     def _batch_ended(self, rows: list[stage.Row]) -> None:
         if self._metrics is not None:

@@ -53,12 +53,13 @@ def undecodable(text: str) -> bool:
 
 
 def bad_bytes(file: InputFile) -> str:
-    return f"the row holds bytes that are not {file.encoding}; mend it, or pass --encoding"
+    remedy = "mend it, or pass --encoding (such as cp1251 or shift_jis) with a new output"
+    return f"the row holds bytes that are not {file.encoding}; {remedy}"
 
 
 def scan(file: InputFile, encoding: str | None, note: Callable[[str], None]) -> InputFile:
     """Read every byte once, to fill in the file's digest and encoding."""
-    digest, sample = hashlib.sha256(), b""
+    digest, sample, lines = hashlib.sha256(), b"", b""
     is_text = file.format != "parquet"
     with file.open() as stream:
         head = chunk = stream.read(_CHUNK)
@@ -70,25 +71,31 @@ def scan(file: InputFile, encoding: str | None, note: Callable[[str], None]) -> 
             # Only bytes beyond ASCII tell encodings apart, and the first may come late.
             if len(sample) < _CHUNK and not chunk.isascii():
                 sample += re.sub(rb"[\x00-\x7f]+", b" ", chunk)
+                lines = lines or chunk.rpartition(b"\n")[0] or chunk
             chunk = stream.read(_CHUNK)
     # The UTF family shows in a file's first bytes, whatever the flag says.
     if (family := json.detect_encoding(head)) != "utf-8":
         encoding = family.removesuffix("-sig")
-    elif encoding is None and is_text and _is_windows_1252(sample):
-        note(f"{file.location} is not UTF-8, so it was read as Windows-1252 (see --encoding)")
-        encoding = "cp1252"
+    elif encoding is None and is_text and _is_another_encoding(sample):
+        if _is_western(sample):
+            note(f"{file.location} is not UTF-8, so it was read as Windows-1252 (see --encoding)")
+            encoding = "cp1252"
+        elif guess := charset_normalizer.from_bytes(lines).best():
+            note(f"{file.location} is not UTF-8; it may need --encoding {guess.encoding}")
     return replace(file, digest=digest.hexdigest(), encoding=encoding or "utf-8")
 
 
-def _is_windows_1252(sample: bytes) -> bool:
-    # UTF-8 with stray bytes stays UTF-8, or its sound rows would be misread. In Windows-1252, a
-    # pair of bytes is sound UTF-8 only by rare chance.
+def _is_another_encoding(sample: bytes) -> bool:
+    """UTF-8 with stray bytes stays UTF-8, or its sound rows would be misread."""
     sound = sample.decode(errors="ignore")
-    if 100 * (len(sound.encode()) - len(sound)) >= len(sample) - len(sound.encode()):
-        return False
-    # Only whole words are judged: the library takes a short line with a few accents for noise.
-    words = b" ".join(_WORD.findall(sample))
-    return bool(charset_normalizer.from_bytes(words, cp_isolation=["cp1252"]))
+    return 100 * (len(sound.encode()) - len(sound)) < len(sample) - len(sound.encode())
+
+
+def _is_western(sample: bytes) -> bool:
+    """Accents here and there, not whole words. Detectors take a few accents for noise."""
+    in_words = sum(len(word) for word in _WORD.findall(sample) if len(set(word)) > 2)
+    defined = "\ufffd" not in sample.decode("cp1252", "replace")
+    return defined and 3 * in_words < len(sample.replace(b" ", b""))
 
 
 def open_text(file: InputFile) -> TextIO:

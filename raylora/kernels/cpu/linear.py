@@ -97,10 +97,8 @@ def _gain_and_shift(y: int, y_stride: int, rows: int, width: int, gain: int, shi
 def _adapt(call: LinearCall, row: int, rows: int, tables: int, scratch: int) -> None:
     x, y = call.x + 4 * row * call.x_stride, call.y + 4 * row * call.width
     for index in range(call.slices):
-        width, entry = (
-            integers(call.widths)[index],
-            tables + 8 * _COLUMNS * (call.first_slice + index),
-        )
+        width = integers(call.widths)[index]
+        entry = tables + 8 * _COLUMNS * (call.first_slice + index)
         table = integers(entry)
         _shrink_and_expand(call, y, x, rows, width, entry, scratch)
         if table[_GAIN] != ABSENT or table[_SHIFT] != ABSENT:

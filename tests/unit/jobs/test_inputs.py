@@ -159,6 +159,27 @@ def test_the_first_accent_may_come_late_and_straddle_two_reads(tmp_path, encodin
     assert [row["prompt"] for row in read(path)] == prompts
 
 
+def test_a_run_of_symbols_among_accents_is_still_western(tmp_path):
+    prompts = ["Où êtes-vous né, Hélène ?", "Très âgé, déjà à l'été", "“…”—à côté"]
+    path = save(tmp_path, "a.csv", "\n".join(["prompt", *prompts]).encode("cp1252"))
+    assert [row["prompt"] for row in read(path)] == prompts
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("garçon", "mac_roman"), ("дела", "cp1251"), ("κόσμε", "cp1253")]
+)
+def test_one_word_of_another_code_page_is_not_taken_for_western(tmp_path, text, encoding):
+    good, failed = read(save(tmp_path, "a.csv", f"prompt\nhi\n{text}\n".encode(encoding)))
+    assert good == {"prompt": "hi"} and "--encoding" in failed[READ_ERROR]
+
+
+def test_a_note_guesses_another_code_page(tmp_path):
+    text = "prompt\nhi\n" + "Привет, как дела? Где находится мой заказ\n" * 3
+    path, notes = save(tmp_path, "a.tsv", text.encode("cp1251")), []
+    survey(str(path), note=notes.append)
+    assert notes == [f"{path} is not UTF-8; it may need --encoding cp1251"]
+
+
 def test_a_stray_byte_does_not_change_how_the_other_rows_are_read(tmp_path):
     good, failed = read(save(tmp_path, "a.csv", "prompt\ncafé\n".encode() + b"caf\xe9\n"))
     assert good == {"prompt": "café"}
