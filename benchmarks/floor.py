@@ -23,7 +23,7 @@ def matmul_flops() -> float:
     plan = kernels.plan_lora(base_rows, kernels.new_bank(1, 1, 0))
     matmuls: list[Callable[[], object]] = [
         partial(torch.nn.functional.linear, x, weight),
-        partial(kernels.linear, x, kernels.pack(weight), None, Site(0, (1536,)), plan),
+        partial(kernels.pack(weight).linear, x, None, Site(0, (1536,)), plan),
     ]
     if torch.backends.mkldnn.is_available():
         matmuls.append(partial(torch.nn.functional.linear, x.to_mkldnn(), weight.to_mkldnn()))
