@@ -10,7 +10,7 @@ from pathlib import Path
 import ray.data
 
 import raylora
-from raylora.pipeline.local_ray import local_ray
+from raylora import local_ray
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RUN = Path(__file__).resolve().parent / "adapters" / "sweep"

@@ -11,7 +11,7 @@ import numpy as np
 import ray.data
 
 import raylora
-from raylora.pipeline.local_ray import local_ray
+from raylora import local_ray
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -6,7 +6,7 @@ from pathlib import Path
 import ray.data
 
 import raylora
-from raylora.pipeline.local_ray import local_ray
+from raylora import local_ray
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = Path(__file__).resolve().parent / "adapters" / "tenants"
