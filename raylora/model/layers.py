@@ -172,11 +172,8 @@ class Embedding(nn.Module):
         self.kernels = kernels
         self.context = context
         self.size: int = base.num_embeddings
-        self.packed = (
-            tied.packed
-            if tied is not None
-            else DenseWeight(base.weight.data.to(kernels.device, copy=True), kernels)
-        )
+        weight, device = base.weight.data, kernels.device
+        self.packed = tied.packed if tied else DenseWeight(weight.to(device, copy=True), kernels)
         scale = getattr(base, "embed_scale", None)
         self.scale = None if scale is None else float(scale.to(kernels.dtype))
 

@@ -72,10 +72,9 @@ class ReplacedLayers:
         }
         parents = [name for name in self._originals if name not in self._layout.modules]
         for name, spec in self._layout.modules.items():
-            if spec.kind == "norm":
-                self._swap(name, self._norm(name))
-            elif spec.kind == "embedding":
-                self._swap(name, self._embedding(name))
+            if spec.kind in ("norm", "embedding"):
+                self.owners[name] = (self._norm if spec.kind == "norm" else self._embedding)(name)
+                self._swap(name, self.owners[name])
         for name in parents:
             self._fuse_mlp(name)
         for name in attention:
@@ -129,15 +128,11 @@ class ReplacedLayers:
         family = self._description.family
         token_dim = 2 if name.endswith(family.heads_first_norms) else 1
         base = self._originals.pop(name)
-        norm = Norm(name, base, family.norm_offset, token_dim, self._kernels, self._context)
-        self.owners[name] = norm
-        return norm
+        return Norm(name, base, family.norm_offset, token_dim, self._kernels, self._context)
 
     def _embedding(self, name: str) -> Embedding:
         tied = self.lm_head if self._layout.tied and name == self._layout.token_embedding else None
-        embedding = Embedding(name, self._originals.pop(name), tied, self._kernels, self._context)
-        self.owners[name] = embedding
-        return embedding
+        return Embedding(name, self._originals.pop(name), tied, self._kernels, self._context)
 
     def _swap(self, name: str, layer: Any) -> None:
         self.backbone.set_submodule(name, layer)

@@ -64,12 +64,8 @@ def loopback_environment() -> Iterator[None]:
 @contextmanager
 def _loopback_settings() -> Iterator[Path]:
     """Apply the settings that every process shares, and yield the temporary home."""
-    settings = {
-        **{name: os.environ.get(name, value) for name, value in CLIENT_SETTINGS.items()},
-        **RAY_SETTINGS,
-        **_token_setting(),
-        "RAY_ADDRESS": None,
-    }
+    clients = {name: os.environ.get(name, value) for name, value in CLIENT_SETTINGS.items()}
+    settings = {**clients, **RAY_SETTINGS, **_token_setting(), "RAY_ADDRESS": None}
     with ExitStack() as stack:
         folder = tempfile.TemporaryDirectory(prefix="raylora-", ignore_cleanup_errors=True)
         home = Path(stack.enter_context(folder))
