@@ -47,7 +47,7 @@ class Runner:
             self._move_adapters(leaving=len(plan.prefetches))
             read = self._compute(plan)
             self._move_adapters(leaving=0)
-        except (RuntimeError, MemoryError) as error:
+        except (RuntimeError, MemoryError, OSError) as error:
             if not _is_out_of_memory(error):
                 raise
             failure = StepOutput(out_of_memory=f"{type(error).__name__}: {error}")
@@ -128,7 +128,7 @@ class Runner:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator, cuBLAS and the CUDA driver each raise a plain RuntimeError.
+    # The CPU allocator, cuBLAS and the CUDA driver raise a plain RuntimeError; mmap, an OSError.
     phrases = ("allocate memory", "ALLOC_FAILED", "out of memory")
     typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return typed or any(phrase in str(error) for phrase in phrases)

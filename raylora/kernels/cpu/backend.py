@@ -10,7 +10,7 @@ import torch
 
 from raylora.kernels.cpu import attention, linear, pointwise
 from raylora.kernels.cpu.bank import InPlaceBank
-from raylora.kernels.cpu.huge_pages import HugePageSlabs
+from raylora.kernels.cpu.memory import ActivationPool, HugePageSlabs
 from raylora.kernels.cpu.threads import Team
 from raylora.kernels.cpu.tiles import DOT_COLUMNS, PANEL
 from raylora.kernels.interface import (
@@ -64,6 +64,7 @@ class CPUKernels:
     def __init__(self, openmp: bool = True) -> None:
         self._team = Team(openmp)
         self._slabs = HugePageSlabs()
+        self._output = ActivationPool().empty
         self._scratch = _empty(0)
         self._zeros = _zeros(0)
 
@@ -132,7 +133,7 @@ class CPUKernels:
         (tokens, heads, dim), kv_heads = q.shape, k.shape[1]
         if not q.stride(2) == k.stride(2) == v.stride(2) == 1 or tokens != len(plan.spans):
             raise ValueError("attention needs contiguous heads, and as many tokens as planned")
-        threads, out, paged = torch.get_num_threads(), _empty(tokens, heads, dim), (0, 0, 0, 0)
+        threads, out, paged = torch.get_num_threads(), self._output(*q.shape), (0, 0, 0, 0)
         if cache is not None:
             size = cache[0].shape[3]
             paged = (cache[0].data_ptr(), cache[1].data_ptr(), size, self._places(plan, size))
@@ -155,12 +156,12 @@ class CPUKernels:
     def rms_norm(
         self, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float
     ) -> torch.Tensor:
-        y = _empty(x.shape)
+        y = self._output(*x.shape)
         self._by_rows(pointwise.rms_norm, y, x, weight=weight.data_ptr(), eps=eps, offset=offset)
         return y
 
     def act_and_mul(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
-        y, (linear, cubic) = _empty(x.shape[0], x.shape[1] // 2), _GATES[activation]
+        y, (linear, cubic) = self._output(x.shape[0], x.shape[1] // 2), _GATES[activation]
         self._by_rows(pointwise.act_and_mul, y, x, linear=linear, cubic=cubic)
         return y
 
@@ -234,7 +235,7 @@ class PanelWeight(NamedTuple):
         kernels, threads, (rows, depth) = self.kernels, torch.get_num_threads(), x.shape
         if depth != self.panels.shape[1]:
             raise ValueError(f"linear cannot multiply {x.shape} by {self.panels.shape[1]} inputs")
-        y = _empty(rows, self.width)
+        y = kernels._output(rows, self.width)
         bias_at = kernels._zeros_for(self.width) if bias is None else bias.data_ptr()
         call = kernels._linear_call(y, x, self.panels.data_ptr(), bias_at, site, plan)
         if rows >= threads * linear.ROWS_WORTH_A_THREAD:

@@ -27,6 +27,7 @@ from raylora import (
 from raylora.adapters.sources import AdapterSources
 from raylora.engine.request import Request
 from raylora.host import host_budget, usable_cpus
+from raylora.kernels.cpu.memory import ActivationPool
 from raylora.model.layers import GatedMLP
 from raylora.tasks import TASKS
 from tests.support.parity import assert_exact
@@ -257,10 +258,15 @@ def test_a_step_that_runs_out_of_memory_shrinks_and_goes_on(task, tmp_path, eith
         assert_exact(output, tiny_model(), adapter, task)
 
 
-def test_a_prompt_that_cannot_fit_alone_fails_alone():
+@pytest.mark.parametrize(
+    "allocate", [ActivationPool().empty, torch.empty], ids=["the CPU's pool", "torch"]
+)
+def test_a_prompt_that_cannot_fit_alone_fails_alone(allocate):
+    with pytest.raises((OSError, RuntimeError)) as refusal:
+        allocate(1 << 58)
     with (
         LLM(tiny_model(), task_type="embed") as llm,
-        failing_inside_steps(torch.OutOfMemoryError("no room"), above_tokens=300),
+        failing_inside_steps(refusal.value, above_tokens=300),
     ):
         short, long = llm.encode(["Hello", "x" * 400], return_exceptions=True)
     assert_exact(short, tiny_model(), None, "embed")

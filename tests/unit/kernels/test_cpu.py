@@ -1,7 +1,10 @@
+import random
+
 import pytest
 import torch
 
 from raylora.kernels.cpu.backend import CPUKernels
+from raylora.kernels.cpu.memory import ActivationPool
 from tests.support.kernel_cases import check_mix
 from tests.support.kernel_suite import KernelSuite
 
@@ -22,3 +25,19 @@ class TestCpuKernels(KernelSuite):
 )
 def test_linear_across_row_blocks_and_depth_chunks(rows, depth, widths):
     check_mix(CPUKernels(), "zipf", rows, depth, widths)
+
+
+def test_an_activations_buffer_is_reused_only_after_its_last_view_is_gone():
+    pool, rng, live = ActivationPool(), random.Random(0), {}
+    for mark in range(300):
+        shape = (rng.randint(1, 400), 512)
+        whole = pool.empty(*shape).fill_(mark)
+        assert whole.shape == shape and whole.is_contiguous()
+        live[mark] = rng.choice([whole, whole[:, 3:9], whole.numpy()[-1]])
+        if len(live) > 5:
+            del live[rng.choice(list(live))]
+        assert all((view == own).all() for own, view in live.items())
+
+    pool = ActivationPool()
+    pool.empty(400, 512).fill_(7)
+    assert (pool.empty(300, 512) == 7).all()
