@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import zipfile
 
 import pytest
@@ -208,8 +209,8 @@ def test_fault_fails_only_its_own_row(fault, llm, good, tmp_path):
     damage(folder)
     requests = [request(good), request(folder), None]
     before, error, after = llm.generate(["Hello"] * 3, GREEDY, requests, return_exceptions=True)
-    with pytest.raises(AdapterError, match=cause):
-        raise error
+    assert isinstance(error, AdapterError), "the adapter was accepted"
+    assert re.search(cause, str(error))
     assert str(folder) in str(error)
     assert_exact(before, MODEL, good)
     assert_exact(after, MODEL, None)
