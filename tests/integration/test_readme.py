@@ -14,11 +14,11 @@ ROOT = Path(__file__).parents[2]
     ("page", "expected"),
     [
         ("README.md", [r"alice [0-9a-f]{8} .*Alice", r"bob [0-9a-f]{8} .*Bob"]),
-        ("docs/engine.md", [r"[0-9a-f]{64} .*Alice", r"None \w"]),
+        ("docs/engine.md", [r"[0-9a-f]{64} .*Alice", r"None \w", "False I", "True I am Alice"]),
     ],
 )
 def test_the_pages_code_runs(page, expected):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.S)
+    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.S))
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     for pattern in expected:
