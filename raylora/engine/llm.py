@@ -80,8 +80,8 @@ class LLM(Frontend):
             {"messages": messages, "chat_template_kwargs": chat_template_kwargs}
             for messages in ([conversations] if is_one else conversations)
         ]
-        params = SamplingParams() if sampling_params is None else sampling_params
-        return self._run(prompts, params, lora_request, tokenization_kwargs, return_exceptions)
+        options = (sampling_params, lora_request, tokenization_kwargs)
+        return self.generate(prompts, *options, return_exceptions=return_exceptions)
 
     def encode(
         self,
