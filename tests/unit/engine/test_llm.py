@@ -258,8 +258,12 @@ def test_a_step_that_runs_out_of_memory_shrinks_and_goes_on(task, tmp_path, eith
         assert_exact(output, tiny_model(), adapter, task)
 
 
+def full_gpu(floats):
+    raise torch.OutOfMemoryError("no room")
+
+
 @pytest.mark.parametrize(
-    "allocate", [ActivationPool().empty, torch.empty], ids=["the CPU's pool", "torch"]
+    "allocate", [full_gpu, ActivationPool().empty, torch.empty], ids=["GPU", "pool", "torch"]
 )
 def test_a_prompt_that_cannot_fit_alone_fails_alone(allocate):
     with pytest.raises((OSError, RuntimeError)) as refusal:
