@@ -22,7 +22,8 @@ from raylora.model.description import ModelDescription
 from raylora.model.heads.lookup import Heads
 from raylora.params import PoolingParams, SamplingParams
 from raylora.storage.uris import redact
-from raylora.text.prompt_processor import PromptProcessor, encode_for_embedder
+from raylora.text.embedder_prompt import encode_for_embedder
+from raylora.text.prompt_processor import PromptProcessor
 
 _THREAD_NAME = "raylora-intake"
 

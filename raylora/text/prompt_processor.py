@@ -1,14 +1,13 @@
 """Turns prompts into tokens, with the tokenizer, template and EOS of the row's own adapter."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from raylora.adapters.files import TOKENIZER_FILES, bears_on_text
 from raylora.errors import RequestError
 from raylora.memo import memoized
-from raylora.model.heads.sentence_recipe import SentenceRecipe
 from raylora.requests import Prompt
 from raylora.text import tokenizer_files
 from raylora.text.chat import ChatTemplate, render_chat
@@ -20,8 +19,6 @@ from raylora.values import as_options, as_text, as_token_ids, shown
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "messages", "chat_template_kwargs")
 # Distinct sets of tokenizer files. Adapters that carry copies of the same files count once.
 _CACHED_PROCESSORS = 16
-# A limit for prompts that are cut afterwards.
-_UNCUT = 1 << 24
 
 
 class EncodedPrompt(NamedTuple):
@@ -212,35 +209,6 @@ class PromptProcessor:
             ids, types = [ids[i] for i in kept], types and [types[i] for i in kept]
         text = as_text("the prompt", fields["prompt"]) if "prompt" in fields else None
         return EncodedPrompt(text, ids, types if pair_types else None)
-
-
-def encode_for_embedder(
-    encode: Callable[..., EncodedPrompt], prompt: Prompt, recipe: SentenceRecipe, max_len: int
-) -> EncodedPrompt:
-    """The tokens that sentence-transformers would give. `encode` lacks only its length limits."""
-    max_len = min(max_len, recipe.max_length or max_len)
-    text = prompt.get("prompt") if isinstance(prompt, Mapping) and len(prompt) == 1 else prompt
-    if not isinstance(text, str) or not text:
-        return encode(prompt, max_len=max_len, truncate=recipe.truncates)
-    if recipe.chat_options is None:
-        return encode(recipe.read_as(text), max_len=max_len, truncate=recipe.truncates)
-
-    def whole(text: str) -> EncodedPrompt:
-        return encode(recipe.read_as(text), max_len=_UNCUT, truncate=False)
-
-    encoded = whole(text)
-    if len(encoded.token_ids) <= max_len:
-        return encoded
-    # The template's closing tokens, which last-token pooling reads, survive the cut.
-    closing = _common_ending(whole("a").token_ids, whole("0").token_ids)[-max_len:]
-    token_ids = encoded.token_ids[: max_len - len(closing)] + closing
-    return EncodedPrompt(encoded.text, token_ids, None)
-
-
-def _common_ending(first: list[int], second: list[int]) -> list[int]:
-    pairs = zip(reversed(first), reversed(second), strict=False)
-    length = next((index for index, (a, b) in enumerate(pairs) if a != b), 0)
-    return first[len(first) - length :]
 
 
 def _content_key(files: Mapping[str, bytes]) -> Hashable:
