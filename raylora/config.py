@@ -11,6 +11,8 @@ from raylora import values
 from raylora.errors import ConfigError, unknown_name
 from raylora.tasks import TASKS, Task
 
+# The `adapter_refresh_seconds` that `infer` and the commands choose.
+JOB_REFRESH_SECONDS = 300.0
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -48,6 +50,8 @@ class EngineConfig:
     revision: str | None = None
     tokenizer: str | None = None
     trust_remote_code: bool = False
+    # How long a check of a remote adapter is trusted. At 0, every request checks.
+    adapter_refresh_seconds: float = 0.0
 
     @classmethod
     def from_kwargs(
@@ -93,5 +97,6 @@ _CHECKS: dict[str, values.Check] = {
     "dtype": partial(values.as_choice, choices=("auto", "float32", "float16", "bfloat16")),
     "kernel_backend": partial(values.as_choice, choices=("auto", "cpu", "triton")),
     "gpu_memory_utilization": partial(values.as_real, low=0, high=1, above=True),
+    "adapter_refresh_seconds": partial(values.as_real, low=0, high=math.inf),
     "seed": partial(values.as_whole, low=-math.inf),
 }

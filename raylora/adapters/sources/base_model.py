@@ -25,7 +25,9 @@ _ATTEMPTS = 3
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
 
-def fetch_model(model: str, cache_dir: str | None = None, *, weights: bool = True) -> str:
+def fetch_model(
+    model: str, cache_dir: str | None = None, *, revision: str | None = None, weights: bool = True
+) -> str:
     """A URI becomes a local folder. A folder or a Hub id is returned as it is.
 
     `weights=False` copies only configs and the tokenizer: enough to describe the model.
