@@ -53,6 +53,10 @@ class PoolingOutput:
     data: Any
     # classify only: the name of the likeliest label.
     label: str | None = None
+    # classify and score only, and of the same type as `data`: the head's raw outputs, and those
+    # under the activation that the model declares, which is what vLLM and CrossEncoder give.
+    logits: Any = None
+    activated: Any = None
 
 
 @dataclass

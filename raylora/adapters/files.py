@@ -2,14 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
 from raylora.errors import AdapterError
 
+# A file of a model's or an adapter's folder, by relative path; None if there is none.
+ReadFile = Callable[[str], bytes | None]
+
 CONFIG_FILE = "adapter_config.json"
+SENTENCE_CONFIG_FILE = "config_sentence_transformers.json"
 MODULES_FILE = "modules.json"
 TEMPLATES_FOLDER = "additional_chat_templates"
 # The first one present is used. The last two are MLX's, read only to be refused by name.
@@ -41,7 +45,7 @@ _SIDE_FILES = {
     *_TEXT_FILES,
     *_MODULE_CONFIG_FILES,
     MODULES_FILE,
-    "config_sentence_transformers.json",
+    SENTENCE_CONFIG_FILE,
 }
 MODULE_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -100,6 +104,12 @@ def json_object(contents: Mapping[str, bytes], name: str) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise AdapterError(f"{name} must hold a JSON object")
     return parsed
+
+
+def read_json(read_file: ReadFile, name: str) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    data = read_file(name)
+    return {} if data is None else json_object({name: data}, name)
 
 
 def module_files(present: Collection[str]) -> list[str]:

@@ -33,6 +33,10 @@ def vector(output: Any) -> np.ndarray:
     return output.outputs.data
 
 
+def activated(output: Any) -> np.ndarray:
+    return output.outputs.activated
+
+
 def _logprobs(positions: Sequence[PositionLogprobs | None] | None) -> list[Any] | None:
     if positions is None:
         return None
@@ -66,5 +70,6 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "embeddings": vector,
     "probs": vector,
     "label": lambda output: output.outputs.label,
+    "logits": lambda output: output.outputs.logits,
     "score": lambda output: output.outputs.data.item(),
 }

@@ -51,8 +51,8 @@ _RESULTS = {
         "prompt_logprobs": _LOGPROBS,
     },
     "embed": {"embeddings": VECTOR},
-    "classify": {"probs": VECTOR, "label": pa.string()},
-    "score": {"score": pa.float32()},
+    "classify": {"probs": VECTOR, "label": pa.string(), "logits": VECTOR},
+    "score": {"score": pa.float32(), "logits": VECTOR},
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -14,7 +14,9 @@ from raylora.adapters.adapter import Adapter
 from raylora.errors import RequestError
 from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
+from raylora.model.heads.activation import Activation, by_problem_type, cross_encoder_activation
 from raylora.model.heads.head import PoolingHead, pool
+from raylora.model.loading import read_model_file
 from raylora.model.packed import PackedModel
 from raylora.model.step import SlotWeights
 from raylora.outputs import PoolingOutput
@@ -28,6 +30,8 @@ class ClassifierHead(PoolingHead):
     norm_eps: Mapping[str, float]
     labels: tuple[str, ...]
     problem_type: str | None
+    # What CrossEncoder saved, if it saved one.
+    activation: Activation | None
     # Layers that have no weights. An adapter that leaves any is refused as it loads.
     untrained: tuple[str, ...]
 
@@ -40,6 +44,7 @@ class ClassifierHead(PoolingHead):
             model.layers.head_norm_eps,
             tuple(str(config.id2label.get(i, f"LABEL_{i}")) for i in range(config.num_labels)),
             config.problem_type,
+            cross_encoder_activation(partial(read_model_file, model.description)),
             tuple(name for name in layout.classifier if not layout.modules[name].in_checkpoint),
         )
 
@@ -50,8 +55,13 @@ class ClassifierHead(PoolingHead):
         if own is not None and own.shape[0] != len(labels):
             labels = tuple(f"LABEL_{index}" for index in range(own.shape[0]))
         problem_type = adapter.problem_type or self.problem_type
+        inherited = None if adapter.problem_type else self.activation
         return replace(
-            self, labels=adapter.label_names or labels, problem_type=problem_type, untrained=()
+            self,
+            labels=adapter.label_names or labels,
+            problem_type=problem_type,
+            activation=cross_encoder_activation(adapter.side_files.get) or inherited,
+            untrained=(),
         )
 
     def check(self, params: PoolingParams) -> None:
@@ -96,12 +106,16 @@ class ClassifierHead(PoolingHead):
         return hidden[upload(last, hidden.device)].float()
 
     def output(self, vector: np.ndarray, params: PoolingParams) -> PoolingOutput:
-        data = torch.tensor(vector)
+        scores_pairs = self.model.layout.task.scores_pairs
+        data = activated = logits = torch.tensor(vector)
         if params.use_activation is not False:
-            apart = len(vector) == 1 or self.problem_type == "multi_label_classification"
-            data = data.sigmoid() if apart else data.softmax(dim=0)
-        label = None if self.model.layout.task.scores_pairs else self.labels[vector.argmax()]
-        return PoolingOutput(data.numpy().copy(), label)
+            data = activated = by_problem_type(logits, self.problem_type)
+            if self.activation:
+                activated = self.activation(logits)
+            if scores_pairs and self.problem_type == "regression":
+                data = logits.sigmoid()  # A score is between 0 and 1, whatever the model declares.
+        label = None if scores_pairs else self.labels[vector.argmax()]
+        return PoolingOutput(data.numpy().copy(), label, vector.copy(), activated.numpy().copy())
 
 
 @cache
