@@ -18,6 +18,7 @@ _HUB_ID = re.compile(
     r"(?:/(?P<subfolder>.*))?",
     re.ASCII,
 )
+_SNAPSHOT = re.compile(r".*/models--(?P<repo>[^/]+)/snapshots/[0-9a-f]{40}")
 _PASSWORD = re.compile(r"(://[^/:@\s]*:)[^@\s]*@")
 _SECRET_OPTION = re.compile(r"([?&][\w-]*(?:sig|secret|token|key|password)[\w-]*=)[^&\s']*", re.I)
 
@@ -102,6 +103,12 @@ def last_name(location: str) -> str:
             return subfolder.rpartition("/")[2] or repo
         case StorePath(store, path):
             return path.rpartition("/")[2] or redact(store)
+
+
+def model_name(source: str) -> str:
+    """For messages: the Hub id of a snapshot in the Hub's cache, and anything else as it is."""
+    snapshot = _SNAPSHOT.fullmatch(source)
+    return snapshot["repo"].replace("--", "/") if snapshot else source
 
 
 def redact(text: str) -> str:

@@ -49,7 +49,11 @@ class Hold:
 
 class HostCache:
     def __init__(
-        self, load: Callable[[AdapterFiles], Adapter], max_bytes: int, max_count: int | None
+        self,
+        load: Callable[[AdapterFiles], Adapter],
+        max_bytes: int,
+        max_count: int | None,
+        refresh_seconds: float = 0,
     ) -> None:
         self._load = load
         self._memory = HostMemory(max_bytes, max_count)

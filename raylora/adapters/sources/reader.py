@@ -54,13 +54,7 @@ class FolderSource:
 class AdapterSources:
     """Thread-safe. Every failure is an AdapterError that names the location."""
 
-    def __init__(
-        self,
-        cache_dir: str | None = None,
-        max_disk_bytes: int | None = None,
-        refresh_seconds: float = 0,
-    ) -> None:
-        self._refresh_seconds = refresh_seconds
+    def __init__(self, cache_dir: str | None = None, max_disk_bytes: int | None = None) -> None:
         self._disk = DiskCache(cache_dir, max_disk_bytes)
 
     def open(self, location: str) -> FolderSource:
