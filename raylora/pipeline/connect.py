@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import signal
 import threading
@@ -14,10 +15,15 @@ import ray
 
 from raylora.errors import ConfigError
 from raylora.pipeline.local_ray import local_ray, muted, quiet_core, quiet_ray_data
+from raylora.pipeline.streaming import infer_stream
 
 
 @contextmanager
-def connect(address: str | None, verbose: bool, warn: Callable[[str], None]) -> Iterator[None]:
+def connect(
+    address: str | None,
+    verbose: bool,
+    warn: Callable[[str], None] = logging.getLogger("raylora").warning,
+) -> Iterator[Any]:
     """Join the cluster at `address`, or start a local Ray. `warn` hears the engines' warnings."""
     if address is None and (cluster := os.environ.get("RAY_ADDRESS")):
         warn(f"starting a local Ray; pass --address auto to use the cluster at {cluster}")
@@ -41,7 +47,7 @@ def connect(address: str | None, verbose: bool, warn: Callable[[str], None]) -> 
         if threading.current_thread() is threading.main_thread():
             # A spot machine's notice. Unwinding commits the results that have arrived.
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _stop))
-        yield
+        yield infer_stream
 
 
 def _join(address: str, options: dict[str, Any]) -> None:
