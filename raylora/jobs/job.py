@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, BinaryIO, Protocol
 
@@ -12,13 +12,15 @@ import numpy as np
 import pyarrow as pa
 
 from raylora.errors import ConfigError, RayLoRAError
+from raylora.jobs.advice import Advice, advise
 from raylora.jobs.inputs.options import ReadOptions
-from raylora.jobs.inputs.reading import Note, Source, survey
+from raylora.jobs.inputs.reading import ROW, Note, Source, survey
 from raylora.jobs.inputs.stage_rows import PARAM_HOMES
 from raylora.jobs.resume.committer import Committer
-from raylora.jobs.resume.identity import changed_adapters, identify
+from raylora.jobs.resume.identity import READ_DIFFERENTLY, changed_adapters, identify
 from raylora.jobs.resume.output import OpenOutput, Output, Writer
-from raylora.jobs.resume.parts import Progress
+from raylora.jobs.resume.parts import Parts, Progress
+from raylora.jobs.resume.rereading import READING, has_other_columns, misread_rows
 from raylora.jobs.resume.summary import Summary, has_failed
 from raylora.jobs.rows import JobRows
 from raylora.jobs.writing import plain_rows, write_jsonl, write_parquet
@@ -52,6 +54,7 @@ class Outcome:
     # From asking for the engines to the last commit.
     seconds: float
     summary_file: str
+    advice: Advice
 
 
 class Watcher(Protocol):
@@ -59,13 +62,20 @@ class Watcher(Protocol):
 
     def phase(self, text: str) -> None: ...
 
+    def starting(self, what: str, done: int, total: int) -> None: ...
+
     def progress(self, done: int, failed: int, total: int) -> None: ...
 
 
-def run_job(
-    job: Job, connect: Callable[[], AbstractContextManager[Any]], watcher: Watcher
-) -> Outcome:
-    """`connect` gives a Ray, and is called only if there are rows to compute."""
+# Gives a Ray, as a function from a stream of tables to their results.
+Connect = Callable[[], AbstractContextManager[Any]]
+
+
+def run_job(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
+    """`connect` is called only if there are rows to compute.
+
+    Whatever stops the job while it computes or publishes gets a note of how many rows are saved.
+    """
     output = Output(job.output)
     _check_apart(StoragePath.parse(job.input), output.location)
     if job.task:
@@ -75,41 +85,72 @@ def run_job(
     source, arguments = _plan(job, survey(job.input, job.read_options, job.task, watcher.note))
     settings = StageSettings(absolute(job.model), **arguments)
     _check_fit(source, settings)
-    rows = JobRows(source)
-    for name, new_name in rows.renamed.items():
-        watcher.note(f"the input's column {name!r} has a result's name, so it is {new_name!r}")
-    if not source.num_rows:
+    total, is_jsonl = source.num_rows, output.file_kind == "jsonl"
+    if not total:
         watcher.note(f"{source.name} holds no rows")
     watcher.phase("checking for earlier results")
     identity = identify(source, settings)
     with _resumable(output), output.open(identity) as opened:
-        pending, summary = _resume(job, source, settings, output, opened, watcher.note)
-        this_run, seconds = Summary(), 0.0
-        if pending.any():
-            # Importing Ray takes seconds, and a refusal or a finished job has no need of it.
-            from raylora.pipeline.streaming import infer_stream
-
-            if summary.rows:
-                watcher.note(f"resuming: {summary.rows:,} of {source.num_rows:,} rows are done")
-            watcher.phase("starting")
-            everything = {"model": settings.model, **arguments, **job.tuning}
-            read = partial(rows.pending, np.packbits(pending), output.file_kind == "jsonl")
-            with connect():
-                started = time.monotonic()
-                tables = infer_stream(read, int(pending.sum()), **everything)
-                with closing(tables), Committer(opened.parts.commit, job.commit_seconds) as commits:
-                    for table in map(rows.from_stage, tables):
-                        commits.add(table)
-                        this_run.add(table)
-                        failed = summary.failed_rows + this_run.failed_rows
-                        watcher.progress(summary.rows + this_run.rows, failed, source.num_rows)
-                seconds = time.monotonic() - started
-            pending, summary = opened.parts.progress(source.num_rows)
+        progress = _resume(job, source, settings, output, opened, watcher.note)
+        committed = opened.parts.schema()
+        rows = JobRows(source, is_jsonl and source.is_openai and settings.task.generates, committed)
+        if progress.pending.any():
+            progress = _one_reading(source, rows, output, opened, progress, watcher.note)
+            _note_columns(rows, watcher.note)
+        pending, summary = progress
+        this_run, seconds, saved = Summary(), 0.0, _Saved(opened.parts, summary.rows, total)
+        with saved.noted():
             if pending.any():
-                raise RayLoRAError(f"{pending.sum():,} rows have no result; rerun the command")
-        watcher.phase("writing the output")
-        opened.finish(summary, rows.schema, _writer(output, source, rows.schema, job.model))
-    return Outcome(summary, this_run, seconds, str(output.state / "summary.json"))
+                if summary.rows:
+                    watcher.note(f"resuming: {summary.rows:,} of {total:,} rows are done")
+                watcher.starting("Ray", summary.rows, total)
+                everything = {"model": settings.model, **arguments, **job.tuning}
+                read = partial(rows.pending, np.packbits(pending), is_jsonl)
+                with connect() as infer_stream:
+                    what = f"the engines: loading {public_name(job.model)}, then the first rows"
+                    watcher.starting(what, summary.rows, total)
+                    started = time.monotonic()
+                    tables = infer_stream(read, int(pending.sum()), **everything)
+                    with closing(tables), Committer(saved.commit, job.commit_seconds) as commits:
+                        for table in map(rows.from_stage, tables):
+                            commits.add(table)
+                            this_run.add(table)
+                            failed = summary.failed_rows + this_run.failed_rows
+                            watcher.progress(summary.rows + this_run.rows, failed, total)
+                    seconds = time.monotonic() - started
+                pending, summary = opened.parts.progress(total)
+                if pending.any():
+                    raise RayLoRAError(f"{pending.sum():,} rows have no result")
+            watcher.phase(f"writing the output's {total:,} rows")
+            advice, schema = advise(summary, source, settings), committed or rows.schema
+            opened.finish(
+                summary, asdict(advice), schema, _writer(output, source, schema, job.model)
+            )
+    return Outcome(summary, this_run, seconds, str(output.state / "summary.json"), advice)
+
+
+@dataclass
+class _Saved:
+    """Counts the rows that would outlive this process."""
+
+    parts: Parts
+    rows: int
+    total: int
+
+    def commit(self, table: pa.Table) -> None:
+        self.parts.commit(table)
+        self.rows += len(table)
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # A fault before the first row, such as a mistyped model, needs another command.
+            if self.rows or not isinstance(error, Exception):
+                count = f"{self.rows:,} of {self.total:,} rows are saved"
+                error.add_note(f"{count}; run the same command to go on")
+            raise
 
 
 def _plan(job: Job, source: Source) -> tuple[Source, dict[str, Any]]:
@@ -175,6 +216,40 @@ def _resume(
     opened.reopen()
     opened.parts.discard(unwanted)
     return opened.parts.progress(source.num_rows)
+
+
+def _one_reading(
+    source: Source,
+    rows: JobRows,
+    output: Output,
+    opened: OpenOutput,
+    progress: Progress,
+    note: Note,
+) -> Progress:
+    """Before rows are added to an earlier version's: those that it misread become pending."""
+    if opened.reading == READING:
+        return progress
+    if (committed := opened.parts.schema()) is not None:
+        if has_other_columns(source, rows.schema, committed):
+            raise output.refusal([READ_DIFFERENTLY])
+        note("an earlier raylora began this job; docs/upgrading.md lists the results that differ")
+        misread = misread_rows(source, opened.parts, ~progress.pending, output.file_kind == "jsonl")
+        if misread.any():
+            note(
+                f"it read {misread.sum():,} finished row(s) differently, first row "
+                f"{misread.argmax()}; they are computed again"
+            )
+            opened.parts.discard(lambda table: pa.array(misread[table[ROW].to_numpy()]))
+            progress = opened.parts.progress(source.num_rows)
+    opened.confirm_reading()
+    return progress
+
+
+def _note_columns(rows: JobRows, note: Note) -> None:
+    for name, new_name in rows.renamed.items():
+        note(f"the input's column {name!r} has a result's name, so it is {new_name!r}")
+    for name in rows.left_out:
+        note(f"this job's finished rows have no {name!r} result, so the rest get none either")
 
 
 def _writer(output: Output, source: Source, schema: pa.Schema, model: str) -> Writer:

@@ -14,15 +14,27 @@ from raylora.errors import RequestError
 from raylora.jobs.inputs.reading import READ_ERROR, ROW, Chunk, Source
 from raylora.stage.schema import ERROR_COLUMN, output_schema, renamed_inputs
 
+TOKEN_BYTES_COLUMN = "__token_bytes__"
+TOKEN_BYTES = pa.list_(pa.struct({"token_id": pa.int32(), "bytes": pa.binary()}))
 _PREFIX = "input:"
 # The summary reads these by name, whatever the task.
 _ALWAYS_RESERVED = {ROW, "outputs", "num_generated_tokens"}
 
 
 class JobRows:
-    def __init__(self, source: Source) -> None:
+    def __init__(
+        self, source: Source, token_bytes: bool = False, committed: pa.Schema | None = None
+    ) -> None:
+        """A job with `committed` rows gets no result column that they lack."""
         self._source, self._inputs = source, source.schema.names
-        self._results = output_schema(source.task)
+        results = [*output_schema(source.task)]
+        if token_bytes:
+            results.append(pa.field(TOKEN_BYTES_COLUMN, TOKEN_BYTES))
+        had = None if committed is None else committed.names[len(self._inputs) :]
+        self._results = pa.schema(field for field in results if had is None or field.name in had)
+        self.left_out = [
+            name for name in output_schema(source.task).names if had and name not in had
+        ]
         reserved = _ALWAYS_RESERVED | set(self._results.names)
         self.renamed = renamed_inputs(self._inputs, reserved, "{}_")
         inputs = (
@@ -40,6 +52,8 @@ class JobRows:
         if self._source.base_name:
             is_base = pc.equal(columns["model"], self._source.base_name)
             columns["model"] = pc.if_else(is_base, None, columns["model"])
+        if TOKEN_BYTES_COLUMN in self._results.names:
+            columns[TOKEN_BYTES_COLUMN] = pa.nulls(len(chunk.requests), TOKEN_BYTES)
         return pa.table({_PREFIX + name: chunk.inputs[name] for name in self._inputs} | columns)
 
     def from_stage(self, table: pa.Table) -> pa.Table:

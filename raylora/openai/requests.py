@@ -1,12 +1,12 @@
 """Reading the OpenAI Batch format. A request with a list of inputs becomes one row for each."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
 from raylora.errors import RequestError
-from raylora.values import as_choice, as_dict, as_list, as_whole, shown
+from raylora.values import as_choice, as_dict, as_list, as_options, as_whole, shown
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 URL_TASKS: dict[str, str] = {CHAT: "generate", COMPLETIONS: "generate", EMBEDDINGS: "embed"}
@@ -29,7 +29,11 @@ OPENAI_SCHEMA = pa.schema(
 _NO_BEARING = {
     "metadata",
     "parallel_tool_calls",
+    # A guess at the answer, which can only make it come sooner.
+    "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
     "store",
@@ -37,16 +41,26 @@ _NO_BEARING = {
     "stream_options",
     "user",
 }
-# Not supported, except at the value that turns each one off.
-_ONLY_OFF = {
-    "best_of": 1,
-    "echo": False,
-    "functions": [],
-    "modalities": ["text"],
-    "suffix": "",
-    "tool_choice": "none",
-    "tools": [],
+# Not supported, except at the values that ask for nothing. With no tools, "auto" calls none.
+_ONLY_OFF: dict[str, tuple[Any, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "echo": (False,),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "moderation": (),
+    "reasoning_effort": (),
+    "suffix": ("",),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "verbosity": ("medium",),
+    "web_search_options": (),
 }
+_REMEDIES = {"reasoning_effort": "; if the chat template reads it, put it in chat_template_kwargs"}
+# Parts of an earlier turn that chat templates do not write.
+_UNWRITTEN = {"audio": "content", "function_call": "tool_calls", "refusal": "content"}
+_LINE_KEYS = {"custom_id", "method", "url", "body", "model"}
 
 Columns = dict[str, Any]
 
@@ -95,8 +109,10 @@ def expand(
             f"its line or its folder names the model {shown(outside)}, but body.model does not"
         )
     for key, off in _ONLY_OFF.items():
-        if body.pop(key, off) != off:
-            raise RequestError(f"body.{key} is not supported")
+        if key in body and body.pop(key) not in off:
+            raise RequestError(f"body.{key} is not supported{_REMEDIES.get(key, '')}")
+    if body.get("chat_template_kwargs") and url != CHAT:
+        raise RequestError(f"body.chat_template_kwargs has no meaning for {url}")
     shared = {key: body.pop(key) for key in ("model", "chat_template_kwargs") if key in body}
     if "truncate_prompt_tokens" in body:
         cut = body.pop("truncate_prompt_tokens")
@@ -114,12 +130,23 @@ def expand(
         if "logprobs" in body:
             columns["top_logprobs"] = as_whole("logprobs", body["logprobs"], 0, 2**31 - 1)
         if constraint := _constraint(body.pop("response_format", None)):
-            body["structured_outputs"] = constraint
+            _set_once(body, "structured_outputs", constraint, "response_format")
         # What is left has the names of SamplingParams, which refuses a key that it does not know.
         shared["sampling_params"] = body
     return [
         ({**columns, "input_index": index}, shared | prompt) for index, prompt in enumerate(prompts)
     ]
+
+
+def without_effect(values: Mapping[str, Any]) -> Iterator[str]:
+    """What a request may hold and still be served, though its writer may expect more of it."""
+    for key in sorted(values.keys() - _LINE_KEYS):
+        yield f"the key {shown(key)} is outside body, so it has no effect and is not in the output"
+    node: Any = values
+    for key in ("body", "response_format", "json_schema", "description"):
+        node = node.get(key) if isinstance(node, dict) else None
+    if node:
+        yield "the model is not shown json_schema.description; put what it must read in a message"
 
 
 def _prompts(key: str, body: Columns) -> list[Columns]:
@@ -137,23 +164,36 @@ def _chat(body: Columns) -> Columns:
     if "messages" not in body:
         raise RequestError("body.messages is missing")
     if "max_completion_tokens" in body:
-        body["max_tokens"] = body.pop("max_completion_tokens")
+        _set_once(body, "max_tokens", body.pop("max_completion_tokens"), "max_completion_tokens")
     wanted, top = body.pop("logprobs", False), body.pop("top_logprobs", 0)
     if not isinstance(wanted, bool) or (top and not wanted):
         raise RequestError("for chat, logprobs is true or false, and top_logprobs needs it true")
     if wanted:
         body["logprobs"] = top
-    return {"messages": as_list("body.messages", body.pop("messages"))}
+    messages = as_list("body.messages", body.pop("messages"))
+    for index, turn in enumerate(messages):
+        for key, instead in _UNWRITTEN.items():
+            if isinstance(turn, dict) and turn.get(key):
+                raise RequestError(f"body.messages[{index}].{key} is not supported; use {instead}")
+    return {"messages": messages}
+
+
+def _set_once(body: Columns, key: str, value: Any, given_as: str) -> None:
+    if body.setdefault(key, value) != value:
+        raise RequestError(f"body.{key} and body.{given_as} differ; give one of them")
 
 
 def _constraint(response_format: Any) -> Columns | None:
-    asked = as_dict("response_format", response_format)
+    asked = as_options("response_format", response_format, ("type", "json_schema"))
     kind = asked.get("type") if asked else "text"
-    if as_choice("response_format type", kind, ("text", "json_object", "json_schema")) == "text":
-        return None
-    if kind == "json_object":
-        return {"json_object": True}
-    schema = as_dict("json_schema", asked.get("json_schema")).get("schema")
-    if schema is None:
+    as_choice("response_format type", kind, ("text", "json_object", "json_schema"))
+    if kind != "json_schema":
+        if "json_schema" in asked:
+            raise RequestError(f"response_format has a json_schema, but its type is {kind!r}")
+        return {"json_object": True} if kind == "json_object" else None
+    wrapper = as_dict("json_schema", asked.get("json_schema"))
+    if wrapper.get("schema") is None:
         raise RequestError("response_format has no json_schema.schema")
-    return {"json": schema}
+    # A schema is always enforced, whatever `strict` says.
+    as_options("json_schema", wrapper, ("schema", "name", "description", "strict"))
+    return {"json": wrapper["schema"]}

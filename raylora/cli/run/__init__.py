@@ -133,7 +133,7 @@ def run(args: argparse.Namespace) -> int:
         # Importing Ray takes seconds, and a refusal or a finished job has no need of it.
         from raylora.pipeline.connect import connect
 
-        return connect(args.address, args.verbose, display.note)
+        return connect(args.address, args.verbose)
 
     with Display() as display:
         outcome = run_job(job, connect, display)

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import asdict
 from typing import Any
 
 from rich.console import Console
@@ -24,17 +25,23 @@ def print_summary(outcome: Outcome, as_json: bool) -> None:
             "input_tokens": run.input_tokens,
             "generated_tokens": run.generated_tokens,
         }
-        print(json.dumps({**job, "this_run": this_run}, indent=1))
+        print(json.dumps({**job, **asdict(outcome.advice), "this_run": this_run}, indent=1))
         return
     console = Console(soft_wrap=True)
     succeeded = job["rows"] - job["failed_rows"]
     totals = f"{job['rows']:,} rows: {succeeded:,} succeeded, {job['failed_rows']:,} failed"
+    if job["empty_answers"] or job["cut_off_answers"]:
+        totals += f"; answers: {job['empty_answers']:,} empty, {job['cut_off_answers']:,} cut off"
     console.print(plain(totals, "bold"))
     console.print(plain(_speed(outcome)))
     if job["adapters"]:
         _print_adapters(console, job["adapters"])
     if job["failures"]:
         _print_failures(console, job["failures"])
+    if outcome.advice.advice:
+        console.print()
+        for sentence in outcome.advice.advice:
+            console.print(plain(sentence, "yellow"))
     if len(job["adapters"]) > _SHOWN_ADAPTERS or len(job["failures"]) > _SHOWN_CAUSES:
         console.print()
         console.print(plain(f"The full lists are in {outcome.summary_file}"))

@@ -18,6 +18,10 @@ from raylora.jobs.inputs.text import (
     undecodable,
 )
 
+ROW_TO_A_LINE = (
+    "Write one JSON object for each row, as pandas does with to_json(orient='records', lines=True)"
+)
+
 _CHUNK = 1 << 18
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -53,7 +57,9 @@ def _is_one_to_a_line(text: TextIO) -> bool:
     if first.startswith("["):
         # A stray list on the first line of JSONL, rather than an array's opening.
         return first.endswith("]") and second.startswith("{")
-    return not (first.startswith("{") and second.startswith('"'))
+    # The start of an indented object, or of one that wraps the rows: `{"data": [`.
+    goes_on = second.startswith('"') or first.endswith("[")
+    return not (first.startswith("{") and goes_on)
 
 
 def _lines(file: InputFile, text: TextIO) -> Iterator[Record]:
@@ -144,7 +150,8 @@ class _Values:
             # Malformed, or only partly in the buffer. Its brackets tell where the next row starts.
             while (found := self._find_end()) is None:
                 if len(self._buffer) - self._at > MAX_ROW_CHARS:
-                    raise problem(self._file, line, f"{TOO_LONG}, or a bracket is never closed")
+                    cause = f"{TOO_LONG}, or a bracket is never closed. {ROW_TO_A_LINE}"
+                    raise problem(self._file, line, cause)
                 if not self._read_more():
                     raise problem(self._file, line, "the file ends inside this row; is it cut off?")
             end = found

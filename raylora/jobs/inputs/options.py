@@ -25,6 +25,15 @@ def loosely(name: str) -> str:
     return re.sub(r"[\s-]+", "_", visible.strip().casefold())
 
 
+def named_twice(kind: str, name: str, given: Iterable[str]) -> str:
+    """The message for two columns or keys that `ReadOptions.respell` has made `name`."""
+    twins = list(dict.fromkeys(each for each in given if loosely(each) == loosely(name)))
+    if len(twins) == 1:
+        return f"two {kind} are named {name!r}; rename one"
+    choice = f", or choose with --column {name}={name}" if name in INPUT_COLUMNS else ""
+    return f"the {kind} {twins[0]!r} and {twins[1]!r} both read as {name!r}; rename one{choice}"
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """Whatever is left as None is found from the files."""
@@ -73,7 +82,11 @@ class ReadOptions:
         return {loosely(name): name for name in names}
 
     def respell(self, names: Iterable[str]) -> list[str]:
-        """`names` with the wanted ones spelt as they are wanted. An exact spelling wins."""
+        """`names` with the wanted ones spelt as they are wanted, so that twins become equal.
+
+        A flag that gives one twin's exact spelling has chosen, and the other stays as it is.
+        """
         given = list(names)
+        chosen = {*self.columns.values(), *self.param_columns.values()}.intersection(given)
         spelt = [self.wanted.get(loosely(name), name) for name in given]
-        return [old if new in given else new for old, new in zip(given, spelt, strict=True)]
+        return [old if new in chosen else new for old, new in zip(given, spelt, strict=True)]

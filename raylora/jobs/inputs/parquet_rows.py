@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from raylora.errors import ConfigError
 from raylora.jobs.inputs.listing import InputFile
-from raylora.jobs.inputs.options import ReadOptions
+from raylora.jobs.inputs.options import ReadOptions, named_twice
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 1024
@@ -62,7 +62,8 @@ def _tidy(file: InputFile, table: pa.Table, options: ReadOptions) -> pa.Table:
     columns: dict[str, pa.ChunkedArray | pa.Array] = {}
     for name, column in zip(options.respell(table.column_names), table.columns, strict=True):
         if name in columns:
-            raise ConfigError(f"{file.location} has two columns named {name!r}; rename one")
+            cause = named_twice("columns", name, table.column_names)
+            raise ConfigError(f"{file.location}: {cause}")
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
         if pa.types.is_string_view(column.type):

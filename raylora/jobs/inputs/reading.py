@@ -4,25 +4,29 @@
 before any work starts. `Source.chunks` goes through them again, holding one chunk at a time.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raylora.errors import ConfigError, RequestError
 from raylora.jobs.inputs.column_types import ColumnTypes, to_table
 from raylora.jobs.inputs.csv_records import csv_records
-from raylora.jobs.inputs.json_records import json_records
+from raylora.jobs.inputs.json_records import ROW_TO_A_LINE, json_records
+from raylora.jobs.inputs.json_tables import unwrapped
 from raylora.jobs.inputs.listing import InputFile, list_files
-from raylora.jobs.inputs.options import ReadOptions, loosely
+from raylora.jobs.inputs.lookalikes import lookalike_notes
+from raylora.jobs.inputs.openai_rows import BatchSurvey, openai_rows
+from raylora.jobs.inputs.options import ReadOptions, named_twice
 from raylora.jobs.inputs.parquet_rows import common_schema, parquet_shape, parquet_tables
-from raylora.jobs.inputs.stage_rows import PARAM_HOMES, STAGE_SCHEMA, stage_row, typed
+from raylora.jobs.inputs.stage_rows import STAGE_SCHEMA, stage_row
 from raylora.jobs.inputs.text import Record, problem, scan
 from raylora.openai import requests as openai
 from raylora.storage.paths import StoragePath
@@ -67,6 +71,8 @@ class Source:
     job_limits_tokens: bool = False
     # The base model as the user spelt it, where the stage knows it by its absolute path.
     base_name: str | None = None
+    # See `BatchSurvey.repeats`.
+    repeated_ids: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def num_rows(self) -> int:
@@ -75,6 +81,17 @@ class Source:
     @property
     def names_adapters(self) -> bool:
         return self.is_openai or self._model_column in self.schema.names
+
+    def has_plain_prompts(self) -> bool:
+        """Whether any row's `prompt` text is what the model is given. It may read the input."""
+        present = [name for name, at in self.options.sources.items() if at in self.schema.names]
+        if not self.is_openai and "prompt" not in present:
+            return False
+        for _, requests in self.chunks():
+            alone = pc.and_(requests["messages"].is_null(), requests["tokenized_prompt"].is_null())
+            if pc.any(pc.and_(alone, requests["prompt"].is_valid())).as_py():
+                return True
+        return False
 
     def chunks(
         self, pending: np.ndarray | None = None, quote_strings: bool = False
@@ -117,7 +134,7 @@ class Source:
         requests: list[dict[str, Any]] = []
         at, size = -1, 0
         for record in _records(file, self.options, _no_note):
-            for values, request in self._rows(file, record):
+            for values, request in self._rows(file, record, first + at + 1):
                 at += 1
                 if at == len(wanted):
                     raise _changed(file)
@@ -136,9 +153,17 @@ class Source:
         if at + 1 != len(wanted):
             raise _changed(file)
 
-    def _rows(self, file: InputFile, record: Record) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    def _rows(
+        self, file: InputFile, record: Record, row: int
+    ) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         if self.is_openai:
-            return _openai_rows(record, self.task, self.job_limits_tokens)
+            rows = openai_rows(
+                record, self.task, self.job_limits_tokens, self.repeated_ids.get(row)
+            )
+            return [
+                (columns, {READ_ERROR: request} if isinstance(request, str) else request)
+                for columns, request in rows
+            ]
         if record.error:
             return [({}, {READ_ERROR: record.error})]
         return [(record.values, self._request(file, record.values))]
@@ -194,12 +219,17 @@ def _scan(file: InputFile, encoding: str | None, note: Note) -> InputFile:
 
 
 def _survey_openai(source: Source, note: Note) -> Source:
-    def count(file: InputFile) -> int:
-        records = _records(file, source.options, note)
-        return sum(len(_openai_rows(record, source.task)) for record in records)
-
-    counts = tuple(map(count, source.files))
-    return replace(source, is_openai=True, schema=openai.OPENAI_SCHEMA, counts=counts)
+    if source.options.param_columns:
+        raise ConfigError(
+            f"--param-column has no meaning for {source.name}: an OpenAI request's parameters are "
+            "in its body"
+        )
+    batch = BatchSurvey(source.task, note)
+    counts = tuple(
+        sum(map(batch.add, _records(file, source.options, note))) for file in source.files
+    )
+    source = replace(source, is_openai=True, schema=openai.OPENAI_SCHEMA, counts=counts)
+    return replace(source, repeated_ids=batch.repeats())
 
 
 def _survey_text(
@@ -216,7 +246,8 @@ def _survey_text(
             first_failed = record
     if first_failed and not names:
         cause = f"{first_failed.error}. No row of this file can be read"
-        raise problem(file, first_failed.line, cause)
+        remedy = "" if file.format in _TABLE_FORMATS else f". {ROW_TO_A_LINE}"
+        raise problem(file, first_failed.line, cause + remedy)
     return list(names), count
 
 
@@ -237,9 +268,12 @@ def _check_columns(source: Source, names: Sequence[list[str]], note: Note) -> No
         for name in required:
             if count and name not in columns:
                 raise ConfigError(f"{file.location} has no column named {name!r}; {has}")
-    for name in source.schema.names:
-        if (param := loosely(name)) in PARAM_HOMES and name not in options.wanted.values():
-            note(f"the column {name!r} is only passed through; --param-column {param} applies it")
+
+    def tables() -> Iterator[pa.Table]:
+        return (chunk.inputs for chunk in source.chunks())
+
+    for text in lookalike_notes(source.schema, tables, options, source.task):
+        note(text)
 
 
 def _partition(file: InputFile, options: ReadOptions) -> dict[str, str | None]:
@@ -250,34 +284,25 @@ def _partition(file: InputFile, options: ReadOptions) -> dict[str, str | None]:
 def _records(file: InputFile, options: ReadOptions, note: Note) -> Iterator[Record]:
     """The file's rows, with the wanted columns spelt as they are wanted."""
     partition = _partition(file, options)
-    is_table = file.format in _TABLE_FORMATS
+    records = (
+        csv_records(file, options, note)
+        if file.format in _TABLE_FORMATS
+        else unwrapped(file, json_records(file), options, note)
+    )
     keys: list[str] = []
     spelt: list[str] = []
     with _reading(file):
-        for record in csv_records(file, options, note) if is_table else json_records(file):
+        for record in records:
             if keys != (given := list(record.values)):
                 keys, spelt = given, options.respell(given)
             if keys != spelt:
                 record.values = dict(zip(spelt, record.values.values(), strict=True))
                 if len(record.values) < len(keys):
                     twice = max(spelt, key=spelt.count)
-                    record = Record(record.line, {}, f"two keys both read as {twice!r}")
+                    record = Record(record.line, {}, named_twice("keys", twice, keys))
             if partition and not record.error:
                 record.values = partition | record.values
             yield record
-
-
-def _openai_rows(
-    record: Record, task: str, job_limits_tokens: bool = False
-) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    error = record.error
-    if error is None:
-        try:
-            rows = openai.expand(record.values, task, job_limits_tokens)
-            return [(columns, typed(row)) for columns, row in rows]
-        except RequestError as refusal:
-            error = str(refusal)
-    return [(openai.identity(record.values), {READ_ERROR: error})]
 
 
 def _numbered(

@@ -1,8 +1,10 @@
 """From an input row to the columns that the stage reads, which have one schema for any input."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
@@ -13,8 +15,8 @@ from raylora.errors import AdapterError, RequestError
 from raylora.jobs.inputs.options import MAX_ROW_CHARS, ReadOptions
 from raylora.jobs.inputs.text import TOO_LONG
 from raylora.params import PoolingParams, SamplingParams
-from raylora.requests import INPUT_COLUMNS
-from raylora.values import as_dict, as_text, as_token_ids, is_null, parse_json
+from raylora.requests import INPUT_COLUMNS, OPTION_COLUMNS
+from raylora.values import as_dict, as_text, as_token_ids, is_null, parse_json, shown
 
 # Nested values travel as JSON text, which keeps each row's own keys, their order and their types.
 STAGE_SCHEMA = pa.schema(
@@ -31,6 +33,11 @@ _COUNTS = {"n", "max_tokens", "min_tokens", "top_k", "seed", "dimensions"}
 # `0,7` and `1,25`, but not `1,250`.
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,\d{1,2})")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+# What pandas writes in a CSV for a list or a dict. No JSON starts so.
+_PYTHON_REPR = re.compile(r"\s*[\[{]+'")
+# Python's parser takes some hundred bytes of memory for each character.
+_MAX_REPR_CHARS = 500_000
+_AS_JSON = "save the column as JSON text, with json.dumps, or the table as JSONL or Parquet"
 
 
 def stage_row(values: Mapping[str, Any], options: ReadOptions, cells: bool) -> dict[str, Any]:
@@ -40,6 +47,9 @@ def stage_row(values: Mapping[str, Any], options: ReadOptions, cells: bool) -> d
         for name, source in options.sources.items()
         if not is_null(value := values.get(source))
     }
+    for name in ("messages", *OPTION_COLUMNS):
+        if isinstance(value := row.get(name), str) and _PYTHON_REPR.match(value):
+            row[name] = _from_repr(name, value)
     for param, source in options.param_columns.items():
         value = values.get(source)
         if isinstance(value, str):
@@ -63,8 +73,12 @@ def typed(row: Mapping[str, Any]) -> dict[str, Any]:
 def _parse_cell(param: str, cell: str) -> Any:
     """What cannot be read stays text, and the parameter's own check then names it."""
     text = cell.strip()
+    if param == "stop" and text.startswith("['") and text.endswith("']"):
+        raise RequestError(f"stop is {shown(text)}, which may be a list or one string; {_AS_JSON}")
     if param == "stop" and not text.startswith('["'):
         return cell or None
+    if _PYTHON_REPR.match(text):
+        return _from_repr(param, text)
     if param in _COUNTS and _MAYBE_THOUSANDS.fullmatch(text):
         raise RequestError(f"{param} is {text!r}, which reads two ways; write digits only")
     if _DECIMAL_COMMA.fullmatch(text):
@@ -79,6 +93,24 @@ def _parse_cell(param: str, cell: str) -> Any:
     return text or None
 
 
+def _from_repr(name: str, text: str) -> Any:
+    if len(text) <= _MAX_REPR_CHARS:
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            value = ast.literal_eval(text.strip())
+            # numpy writes `['a' 'b']`, which Python would take for `['ab']`.
+            if "".join(repr(value).split()) == "".join(text.split()):
+                return value
+    raise RequestError(f"{name} is in Python's or numpy's notation, and cannot be read; {_AS_JSON}")
+
+
+def _prompt(name: str, value: Any) -> str:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        raise RequestError(
+            "prompt must be text; to read a column of chat turns, pass --column messages=COLUMN"
+        )
+    return as_text(name, value)
+
+
 def _adapter_name(name: str, value: Any) -> str:
     try:
         return value if isinstance(value, str) else name_in(value)
@@ -87,7 +119,10 @@ def _adapter_name(name: str, value: Any) -> str:
 
 
 def _token_ids(name: str, value: Any) -> list[int]:
-    ids = parse_json(name, value) if isinstance(value, str) else value
+    try:
+        ids = parse_json(name, value) if isinstance(value, str) else value
+    except RequestError as error:
+        raise RequestError(f"{error}; {_AS_JSON}") from None
     return as_token_ids(name, ids, _MAX_TOKEN_ID)
 
 
@@ -102,7 +137,7 @@ def _json_text(name: str, value: Any) -> str:
 
 _CONVERTERS: dict[str, Any] = {
     "model": _adapter_name,
-    "prompt": as_text,
+    "prompt": _prompt,
     "text_1": as_text,
     "text_2": as_text,
     "tokenized_prompt": _token_ids,

@@ -24,6 +24,7 @@ from raylora.storage.uris import is_uri, public_name
 from raylora.values import shown
 
 Identity = dict[str, Any]
+READ_DIFFERENTLY = "the version of raylora that began it read the same input as another table"
 
 # The other engine settings change speed and memory only, so a rerun is free to change them.
 _ENGINE_SETTINGS = ("dtype", "max_model_len", "seed", "revision", "tokenizer", "trust_remote_code")
@@ -126,6 +127,8 @@ def _input_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[s
 
     if list(map(content, was["files"])) == list(map(content, now["files"])):
         return []
+    if [content(file)[:2] for file in was["files"]] == [content(file)[:2] for file in now["files"]]:
+        return [READ_DIFFERENTLY]
     if was["name"] != now["name"]:
         return [f"the input was {was['name']} and is {now['name']}, which has other content"]
     old, new = ({file["name"]: file for file in each["files"]} for each in (was, now))

@@ -19,9 +19,10 @@ from pyarrow import fs
 
 from raylora import __version__
 from raylora.errors import ConfigError, some_of
-from raylora.jobs.resume.identity import Identity, differences
+from raylora.jobs.resume.identity import READ_DIFFERENTLY, Identity, differences
 from raylora.jobs.resume.ownership import own
 from raylora.jobs.resume.parts import Parts
+from raylora.jobs.resume.rereading import READING
 from raylora.jobs.resume.summary import Summary
 from raylora.jobs.writing import in_row_order
 from raylora.storage.paths import StoragePath
@@ -69,6 +70,8 @@ class Output:
         )
 
     def refusal(self, found: list[str], remedy: str = "Rerun it as it was") -> ConfigError:
+        if READ_DIFFERENTLY in found:
+            remedy = "Finish it with that version"
         named = some_of(found, _NAMED_DIFFERENCES, "; ")
         results = self.location if self.location.exists() else self.state
         return ConfigError(
@@ -107,6 +110,13 @@ class OpenOutput:
         if has_results and (found := differences(saved["identity"], identity)):
             raise output.refusal(found)
         self._identity = identity
+        # How the input was read for the committed rows.
+        self.reading: int = saved.get("reading", 1) if has_results else READING
+        self._save()
+
+    def confirm_reading(self) -> None:
+        """Call once every committed row is known to be as this version reads it."""
+        self.reading = READING
         self._save()
 
     def reopen(self) -> None:
@@ -115,7 +125,9 @@ class OpenOutput:
             self.published = None
             self._save()
 
-    def finish(self, summary: Summary, schema: pa.Schema, write: Writer) -> None:
+    def finish(
+        self, summary: Summary, remarks: dict[str, Any], schema: pa.Schema, write: Writer
+    ) -> None:
         """Every row is committed. Safe to repeat, from wherever it was stopped."""
         output = self._output
         if output.file_kind is None and not self.parts.files():
@@ -127,7 +139,7 @@ class OpenOutput:
         if output.file_kind and not summary.failed_rows:
             # With nothing to retry, they are only a second copy.
             self.parts.clear()
-        self._write_json(output.state / "summary.json", summary.to_json())
+        self._write_json(output.state / "summary.json", summary.to_json() | remarks)
 
     def _publish(self, schema: pa.Schema, write: Writer) -> None:
         output = self._output
@@ -170,6 +182,7 @@ class OpenOutput:
         state = {
             "raylora": __version__,
             "identity": self._identity,
+            "reading": self.reading,
             "written": self._written,
             "published": self.published and self.published.to_json(),
         }

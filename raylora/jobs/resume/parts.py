@@ -79,6 +79,10 @@ class Parts:
     def tables(self) -> Iterator[pa.Table]:
         return map(_read, self.files())
 
+    def schema(self) -> pa.Schema | None:
+        """The one that every part has. None before the first."""
+        return next((_read(part, rows=False).schema for part in self.files()), None)
+
     def row_bytes(self) -> float:
         """What a row takes in memory, on average over a few parts."""
         files = self.files()
@@ -100,10 +104,13 @@ class Parts:
         part.write(sink.getvalue(), self._scratch)
 
 
-def _read(part: StoragePath, columns: list[str] | None = None) -> pa.Table:
+def _read(part: StoragePath, columns: list[str] | None = None, rows: bool = True) -> pa.Table:
     try:
         with part.open() as file:
-            return pq.ParquetFile(file).read(columns, use_threads=False)
+            parquet = pq.ParquetFile(file)
+            if not rows:
+                return parquet.schema_arrow.empty_table()
+            return parquet.read(columns, use_threads=False)
     except pa.ArrowInvalid as error:
         raise ConfigError(
             f"{part} is damaged ({error}); remove it, and a rerun computes its rows again"

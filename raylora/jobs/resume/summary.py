@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from raylora.jobs.inputs.reading import ROW
 from raylora.stage.schema import ERROR_COLUMN
 
-# Parquet columns, and one leaf of a nested one. Those that a task lacks are passed over.
+# Parquet columns, and leaves of a nested one. Those that a task lacks are passed over.
 SUMMARY_COLUMNS = [
     ROW,
     ERROR_COLUMN,
@@ -22,7 +22,11 @@ SUMMARY_COLUMNS = [
     "lora_digest",
     "num_input_tokens",
     "num_generated_tokens",
+    "generated_text",
+    "finish_reason",
     "outputs.list.element.token_ids",
+    "outputs.list.element.text",
+    "outputs.list.element.finish_reason",
 ]
 
 _MAX_CAUSES = 1000
@@ -49,15 +53,16 @@ class Summary:
     # Rows that succeeded, by the adapter's name and digest. Both are None for the base model.
     adapters: Counter[tuple[str | None, str | None]] = field(default_factory=Counter)
     failures: dict[str, Failure] = field(default_factory=dict)
+    # Each of a row's `n` samples is an answer. None in what 0.1.0 saved, which has no count.
+    empty_answers: int | None = 0
+    cut_off_answers: int | None = 0
 
     def add(self, table: pa.Table) -> None:
         failed = has_failed(table)
         self.rows += len(table)
         self.input_tokens += _total(table["num_input_tokens"])
         if "num_generated_tokens" in table.column_names:
-            several = pc.struct_field(pc.list_flatten(table["outputs"]), "token_ids")
-            single = table["num_generated_tokens"].filter(table["outputs"].is_null())
-            self.generated_tokens += _total(single) + _total(pc.list_value_length(several))
+            self._add_answers(table)
         labels = table.select(["lora_name", "lora_digest"]).filter(pc.invert(failed))
         for group in (
             labels.group_by(labels.column_names).aggregate([([], "count_all")]).to_pylist()
@@ -65,6 +70,21 @@ class Summary:
             self.adapters[group["lora_name"], group["lora_digest"]] += group["count_all"]
         for row in table.select([ROW, ERROR_COLUMN]).filter(failed).to_pylist():
             self._add_failure(row[ROW], row[ERROR_COLUMN])
+
+    def _add_answers(self, table: pa.Table) -> None:
+        several, is_single = pc.list_flatten(table["outputs"]), table["outputs"].is_null()
+        text, reason, tokens = (
+            table[name].filter(is_single)
+            for name in ("generated_text", "finish_reason", "num_generated_tokens")
+        )
+        texts, reasons, token_ids = (
+            pc.struct_field(several, name) for name in ("text", "finish_reason", "token_ids")
+        )
+        self.generated_tokens += _total(tokens) + _total(pc.list_value_length(token_ids))
+        empty = sum(_total(pc.equal(pc.utf8_trim_whitespace(each), "")) for each in (text, texts))
+        cut_off = sum(_total(pc.equal(each, "length")) for each in (reason, reasons))
+        self.empty_answers = (self.empty_answers or 0) + empty
+        self.cut_off_answers = (self.cut_off_answers or 0) + cut_off
 
     def _add_failure(self, row: int, message: str) -> None:
         self.failed_rows += 1
@@ -102,6 +122,8 @@ class Summary:
                 each["cause"]: Failure(each["rows"], each["first_row"], each["example"])
                 for each in saved["failures"]
             },
+            saved.get("empty_answers"),
+            saved.get("cut_off_answers"),
         )
 
 

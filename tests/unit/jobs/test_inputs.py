@@ -456,7 +456,7 @@ def test_openai_requests_become_stage_rows(tmp_path):
             tools=None,
             response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}},
         ),
-        openai("completions", model="NA", prompt=["x", [1, 2]]),
+        {**openai("completions", model="NA", prompt=["x", [1, 2]]), "custom_id": "b"},
     ]
     chat, text, ids = read(save(tmp_path, "a.jsonl", "\n".join(map(json.dumps, requests))))
     assert (chat["model"], json.loads(chat["messages"])) == ("007", turns)

@@ -1,0 +1,104 @@
+"""What to do about answers that count as successes and are not what anyone wanted."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from raylora.adapters.files import ReadFile, json_object
+from raylora.adapters.sources import AdapterSources
+from raylora.errors import RayLoRAError
+from raylora.jobs.inputs.reading import Source
+from raylora.jobs.resume.summary import Summary
+from raylora.params import SamplingParams
+from raylora.stage.settings import StageSettings
+from raylora.storage.paths import StoragePath
+from raylora.storage.uris import is_uri
+
+# Each is read whole to look for a template, so only the busiest are.
+_ADAPTERS_LOOKED_AT = 3
+_SETTINGS_FILES = ("tokenizer_config.json", "chat_template.json")
+
+
+@dataclass(frozen=True)
+class Advice:
+    # Plain `prompt` text went to a model or an adapter that has a chat template.
+    chat_template_unused: bool = False
+    advice: list[str] = field(default_factory=list)
+
+
+def advise(summary: Summary, source: Source, settings: StageSettings) -> Advice:
+    if not settings.task.generates or summary.rows == summary.failed_rows:
+        return Advice()
+    unused = False
+    # Advice that cannot be had must not fail a finished job.
+    with suppress(RayLoRAError, OSError):
+        unused = any(map(_has_template, _folders(summary, settings))) and source.has_plain_prompts()
+    return Advice(unused, list(_sentences(summary, source, settings, unused)))
+
+
+def _sentences(
+    summary: Summary, source: Source, settings: StageSettings, template_unused: bool
+) -> Iterator[str]:
+    defaults = settings.defaults("sampling_params")
+    if template_unused:
+        remedy = (
+            "send `messages` to /v1/chat/completions"
+            if source.is_openai
+            else 'give a `messages` column, such as [{"role": "user", "content": "Hi"}]'
+        )
+        yield (
+            "No chat template was applied: the model has one, and `prompt` text goes to it as it "
+            f"is. Unless the text is formatted already, or is meant to be continued, {remedy}."
+        )
+    if summary.empty_answers:
+        cause = (
+            "detokenize is false, so there are only generated_tokens"
+            if defaults.get("detokenize") is False
+            else "the model ended at once, or met a stop string. Give prompts the format that it "
+            "was trained on, check --stop, or set min_tokens in --sampling-params"
+        )
+        yield f"{summary.empty_answers:,} answer(s) are empty: {cause}."
+    if summary.cut_off_answers:
+        limit = defaults.get("max_tokens", SamplingParams.max_tokens)
+        flag = f"--max-tokens (it is {limit:,})" if limit else "--max-tokens"
+        yield (
+            f"{summary.cut_off_answers:,} answer(s) were cut off (finish_reason is 'length'). "
+            f"Raise {flag}, a row's own max_tokens or --max-model-len, and name a new output."
+        )
+
+
+def _has_template(read: ReadFile) -> bool:
+    return bool(read("chat_template.jinja")) or any(
+        json_object({name: read(name) or b"{}"}, name).get("chat_template")
+        for name in _SETTINGS_FILES
+    )
+
+
+def _folders(summary: Summary, settings: StageSettings) -> Iterator[ReadFile]:
+    """The base's. Where answers look wrong, also adapters', which may bring their own template."""
+    engine = settings.engine_config()
+    base = os.fspath(engine.tokenizer or engine.model)
+    is_folder = is_uri(base) or os.path.isdir(base)
+    yield partial(_stored_file, base) if is_folder else partial(_hub_file, base, engine.revision)
+    if summary.empty_answers or summary.cut_off_answers:
+        sources = AdapterSources(engine.lora_cache_dir, engine.lora_disk_bytes)
+        for (name, _), _ in summary.adapters.most_common(_ADAPTERS_LOOKED_AT):
+            if request := settings.adapter_names().resolve(name):
+                yield sources.read(request.lora_path).contents.get
+
+
+def _stored_file(folder: str, name: str) -> bytes | None:
+    file = StoragePath.parse(folder) / name
+    return file.read() if file.exists() else None
+
+
+def _hub_file(repo: str, revision: str | None, name: str) -> bytes | None:
+    from huggingface_hub import hf_hub_download
+
+    # The client's errors share no base class.
+    with suppress(Exception):
+        return Path(hf_hub_download(repo, name, revision=revision)).read_bytes()
+    return None

@@ -1,0 +1,70 @@
+"""Input columns that are only passed through, though their names suggest that they are applied."""
+
+from collections.abc import Callable, Iterable, Iterator
+from difflib import get_close_matches
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raylora.jobs.inputs.options import ReadOptions, loosely
+from raylora.jobs.inputs.stage_rows import PARAM_HOMES
+from raylora.requests import INPUT_COLUMNS
+from raylora.tasks import TASKS
+
+# Two swapped letters in `model` score this.
+_SIMILAR = 0.8
+# What other tools call a stage column.
+_SYNONYMS = {
+    **dict.fromkeys(("adapter", "adapter_name", "adapter_id", "adapter_path"), "model"),
+    **dict.fromkeys(("lora", "lora_name", "lora_id", "lora_path", "model_name"), "model"),
+    **dict.fromkeys(("input_ids", "prompt_token_ids"), "tokenized_prompt"),
+    **dict.fromkeys(("conversation", "conversations"), "messages"),
+    "model_id": "model",
+}
+_SYSTEM_TURN = "a system turn belongs in a `messages` column"
+_NO_SUCH_COLUMN = {
+    **dict.fromkeys(("system", "system_prompt", "system_message"), _SYSTEM_TURN),
+    "tools": "tools belong in `chat_template_kwargs`",
+}
+
+
+def lookalike_notes(
+    schema: pa.Schema, tables: Callable[[], Iterable[pa.Table]], options: ReadOptions, task: str
+) -> Iterator[str]:
+    """`tables` reads the input again, which few inputs need."""
+    # A row with no prompt fails, so a misspelt one needs no note.
+    unneeded = ("prompt",) if TASKS[task].scores_pairs else ("prompt", "text_1", "text_2")
+    columns = [name for name in INPUT_COLUMNS if name not in unneeded]
+    beside: dict[str, str] = {}
+    for name in schema.names:
+        if name in options.wanted.values():
+            continue
+        loose, passed = loosely(name), f"the column {name!r} is only passed through"
+        meant = _SYNONYMS.get(loose) or next(
+            iter(get_close_matches(loose, columns, 1, _SIMILAR)), ""
+        )
+        if loose in PARAM_HOMES:
+            yield f"{passed}; --param-column {loose} applies it"
+        elif loose in _NO_SUCH_COLUMN:
+            yield f"{passed}; {_NO_SUCH_COLUMN[loose]}"
+        # A flag has said where that column is.
+        elif options.sources.get(meant) != meant or meant in options.columns:
+            continue
+        elif meant in schema.names:
+            beside[name] = meant
+        else:
+            yield f"{passed}; if it means {meant!r}, pass --column {meant}={name}"
+    first = 0
+    for table in tables() if beside else ():
+        for name, meant in list(beside.items()):
+            instead = pc.and_(table[name].is_valid(), table[meant].is_null())
+            if (at := pc.index(instead, True).as_py()) >= 0:
+                del beside[name]
+                result = ", so it runs on the base model" if meant == "model" else ""
+                yield (
+                    f"row {first + at} has {name!r}, which is only passed through, and no "
+                    f"{meant!r}{result}; if that is a misspelling, mend the input"
+                )
+        if not beside:
+            return
+        first += len(table)
