@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,61 +11,69 @@ import torch
 from raylora.audit.samples import Sample
 from raylora.engine.llm import AsyncLLM
 from raylora.errors import AdapterError, RequestError
-from raylora.params import PoolingParams, SamplingParams
-from raylora.reference import Reference
+from raylora.params import SamplingParams
+from raylora.reference import Prompt, Reference, Row
 from raylora.stage.rows import RowRequest
 from raylora.stage.settings import StageSettings
-from raylora.tasks import Task
 
 _CANDIDATES = 5
+
+# What is compared of one row, by name.
+Values = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Probe:
+    row: Row
     digest: str | None
-    # What the model read. For generate, that is the prompt and all but the last new token.
-    token_ids: list[int]
-    # Logprobs, an embedding, or a head's logits: an activation can flatten a difference away.
-    values: torch.Tensor
-    # generate: for each value, which new token it was a candidate for, and the candidate's id.
-    candidates: list[tuple[int, int]]
-    pair: tuple[str, str] | None = None
+    prompt_token_ids: list[int]
+    # Logits as well as what is made of them: an activation can flatten a difference away.
+    values: Values
+    label: str | None = None
+    # generate: the greedy tokens, past any EOS.
+    continuation: list[int] = field(default_factory=list)
+    # generate: for each logprob, which new token it was a candidate for, and the candidate's id.
+    candidates: list[tuple[int, int]] = field(default_factory=list)
+    # generate: the greedy tokens when EOS counts, and whether the last of them ended the answer.
+    answer: list[int] = field(default_factory=list)
+    stopped: bool = False
 
-    @property
-    def highest_token(self) -> int:
-        return max(self.token_ids + [token for _, token in self.candidates])
+    def highest_token(self, prompt: Prompt) -> int:
+        return max(prompt.token_ids + [token for _, token in self.candidates])
 
-    def measure(self, reference: Reference) -> torch.Tensor:
-        if self.candidates:
-            steps, tokens = map(list, zip(*self.candidates, strict=True))
-            return reference.logprobs(self.token_ids, last=steps[-1] + 1)[steps, tokens]
-        types = self.pair and reference.token_types(self.pair, self.token_ids)
-        return reference.pool(self.token_ids, types, logits=True)
+    def measure(self, reference: Reference, prompt: Prompt) -> Values:
+        if not self.candidates:
+            return reference.results(prompt, self.row.pooling_params)
+        # Fed the engine's continuation, so that one near tie does not change all that follows it.
+        read = prompt.token_ids + self.continuation[:-1]
+        steps, tokens = map(list, zip(*self.candidates, strict=True))
+        return {"logprobs": reference.logprobs(read, last=len(self.continuation))[steps, tokens]}
 
 
 def run_probes(
     samples: Sequence[Sample], settings: StageSettings, max_tokens: int
 ) -> list[list[Probe]]:
     """Each sample's probes. A row that fails adds to `Sample.errors`."""
-    task = settings.task
-    engine = AsyncLLM(settings.model, task.name, **settings.engine_kwargs or {})
-    params: Any = PoolingParams(use_activation=None if task.head == "embedding" else False)
-    if task.generates:
-        params = SamplingParams(
-            temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=_CANDIDATES
-        )
+    engine = AsyncLLM(settings.model, settings.task.name, **settings.engine_kwargs or {})
+    greedy = SamplingParams(temperature=0, max_tokens=max_tokens)
     probes: list[list[Probe]] = [[] for _ in samples]
 
-    async def run(index: int, request: RowRequest) -> None:
+    async def run(index: int, row: Row, request: RowRequest) -> None:
+        async def compute(params: Any) -> Any:
+            return await engine.compute(str(index), *request._replace(params=params))
+
         try:
-            output = await engine.compute(str(index), *request._replace(params=params))
-            probes[index].append(_probe(request, output, task))
+            if settings.task.generates:
+                output = await compute(replace(greedy, ignore_eos=True, logprobs=_CANDIDATES))
+                probes[index].append(_generated(row, output, await compute(greedy)))
+            else:
+                probes[index].append(_pooled(row, await compute(request.params)))
         except (RequestError, AdapterError) as error:
             samples[index].errors.append(str(error))
 
     async def run_all() -> None:
         # Dealt round the adapters, so that the engine's steps mix them as a job's would.
-        hands = [[(i, request) for request in sample.requests] for i, sample in enumerate(samples)]
+        hands = [[(i, *row) for row in sample.rows] for i, sample in enumerate(samples)]
         rows = [row for turn in itertools.zip_longest(*hands) for row in turn if row is not None]
         await asyncio.gather(*itertools.starmap(run, rows))
 
@@ -76,16 +84,28 @@ def run_probes(
         engine.shutdown()
 
 
-def _probe(request: RowRequest, output: Any, task: Task) -> Probe:
-    prompt = list(output.prompt_token_ids)
-    if not task.generates:
-        pair = request.prompt if isinstance(request.prompt, tuple) else None
-        return Probe(output.lora_digest, prompt, torch.from_numpy(output.outputs.data), [], pair)
-    completion = output.outputs[0]
-    candidates, values = [], []
+def _pooled(row: Row, output: Any) -> Probe:
+    arrays = {name: getattr(output.outputs, name) for name in ("logits", "data", "activated")}
+    values = {name: torch.tensor(array) for name, array in arrays.items() if array is not None}
+    return Probe(
+        row, output.lora_digest, list(output.prompt_token_ids), values, output.outputs.label
+    )
+
+
+def _generated(row: Row, output: Any, heeding_eos: Any) -> Probe:
+    completion, answer = output.outputs[0], heeding_eos.outputs[0]
+    candidates, logprobs = [], []
     for step, entries in enumerate(completion.logprobs):
         for token, entry in entries.items():
             candidates.append((step, token))
-            values.append(entry.logprob)
-    read = prompt + list(completion.token_ids[:-1])
-    return Probe(output.lora_digest, read, torch.tensor(values), candidates)
+            logprobs.append(entry.logprob)
+    return Probe(
+        row,
+        output.lora_digest,
+        list(output.prompt_token_ids),
+        {"logprobs": torch.tensor(logprobs)},
+        continuation=list(completion.token_ids),
+        candidates=candidates,
+        answer=list(answer.token_ids),
+        stopped=answer.finish_reason == "stop",
+    )

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from raylora.errors import AdapterError, RequestError
 from raylora.jobs.inputs.reading import READ_ERROR, REQUEST_SCHEMA, Note
-from raylora.requests import LoRARequest
+from raylora.reference import Row
+from raylora.requests import OPTION_COLUMNS, LoRARequest
 from raylora.stage.batch import Batch
 from raylora.stage.rows import RowReader, RowRequest
 from raylora.stage.settings import StageSettings
@@ -22,7 +23,8 @@ class Sample:
 
     name: str | None
     lora_request: LoRARequest | None = None
-    requests: list[RowRequest] = field(default_factory=list)
+    # Each as the reference reads its cells, and as the stage does.
+    rows: list[tuple[Row, RowRequest]] = field(default_factory=list)
     # Why some rows, or all of them, could not be run.
     errors: list[str] = field(default_factory=list)
 
@@ -44,6 +46,7 @@ def draw_samples(
         drawn = {name: rows for name, rows in drawn.items() if name in kept}
 
     reader, names = RowReader(settings), settings.adapter_names()
+    defaults = {column: settings.defaults(column) for column in OPTION_COLUMNS}
     samples = []
     for name, rows in drawn.items():
         samples.append(sample := Sample(name))
@@ -53,9 +56,10 @@ def draw_samples(
             sample.errors.append(str(error))
             continue
         read = reader.over(Batch(pa.Table.from_pylist(rows, REQUEST_SCHEMA)))
-        for index in range(len(rows)):
+        for index, cells in enumerate(rows):
             try:
-                sample.requests.append(read(index))
+                request = read(index)
+                sample.rows.append((Row.read(cells, defaults, settings.task.scores_pairs), request))
             except RequestError as error:
                 sample.errors.append(str(error))
     return samples

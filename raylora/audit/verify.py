@@ -1,8 +1,8 @@
-"""Run sampled rows through the engine, through transformers + PEFT, and through the base."""
+"""Run sampled rows through the engine, through the reference, and through the base."""
 
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +11,13 @@ from typing import Literal
 import torch
 
 from raylora.adapters.sources import AdapterSources, fetch_model
-from raylora.audit.probes import Probe, run_probes
+from raylora.audit.differences import cautions, differences, furthest_value
+from raylora.audit.probes import Probe, Values, run_probes
 from raylora.audit.samples import Sample
 from raylora.config import EngineConfig
 from raylora.engine.build import choose_kernels
 from raylora.model.description import describe
-from raylora.reference import Reference
+from raylora.reference import Prompt, Reference
 from raylora.stage.settings import StageSettings
 
 # In float32: for logprobs and a head's logits, and for an embedding of values up to one.
@@ -24,8 +25,6 @@ LOGIT_TOLERANCE = 1e-3
 EMBEDDING_TOLERANCE = 1e-4
 # In a 16-bit type, the engine may be this many times as far from float32 as PEFT is in that type.
 ROUNDING_ALLOWANCE = 4
-
-Values = list[torch.Tensor]
 
 
 @dataclass
@@ -44,95 +43,122 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass
+class _Expected:
+    """What the reference makes of one sample's rows."""
+
+    prompts: list[Prompt]
+    values: list[Values]
+    # The tolerance in float32.
+    exact: float
+
+
 def verify(
-    samples: Sequence[Sample], settings: StageSettings, max_tokens: int, reference_device: str
-) -> Iterator[Comparison]:
+    samples: Sequence[Sample],
+    settings: StageSettings,
+    max_tokens: int,
+    reference_device: str,
+    on_progress: Callable[[int], None],
+) -> list[Comparison]:
     """One comparison per sample. The engine and the references take turns, to share memory."""
     probes = run_probes(samples, settings, max_tokens)
     judge = _Judge(settings.engine_config(), reference_device)
-    from_base = judge.base_values(probes)
-    for sample, own, base in zip(samples, probes, from_base, strict=True):
-        comparison = Comparison(
-            sample.name, rows=len(own), notes=list(dict.fromkeys(sample.errors))
-        )
-        if own:
-            judge.compare(sample, own, base, comparison)
-        yield comparison
+    comparisons, measured = [], []
+    for sample, own in zip(samples, probes, strict=True):
+        result = Comparison(sample.name, rows=len(own), notes=list(sample.errors))
+        comparisons.append(result)
+        if own and (expected := judge.compare(sample, own, result)):
+            measured.append((own, expected, result))
+        on_progress(len(comparisons))
+    # Last, since the base is given each adapter's own tokens.
+    base = judge.base() if measured else None
+    for own, expected, result in measured:
+        if base is not None:
+            _compare_with_base(base, own, expected, result)
+    for result in comparisons:
+        result.notes = list(dict.fromkeys(result.notes))
+    return comparisons
 
 
 class _Judge:
     def __init__(self, config: EngineConfig, device: str) -> None:
         self._config = config
         self._device = device
-        self._model = fetch_model(config.model, config.lora_cache_dir)
+        cache = config.lora_cache_dir
+        self._model = fetch_model(config.model, cache, revision=config.revision)
+        self._tokenizer = config.tokenizer and fetch_model(config.tokenizer, cache, weights=False)
         description = describe(self._model, config.task, config.revision)
         self._layout = description.layout
         self._dtype = choose_kernels(config, description).dtype
-        self._sources = AdapterSources(config.lora_cache_dir, config.lora_disk_bytes)
+        self._sources = AdapterSources(cache, config.lora_disk_bytes)
 
-    def base_values(self, probes: Sequence[Sequence[Probe]]) -> list[Values | None]:
-        """Each sample's values from the base, or None where it cannot give them."""
+    def base(self) -> Reference | None:
+        """None if it has no head for the task: a random one would be no measure."""
         base, layout = self._reference(None, torch.float32), self._layout
         random = {
             key.rpartition(".")[0].removeprefix(f"{layout.prefix}.") for key in base.untrained
         }
-        headless = not random.isdisjoint(layout.classifier)
-        return [
-            None
-            if headless or any(probe.highest_token >= layout.vocab_size for probe in own)
-            else [probe.measure(base) for probe in own]
-            for own in probes
-        ]
+        whole_texts = type(base.model).__name__.endswith("ForSequenceClassification")
+        headless = layout.classifier and not (whole_texts and random.isdisjoint(layout.classifier))
+        return None if headless else base
 
     def compare(
-        self, sample: Sample, probes: Sequence[Probe], base: Values | None, result: Comparison
-    ) -> None:
-        actual = [probe.values for probe in probes]
+        self, sample: Sample, probes: Sequence[Probe], result: Comparison
+    ) -> _Expected | None:
+        """Fills in all of `result` that does not depend on the base."""
         result.digest = probes[0].digest
         try:
             with self._snapshot(sample) as (folder, digest):
-                expected = self._measure(probes, folder, torch.float32)
-                rounded = expected
+                prompts, values, faults = self._examine(probes, folder, result)
+                rounded = values
                 if self._dtype != torch.float32:
-                    rounded = self._measure(probes, folder, self._dtype)
-        except Exception as error:  # PEFT's own failures have no common class.
+                    rounded = _measure(self._reference(folder, self._dtype), probes, prompts)
+        except Exception as error:  # The libraries' own failures have no common class.
             result.notes.append(f"the reference cannot run it: {type(error).__name__}: {error}")
-            return
+            return None
 
         exact = LOGIT_TOLERANCE
         if self._config.task.head == "embedding":
-            exact = EMBEDDING_TOLERANCE * max(1, *(float(row.abs().max()) for row in expected))
-        result.tolerance = max(exact, ROUNDING_ALLOWANCE * (_distance(rounded, expected) or 0))
-        distance = result.distance_from_reference = _distance(actual, expected)
-        result.distance_from_base = _distance(actual, base)
-        # Taken in float32, so that the engine's rounding cannot pass for an effect.
-        effect = _distance(expected, base) if sample.lora_request is not None else None
-
+            exact = EMBEDDING_TOLERANCE * max(
+                1, *(float(row["data"].abs().max()) for row in values)
+            )
+        result.tolerance = max(exact, ROUNDING_ALLOWANCE * (_distance(rounded, values) or 0))
+        result.distance_from_reference = _distance([probe.values for probe in probes], values)
         if any(probe.digest != digest for probe in probes):
-            result.verdict = "mismatch"
-            result.notes.append(f"its files have the digest {digest}, which the engine did not use")
-        elif distance is None or distance > result.tolerance:
-            result.verdict = "mismatch"
-            result.notes.append("the engine's results differ from transformers + PEFT's")
-        elif effect is not None and effect <= exact:
-            result.verdict = "no effect"
-            result.notes.append("on these rows its results are the base model's")
-        else:
-            result.verdict = "ok"
-            if effect is not None and effect <= result.tolerance:
-                result.notes.append(
-                    "its effect is within the rounding error; only dtype float32 can show that "
-                    "it is applied"
-                )
+            faults.append(f"its files have the digest {digest}, which the engine did not use")
+        far = (
+            furthest_value(self._config.task_type, probe.values, own, result.tolerance)
+            for probe, own in zip(probes, values, strict=True)
+        )
+        if note := next(filter(None, far), None):
+            faults.append(note)
 
-    def _measure(self, probes: Sequence[Probe], folder: str | None, dtype: torch.dtype) -> Values:
-        reference = self._reference(folder, dtype)
-        return [probe.measure(reference) for probe in probes]
+        result.notes += faults
+        result.verdict = "mismatch" if faults else "failed" if sample.errors else "ok"
+        return _Expected(prompts, values, exact)
+
+    def _examine(
+        self, probes: Sequence[Probe], folder: str | None, result: Comparison
+    ) -> tuple[list[Prompt], list[Values], list[str]]:
+        """The reference's prompts and values, and the faults that no rounding could explain."""
+        reference = self._reference(folder, torch.float32)
+        prompts = [reference.encode(probe.row, self._config.max_model_len) for probe in probes]
+        values = _measure(reference, probes, prompts)
+        result.notes += cautions(probes, reference)
+        rows = zip(probes, prompts, values, strict=True)
+        return prompts, values, [fault for row in rows for fault in differences(*row, reference)]
 
     def _reference(self, folder: str | None, dtype: torch.dtype) -> Reference:
         config = self._config
         return Reference(
-            self._model, folder, config.task_type, dtype, self._device, config.revision
+            self._model,
+            folder,
+            config.task_type,
+            dtype,
+            self._device,
+            config.revision,
+            self._tokenizer,
+            config.trust_remote_code,
         )
 
     @contextmanager
@@ -149,9 +175,38 @@ class _Judge:
             yield folder, files.digest
 
 
-def _distance(first: Values, second: Values | None) -> float | None:
+def _compare_with_base(
+    base: Reference, probes: Sequence[Probe], expected: _Expected, result: Comparison
+) -> None:
+    rows = zip(probes, expected.prompts, strict=True)
+    if any(probe.highest_token(prompt) >= base.base_vocab_size for probe, prompt in rows):
+        return
+    plain = _measure(base, probes, expected.prompts)
+    result.distance_from_base = _distance([probe.values for probe in probes], plain)
+    # Taken in float32, so that the engine's rounding cannot pass for an effect.
+    effect = _distance(expected.values, plain)
+    if result.name is None or result.verdict != "ok" or effect is None:
+        return
+    if effect <= expected.exact:
+        result.verdict = "no effect"
+        result.notes.append("on these rows its results are the base model's")
+    elif effect <= (result.tolerance or 0):
+        result.notes.append(
+            "its effect is within the rounding error; only dtype float32 can show that it is "
+            "applied"
+        )
+
+
+def _measure(
+    reference: Reference, probes: Sequence[Probe], prompts: Sequence[Prompt]
+) -> list[Values]:
+    return [probe.measure(reference, prompt) for probe, prompt in zip(probes, prompts, strict=True)]
+
+
+def _distance(first: list[Values], second: list[Values]) -> float | None:
     """None if the two cannot be compared: by their shapes, or because one is not finite."""
-    if second is None or [row.shape for row in first] != [row.shape for row in second]:
+    pairs = [(a[name], b[name]) for a, b in zip(first, second, strict=True) for name in a]
+    if any(a.shape != b.shape for a, b in pairs):
         return None
-    distance = float((torch.cat(first) - torch.cat(second)).abs().max())
+    distance = float(torch.cat([(a - b).flatten() for a, b in pairs]).abs().max())
     return distance if math.isfinite(distance) else None

@@ -1,7 +1,8 @@
 """Prove on your own rows that results reflect their adapters.
 
-A few rows per adapter go through the engine in mixed batches, through transformers + PEFT, and
-through the base model. Needs PEFT, which comes with raylora's `verify` extra.
+A few rows per adapter go through the engine in mixed batches, through the libraries that trained it
+(transformers, PEFT, sentence-transformers), and through the base model. Tokens and results are
+compared. Needs raylora's `verify` extra.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raylora.cli.input_options import (
     add_input_arguments,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from raylora.audit.verify import Comparison
 
 _BASE = "(base model)"
+_ROW_DEFAULTS = ("pooling_params", "tokenization_kwargs", "chat_template_kwargs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, default=0, help="picks the rows; default: 0")
     group.add_argument("--reference-device", default="cpu", metavar="DEVICE", help="default: cpu")
     add_input_arguments(parser)
+    group = parser.add_argument_group("defaults for rows that do not set their own")
+    for name in _ROW_DEFAULTS:
+        group.add_argument(_flag(name), default={}, metavar="JSON", help="as for `raylora run`")
     group = parser.add_argument_group("the engine")
     group.add_argument("--device", metavar="cpu|cuda", help="default: cuda, if there is one")
     group.add_argument("--dtype", metavar="TYPE", help="float32, float16 or bfloat16")
@@ -64,12 +69,16 @@ def run(args: argparse.Namespace) -> int:
     transformers.utils.logging.disable_progress_bar()
     source = survey(args.input, read_options(args), args.task, _note)
     flags = {name: v for name in ("device", "dtype", "revision") if (v := getattr(args, name))}
+    defaults: dict[str, Any] = {
+        name: json_object(_flag(name), getattr(args, name)) for name in _ROW_DEFAULTS
+    }
     settings = StageSettings(
         args.model,
         source.task,
         dynamic_lora_loading_path=args.adapters,
         lora_modules=named_values("--lora-module", args.lora_module) or None,
         engine_kwargs=json_object("--engine-kwargs", args.engine_kwargs) | flags,
+        **defaults,
     )
     tables = (chunk.requests for chunk in source.chunks())
     samples = draw_samples(tables, settings, args.rows, args.max_adapters, args.seed, _note)
@@ -79,16 +88,20 @@ def run(args: argparse.Namespace) -> int:
             "name the column that does with --model-column"
         )
 
-    comparisons = []
-    for comparison in verify(samples, settings, args.max_tokens, args.reference_device):
-        comparisons.append(comparison)
+    def progress(count: int) -> None:
         if sys.stderr.isatty():
-            print(f"compared {len(comparisons)} of {len(samples)}", end="\r", file=sys.stderr)
+            print(f"compared {count} of {len(samples)}", end="\r", file=sys.stderr)
+
+    comparisons = verify(samples, settings, args.max_tokens, args.reference_device, progress)
     if args.json:
         print(json.dumps([asdict(comparison) for comparison in comparisons], indent=2))
     else:
         _print_table(comparisons)
     return 0 if all(comparison.verdict == "ok" for comparison in comparisons) else 1
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _note(text: str) -> None:

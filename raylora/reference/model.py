@@ -1,22 +1,29 @@
 """One adapter on a fresh base, run one unpadded sequence at a time."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from torch.nn import functional
 
-from raylora.reference.peft_loading import load_model, quietly
-from raylora.reference.sentence import SentenceModules
+from raylora.reference.declared import Declared
+from raylora.reference.folder import Folder
+from raylora.reference.peft_loading import apply_adapter, loading_options, quietly, read_tensors
+from raylora.reference.prompts import Prompt, Truncation, encode_row
+from raylora.reference.rows import Row
+from raylora.reference.sentence import SentenceModel
+from raylora.reference.tokenizer import has_tokenizer, load_tokenizer
 
 _ENCODERS = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
 
 
 class Reference:
-    """`model` is a folder or a Hub id; `adapter` is a folder, or None for the base model."""
+    """`model` is a folder or a Hub id; `adapter` is a folder, or None for the base model.
+
+    `tokenizer` and `trust_remote_code` are the engine's arguments for the base's tokenizer.
+    """
 
     def __init__(
         self,
@@ -26,39 +33,87 @@ class Reference:
         dtype: torch.dtype = torch.float32,
         device: str | torch.device = "cpu",
         revision: str | None = None,
+        tokenizer: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         self.task = task
         self.device = torch.device(device)
-        folder = None if adapter is None else Path(adapter)
+        base, own = Folder(str(model), revision), None if adapter is None else Folder(str(adapter))
+        declared = self.declared = Declared(base, own, task)
+        self._tokenizer_source = (Folder(tokenizer) if tokenizer else base, own, trust_remote_code)
+        tensors = {} if adapter is None else read_tensors(Path(adapter))
+        auto, options = declared.auto_class(), loading_options(tensors, declared.classifies, dtype)
+        self._sentence = None
+        # The weights that the base's checkpoint lacks.
+        self.untrained: set[str] = set()
         with quietly():
-            # `untrained` names the weights that the base's checkpoint lacks.
-            self.model, self.untrained = load_model(str(model), revision, folder, task, dtype)
+            if saved := declared.sentence_folder():
+                self._sentence = SentenceModel(declared, saved, self.tokenizer, options)
+                self.model = self._sentence.library.to(self.device).transformers_model
+            else:
+                self.model, report = auto.from_pretrained(
+                    base.source,
+                    revision=revision,
+                    output_loading_info=True,
+                    trust_remote_code=False,
+                    **options,
+                )
+                self.untrained = set(report["missing_keys"])
+            self.base_vocab_size = self.model.config.vocab_size
+            if own is not None:
+                apply_adapter(self.model, own.json("adapter_config.json"), tensors)
         self.model.to(self.device).eval()
-        self._problem_type = self.model.config.problem_type
-        if task == "classify" and folder is not None and (folder / "config.json").exists():
-            own_config = json.loads((folder / "config.json").read_bytes())
-            self._problem_type = own_config.get("problem_type") or self._problem_type
-        own_tokenizer = folder is not None and (folder / "tokenizer.json").exists()
-        self._tokenizer_source = (str(folder), None) if own_tokenizer else (str(model), revision)
-        if task == "embed":
-            pooling = "mean" if self.model.config.model_type in _ENCODERS else "lasttoken"
-            own = folder is not None and (folder / "modules.json").exists()
-            self._sentence = SentenceModules(str(folder if own else model), revision, pooling)
+        self.model.config.use_cache = False
+        if declared.classifies and own is not None:
+            self._restore_head_settings(own)
+
+    def _restore_head_settings(self, own: Folder) -> None:
+        """Trainers set these on the model's config, which PEFT does not save."""
+        config, saved = self.model.config, own.json("config.json")
+        config.problem_type = saved.get("problem_type") or config.problem_type
+        pad = saved.get("pad_token_id")
+        if pad is None and has_tokenizer(own):
+            pad = self.tokenizer.pad_token_id
+        if pad is not None:
+            config.pad_token_id = pad
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """None if neither folder has one."""
+        with quietly():
+            return load_tokenizer(*self._tokenizer_source)
+
+    @property
+    def eos_token_ids(self) -> set[int]:
+        own = self.tokenizer.eos_token_id if self.tokenizer is not None else None
+        return {*self.declared.eos_token_ids(), *([] if own is None else [own])}
+
+    def encode(self, row: Row, max_model_len: int | None = None) -> Prompt:
+        """What the trained model reads for a row."""
+        sentence, generating = self._sentence, self.task == "generate"
+        # Generation needs room for one token.
+        max_len = (max_model_len or _max_positions(self.model.config)) - generating
+        if sentence is not None:
+            max_len = min(max_len, sentence.library.max_seq_length or max_len)
+        cut = Truncation.read(row.tokenization_kwargs, max_len, sentence is not None, generating)
+        with quietly():
+            if sentence is not None and row.texts:
+                return sentence.encode(row, cut)
+            return encode_row(self.tokenizer, row, cut, generating)
 
     @torch.no_grad()
     def logprobs(self, token_ids: Sequence[int], last: int = 0) -> torch.Tensor:
         """[len, vocab], or its `last` rows: row i predicts token i + 1."""
-        return self._run(token_ids, logits_to_keep=last).logits[0].float().log_softmax(-1).cpu()
+        logits = self.model(**self._inputs(token_ids), logits_to_keep=last).logits
+        return logits[0].float().log_softmax(-1).cpu()
 
-    @torch.no_grad()
     def greedy(self, token_ids: Sequence[int], n: int) -> list[int]:
         """The next `n` likeliest tokens, one after another, past any EOS."""
         tokens = list(token_ids)
         for _ in range(n):
-            tokens.append(int(self._run(tokens, logits_to_keep=1).logits[0, -1].argmax()))
+            tokens.append(int(self.logprobs(tokens, last=1).argmax()))
         return tokens[len(token_ids) :]
 
-    @torch.no_grad()
     def pool(
         self,
         token_ids: Sequence[int],
@@ -66,35 +121,69 @@ class Reference:
         logits: bool = False,
     ) -> torch.Tensor:
         """An embedding, a probability per label, or one score; or the head's `logits`."""
-        inputs = {}
-        if token_type_ids is not None and hasattr(self.model.config, "type_vocab_size"):
-            inputs["token_type_ids"] = torch.tensor([list(token_type_ids)], device=self.device)
-        output = self._run(token_ids, **inputs)
+        types = None if token_type_ids is None else list(token_type_ids)
+        results = self.results(Prompt(list(token_ids), types), {})
+        return results["logits" if logits and "logits" in results else "data"]
+
+    @torch.no_grad()
+    def results(self, prompt: Prompt, params: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """By the names of a pooling output's fields. `params` are a row's `pooling_params`."""
+        raw, activates = self._raw(prompt).float().cpu(), params.get("use_activation")
+        library = self._sentence.library if self._sentence else None
         if self.task == "embed":
-            return self._sentence(output.last_hidden_state[0].float().cpu())
-        raw = output.logits[0].float().cpu()
-        if logits:
-            return raw
-        independent = self._problem_type == "multi_label_classification"
-        return raw.sigmoid() if independent or len(raw) == 1 else raw.softmax(-1)
+            width = params.get("dimensions") or getattr(library, "truncate_dim", None)
+            vector = raw[: int(width)] if width else raw
+            if activates is None:
+                activates = self._sentence is None or self._sentence.normalises
+            return {"data": functional.normalize(vector, dim=-1) if activates else vector}
+        if activates is False:
+            return {"logits": raw, "data": raw, "activated": raw}
+        problem_type = self.model.config.problem_type
+        if problem_type == "regression":
+            trained = raw
+        elif problem_type == "multi_label_classification" or raw.shape[-1] == 1:
+            trained = raw.sigmoid()
+        else:
+            trained = raw.softmax(-1)
+        return {
+            "logits": raw,
+            "data": raw.sigmoid() if self.task == "score" else trained,
+            "activated": trained if library is None else library.activation_fn(raw[None])[0],
+        }
 
     def token_types(self, pair: tuple[str, str], token_ids: Sequence[int]) -> list[int] | None:
         """The types of `token_ids`, which are the pair's tokens or what truncation left of them."""
         if getattr(self.model.config, "type_vocab_size", 0) < 2:
             return None
-        encoded = self._tokenizer(*pair, verbose=False)
+        encoded = self.tokenizer(*pair, verbose=False)
         if "token_type_ids" not in encoded:
             return None
         remaining = zip(encoded["input_ids"], encoded["token_type_ids"], strict=True)
         return [next((kind for t, kind in remaining if t == token), 1) for token in token_ids]
 
-    @cached_property
-    def _tokenizer(self) -> Any:
-        source, revision = self._tokenizer_source
-        return transformers.AutoTokenizer.from_pretrained(
-            source, revision=revision, trust_remote_code=False
-        )
+    def _raw(self, prompt: Prompt) -> torch.Tensor:
+        """The head's output, before any activation."""
+        inputs = self._inputs(prompt.token_ids)
+        if prompt.token_type_ids and getattr(self.model.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = torch.tensor([prompt.token_type_ids], device=self.device)
+        if self._sentence is not None:
+            return self._sentence.run(inputs, prompt.prompt_length)
+        output = self.model(**inputs)
+        if self.task != "embed":
+            return output[0][0]
+        states = output.last_hidden_state[0].float()
+        return states.mean(0) if self.model.config.model_type in _ENCODERS else states[-1]
 
-    def _run(self, token_ids: Sequence[int], **inputs: Any) -> transformers.utils.ModelOutput:
+    def _inputs(self, token_ids: Sequence[int]) -> dict[str, torch.Tensor]:
         ids = torch.tensor([list(token_ids)], device=self.device)
-        return self.model(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def _max_positions(config: Any) -> int:
+    positions, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    if "roberta" in config.model_type:  # Its positions start after the pad id.
+        return positions - config.pad_token_id - 1
+    if rope.get("rope_type") in ("dynamic", "yarn"):
+        trained = rope.get("original_max_position_embeddings", positions)
+        return max(positions, int(trained * (rope.get("factor") or 1)))
+    return positions

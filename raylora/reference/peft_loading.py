@@ -5,7 +5,6 @@ wrapper. PEFT only warns about a key that it cannot place; here that is an error
 """
 
 import dataclasses
-import json
 import re
 import warnings
 from collections.abc import Iterator
@@ -53,31 +52,17 @@ def quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def load_model(
-    base: str, revision: str | None, adapter: Path | None, task: str, dtype: torch.dtype
-) -> tuple[Any, set[str]]:
-    """The model, and the names of the weights that the base's checkpoint left random."""
-    tensors = {} if adapter is None else _read_tensors(adapter)
+def loading_options(tensors: Tensors, classifies: bool, dtype: torch.dtype) -> dict[str, Any]:
+    """For `from_pretrained`, so that the adapter's tensors will fit the model."""
     # Of the attention implementations, only the eager one applies Gemma 2's softcap.
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager"}
-    if task == "generate":
-        auto = transformers.AutoModelForCausalLM
-    elif task == "embed":
-        auto = transformers.AutoModel
-    else:
-        auto = transformers.AutoModelForSequenceClassification
-        if labels := [len(t) for key, t in tensors.items() if _LABEL_WEIGHT.search(key)]:
-            options |= {"num_labels": labels[0], "ignore_mismatched_sizes": True}
-    model, report = auto.from_pretrained(
-        base, revision=revision, output_loading_info=True, **options
-    )
-    model.config.use_cache = False
-    if adapter is not None:
-        _apply(model, json.loads((adapter / "adapter_config.json").read_bytes()), tensors)
-    return model, set(report["missing_keys"])
+    labels = [len(tensor) for key, tensor in tensors.items() if _LABEL_WEIGHT.search(key)]
+    if classifies and labels:
+        options |= {"num_labels": labels[0], "ignore_mismatched_sizes": True}
+    return options
 
 
-def _read_tensors(folder: Path) -> Tensors:
+def read_tensors(folder: Path) -> Tensors:
     if (folder / "adapter_model.safetensors").exists():
         tensors = load_file(folder / "adapter_model.safetensors")
     else:
@@ -88,7 +73,7 @@ def _read_tensors(folder: Path) -> Tensors:
     return {key.replace(".modules_to_save.", "."): t for key, t in tensors.items()} | tensors
 
 
-def _apply(model: Any, settings: dict[str, Any], saved: Tensors) -> None:
+def apply_adapter(model: Any, settings: dict[str, Any], saved: Tensors) -> None:
     """Inject the adapter into `model`, in place."""
     peft = require_peft()
     modules = dict(model.named_modules())

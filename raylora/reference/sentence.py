@@ -1,114 +1,116 @@
-"""Token states to one embedding, by the sentence-transformers modules that a folder lists."""
+"""A sentence-transformers folder, loaded and run by that library."""
 
 import json
-from collections.abc import Callable
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from safetensors.torch import load_file
-from torch.nn import functional
 
 from raylora.errors import ConfigError
+from raylora.reference.declared import Declared, cross_encoder_settings
+from raylora.reference.folder import Folder
+from raylora.reference.prompts import Prompt, Truncation, truncating
+from raylora.reference.rows import Row
+from raylora.reference.tokenizer import has_tokenizer
 
-Step = Callable[[torch.Tensor], torch.Tensor]
-
-
-def _weighted_mean(states: torch.Tensor) -> torch.Tensor:
-    weights = torch.arange(1, len(states) + 1, dtype=states.dtype)
-    return weights @ states / weights.sum()
-
-
-# In the order that old configs' flags are concatenated: mode -> (flag, function).
-_POOLINGS: dict[str, tuple[str, Step]] = {
-    "cls": ("cls_token", lambda states: states[0]),
-    "max": ("max_tokens", lambda states: states.amax(0)),
-    "mean": ("mean_tokens", lambda states: states.mean(0)),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda s: s.sum(0) / len(s) ** 0.5),
-    "weightedmean": ("weightedmean_tokens", _weighted_mean),
-    "lasttoken": ("lasttoken", lambda states: states[-1]),
-}
+_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def _normalize(vector: torch.Tensor) -> torch.Tensor:
-    return functional.normalize(vector, dim=-1)
+class SentenceModel:
+    """A SentenceTransformer or a CrossEncoder on the base's weights, with no adapter yet."""
 
-
-def _dense(config: dict[str, Any], weights: dict[str, torch.Tensor]) -> Step:
-    activation = getattr(torch.nn, config.get("activation_function", "Tanh").rpartition(".")[2])()
-
-    def dense(vector: torch.Tensor) -> torch.Tensor:
-        result = activation(weights["linear.weight"] @ vector + weights.get("linear.bias", 0))
-        if not config.get("use_residual"):
-            return result
-        projection = weights.get("residual.weight")
-        return result + (vector if projection is None else projection @ vector)
-
-    return dense
-
-
-class SentenceModules:
-    """Without a `modules.json` in `source`: `default_pooling`, normalised."""
-
-    def __init__(self, source: str, revision: str | None, default_pooling: str) -> None:
-        self._source = source
-        self._revision = revision
-        listed = self._json("modules.json")
-        if listed is None:
-            self._steps = [_POOLINGS[default_pooling][1], _normalize]
-        else:
-            self._steps = [self._step(module) for module in listed[1:]]
-            settings = self._json("config_sentence_transformers.json") or {}
-            if width := settings.get("truncate_dim"):
-                # Before a final Normalize, so that the shorter vector has length one.
-                place = len(self._steps) - (self._steps[-1] is _normalize)
-                self._steps.insert(place, lambda vector: vector[:width])
-
-    def __call__(self, states: torch.Tensor) -> torch.Tensor:
-        for step in self._steps:
-            states = step(states)
-        return states
-
-    def _step(self, module: dict[str, Any]) -> Step:
-        kind, path = module["type"].rpartition(".")[2], module["path"]
-        if kind == "Normalize":
-            return _normalize
-        if kind == "Dropout":
-            return lambda vector: vector
-        config = self._json(f"{path}/config.json")
-        if kind == "Pooling":
-            flagged = [
-                m for m, (flag, _) in _POOLINGS.items() if config.get(f"pooling_mode_{flag}")
-            ]
-            modes = config.get("pooling_mode") or flagged or "mean"
-            poolings = [
-                _POOLINGS[mode][1] for mode in ([modes] if isinstance(modes, str) else modes)
-            ]
-            return lambda states: torch.cat([pooling(states) for pooling in poolings])
-        if kind == "Dense":
-            return _dense(config, self._weights(path))
-        if kind == "LayerNorm":
-            weights = self._weights(path)
-            return lambda vector: functional.layer_norm(
-                vector, vector.shape, weights["norm.weight"], weights["norm.bias"]
-            )
-        raise ConfigError(f"the reference lacks the sentence-transformers module {kind}")
-
-    def _weights(self, path: str) -> dict[str, torch.Tensor]:
-        if file := self._file(f"{path}/model.safetensors"):
-            weights = load_file(file)
-        else:
-            pickled = str(self._file(f"{path}/pytorch_model.bin"))
-            weights = torch.load(pickled, map_location="cpu", weights_only=True)
-        return {name: tensor.float() for name, tensor in weights.items()}
-
-    def _json(self, name: str) -> Any:
-        file = self._file(name)
-        return json.loads(Path(file).read_bytes()) if file else None
-
-    def _file(self, name: str) -> str | None:
+    def __init__(
+        self, declared: Declared, saved: Folder, tokenizer: Any, options: Mapping[str, Any]
+    ) -> None:
+        """`saved` is the folder that the library wrote. `options` are for `from_pretrained`."""
         try:
-            return transformers.utils.cached_file(self._source, name, revision=self._revision)
-        except OSError:
-            return None
+            from sentence_transformers import CrossEncoder, SentenceTransformer
+        except ImportError as error:
+            raise ConfigError(
+                "the reference needs sentence-transformers for this model, and it is not "
+                "installed: pip install 'raylora[verify]'"
+            ) from error
+        model_kwargs = dict(options)
+        labels = {"num_labels": model_kwargs.pop("num_labels")} if "num_labels" in options else {}
+        with _with_weights(saved, declared.base, tokenizer) as folder:
+            self.library = (CrossEncoder if declared.classifies else SentenceTransformer)(
+                folder.source,
+                revision=folder.revision,
+                device="cpu",
+                local_files_only=folder.is_local,
+                model_kwargs=model_kwargs,
+                config_kwargs=labels,
+            ).eval()
+        body = self.library[0]
+        if not saved.has("modules.json"):
+            # The versions that saved no modules put no text through a chat template.
+            body.modality_config.pop("message", None)
+        if saved is declared.base and declared.adapter is not None:
+            if has_tokenizer(declared.adapter):
+                tokenizer.model_max_length = body.max_seq_length
+                body.processor = tokenizer
+            body.tokenizer.chat_template = tokenizer.chat_template
+        # The modules after the model run in float32, as in the engine.
+        for module in list(self.library)[1:]:
+            module.float()
+
+    @property
+    def normalises(self) -> bool:
+        return type(self.library[-1]).__name__ == "Normalize"
+
+    def encode(self, row: Row, cut: Truncation) -> Prompt:
+        library, options = self.library, row.tokenization_kwargs
+        name = row.pooling_params.get("prompt_name", library.default_prompt_name)
+        text = {"truncation": cut.strategy, "max_length": cut.limit}
+        if "add_special_tokens" in options:
+            text["add_special_tokens"] = options["add_special_tokens"]
+        with truncating(library.tokenizer, cut.side):
+            features = library.preprocess(
+                [row.texts if len(row.texts) == 2 else row.texts[0]],
+                prompt=library.prompts[name] if name else None,
+                processing_kwargs={"text": text},
+            )
+        types = features["token_type_ids"][0].tolist() if "token_type_ids" in features else None
+        return Prompt(features["input_ids"][0].tolist(), types, features.get("prompt_length"))
+
+    def run(self, inputs: dict[str, torch.Tensor], prompt_length: int | None) -> torch.Tensor:
+        """Logits, or an embedding that a last Normalize module has yet to scale."""
+        features: dict[str, Any] = dict(inputs)
+        if prompt_length is not None:
+            features["prompt_length"] = prompt_length
+        body, *rest = list(self.library)[: -1 if self.normalises else None]
+        features = body(features)
+        features[body.module_output_name] = features[body.module_output_name].float()
+        for module in rest:
+            features = module(features)
+        return features["scores" if "scores" in features else "sentence_embedding"][0]
+
+
+@contextmanager
+def _with_weights(saved: Folder, base: Folder, tokenizer: Any) -> Iterator[Folder]:
+    """`saved` as a whole model. Given an adapter, the library would fetch any base it names."""
+    if saved is base:
+        yield base
+        return
+    with tempfile.TemporaryDirectory(prefix="raylora-reference-") as whole:
+        ignore = shutil.ignore_patterns("adapter_*", "checkpoint-*")
+        shutil.copytree(saved.source, whole, ignore=ignore, dirs_exist_ok=True)
+        tokenizer.save_pretrained(whole)
+        config = base.json("config.json") | cross_encoder_settings(saved)
+        Path(whole, "config.json").write_text(json.dumps(config))
+        for name in _weights_files(base):
+            Path(whole, name).symlink_to(Path(str(base.file(name))).resolve())
+        yield Folder(whole)
+
+
+def _weights_files(base: Folder) -> set[str]:
+    for name in _WEIGHTS_FILES:
+        if base.has(name):
+            return {name}
+        if index := base.json(f"{name}.index.json"):
+            return {f"{name}.index.json", *index["weight_map"].values()}
+    return set()

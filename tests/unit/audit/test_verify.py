@@ -84,13 +84,14 @@ def test_an_adapter_with_no_effect_is_caught(verify):
     assert (status, verdicts(found)) == (1, {"plain": "ok", "idle": "no effect"})
 
 
-def test_adapters_that_cannot_run_fail_and_bad_rows_are_noted(verify):
+def test_an_adapter_or_a_row_that_cannot_run_fails(verify):
     rows = [*rows_for("pissa", "nowhere", "../outside", "plain"), {"model": "plain", "prompt": ""}]
     status, found = verify(rows)
     assert status == 1
-    assert list(verdicts(found).values()) == ["failed", "failed", "failed", "ok"]
+    assert list(verdicts(found).values()) == ["failed"] * 4
     assert "convert" in found["pissa"]["notes"][0]
-    assert found["plain"]["rows"] == 2 and found["plain"]["notes"]
+    assert found["plain"]["rows"] == 2 and "empty" in found["plain"]["notes"][0]
+    assert found["plain"]["distance_from_reference"] < 1e-3
 
 
 def test_unreadable_rows_are_counted(arguments, capsys):

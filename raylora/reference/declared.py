@@ -1,0 +1,99 @@
+"""What an adapter's folder, and under it the base's, declare about the trained model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+from raylora.errors import ConfigError
+from raylora.reference.folder import Folder
+
+_USUAL_CLASSES = {"generate": "AutoModelForCausalLM", "embed": "AutoModel"}
+# A model class's suffix -> PEFT's `task_type`, for the heads that classify could be taken for.
+_HEADS = {
+    "ForTokenClassification": "TOKEN_CLS",
+    "ForQuestionAnswering": "QUESTION_ANS",
+    "ForMultipleChoice": None,
+    "ForSequenceClassification": "SEQ_CLS",
+}
+_ACTIVATION_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
+
+
+@dataclass(frozen=True)
+class Declared:
+    base: Folder
+    adapter: Folder | None
+    task: str
+
+    @property
+    def classifies(self) -> bool:
+        return self.task not in _USUAL_CLASSES
+
+    def own(self, name: str) -> Any:
+        """A JSON file of the adapter's."""
+        return self.adapter.json(name) if self.adapter else {}
+
+    def auto_class(self) -> Any:
+        """Raises if the model was trained as a class that transformers does not have."""
+        name = _USUAL_CLASSES.get(self.task) or f"AutoModel{self._head()}"
+        auto = getattr(transformers, name)
+        for config in (self.own("config.json"), self.base.json("config.json")):
+            custom = config.get("auto_map", {}).get(name)
+            # Models that began with their own code still name it, under transformers' name. An
+            # embedder's may share the name, and yet attend both ways.
+            if custom and (
+                self.task == "embed" or not hasattr(transformers, custom.split(".")[-1])
+            ):
+                raise ConfigError(
+                    f"the model's auto_map gives {name} as its own class, {custom}, whose code is "
+                    "never run; transformers' stock class would be another model"
+                )
+        return auto
+
+    def _head(self) -> str:
+        settings = self.own("adapter_config.json")
+        for suffix, task_type in _HEADS.items():
+            if task_type and settings.get("task_type") == task_type:
+                return suffix
+        classes = [
+            (settings.get("auto_mapping") or {}).get("base_model_class") or "",
+            *(self.own("config.json").get("architectures") or ()),
+            *(self.base.json("config.json").get("architectures") or ()),
+        ]
+        heads = (suffix for name in classes for suffix in _HEADS if name.endswith(suffix))
+        return next(heads, "ForSequenceClassification")
+
+    def sentence_folder(self) -> Folder | None:
+        """The folder that sentence-transformers saved for this task, if either is one."""
+        for folder in filter(None, (self.adapter, self.base)):
+            if self.task == "embed" and folder.has("modules.json"):
+                return folder
+            if self.classifies:
+                saved_as = folder.json("config_sentence_transformers.json").get("model_type")
+                if cross_encoder_settings(folder) or saved_as == "CrossEncoder":
+                    return folder
+                if folder.json("config.json").get("problem_type"):
+                    break  # transformers trained this head, whatever lies under it.
+        return None
+
+    def labels(self, count: int) -> list[str]:
+        for config in (self.own("config.json"), self.base.json("config.json")):
+            if len(names := config.get("id2label") or {}) == count:
+                return [str(names.get(str(index), f"LABEL_{index}")) for index in range(count)]
+        return [f"LABEL_{index}" for index in range(count)]
+
+    def eos_token_ids(self) -> list[int]:
+        configs = (
+            self.own("generation_config.json"),
+            self.base.json("generation_config.json"),
+            self.base.json("config.json"),
+        )
+        found = (config.get("eos_token_id") for config in configs)
+        ids = next((each for each in found if each not in (None, [])), [])
+        return [ids] if isinstance(ids, int) else ids
+
+
+def cross_encoder_settings(folder: Folder) -> dict[str, Any]:
+    """What CrossEncoder kept in config.json before it had files of its own."""
+    config = folder.json("config.json")
+    return {key: config[key] for key in _ACTIVATION_KEYS if config.get(key)}

@@ -1,0 +1,53 @@
+"""What an input row asks for, read from its own cells."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+_OPTION_COLUMNS = ("tokenization_kwargs", "chat_template_kwargs", "pooling_params")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One of `token_ids`, `messages` and `texts` is set."""
+
+    token_ids: list[int] | None = None
+    messages: list[dict[str, Any]] | None = None
+    # A text, or a pair.
+    texts: tuple[str, ...] = ()
+    tokenization_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    pooling_params: Mapping[str, Any] = field(default_factory=dict)
+    # The prompt columns that are filled in. The first is the one that counts.
+    columns: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, cells: Mapping[str, Any], defaults: Mapping[str, Any], pairs: bool) -> "Row":
+        """Nested cells may be JSON text. `defaults` has the job's options, by column."""
+        order = ("tokenized_prompt", "messages", *(["text_1"] if pairs else []), "prompt")
+        columns = tuple(name for name in order if cells.get(name) is not None)
+        fields: dict[str, Any] = {
+            name: _parsed(defaults.get(name) or {}) | _parsed(cells.get(name) or {})
+            for name in _OPTION_COLUMNS
+        }
+        if columns[0] == "tokenized_prompt":
+            fields["token_ids"] = _parsed(cells["tokenized_prompt"])
+        elif columns[0] == "messages":
+            fields["messages"] = _parsed(cells["messages"])
+        elif columns[0] == "text_1":
+            fields["texts"] = (cells["text_1"], cells["text_2"])
+        else:
+            fields["texts"] = (cells["prompt"],)
+        return cls(**fields, columns=columns)
+
+
+def _parsed(cell: Any) -> Any:
+    return _without_nulls(json.loads(cell) if isinstance(cell, str) else cell)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each row the keys of every other, so a null field is no field."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
