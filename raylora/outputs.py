@@ -1,6 +1,6 @@
 """What the engine hands back, in vLLM's shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from raylora.requests import LoRARequest
@@ -13,6 +13,8 @@ class Logprob:
     logprob: float
     rank: int
     decoded_token: str
+    # Set if the token holds part of a character, which `decoded_token` cannot show.
+    token_bytes: bytes | None = field(default=None, repr=False)
 
 
 # One position's candidates by token id, the actual token first.

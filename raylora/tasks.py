@@ -5,6 +5,12 @@ from typing import Literal
 
 from raylora.params import PoolingParams, SamplingParams
 
+_AUTO_CLASSES = {
+    "lm": "AutoModelForCausalLM",
+    "embedding": "AutoModel",
+    "classifier": "AutoModelForSequenceClassification",
+}
+
 
 @dataclass(frozen=True)
 class Task:
@@ -20,6 +26,11 @@ class Task:
     @property
     def generates(self) -> bool:
         return self.head == "lm"
+
+    @property
+    def auto_class(self) -> str:
+        """The class in transformers that loads a model for it."""
+        return _AUTO_CLASSES[self.head]
 
     @property
     def params_type(self) -> type[SamplingParams] | type[PoolingParams]:

@@ -88,12 +88,15 @@ class Adapter:
     # The folder's own tokenizer, template, generation and sentence-transformers files, by
     # relative path: all that `AdapterFiles` holds but the PEFT config and weights.
     side_files: Mapping[str, bytes]
-    # From the folder's config.json: whether its labels exclude each other.
-    problem_type: str | None = None
+    # The outputs of the head that it runs under classify or score, be that its own or the base's.
+    num_labels: int = 0
+    # What its own tokenizer takes once loaded.
+    tokenizer_bytes: int = 0
 
     @property
     def host_bytes(self) -> int:
-        return self.weights.nbytes + self.table.nbytes + sum(map(len, self.side_files.values()))
+        files = sum(map(len, self.side_files.values()))
+        return self.weights.nbytes + self.table.nbytes + files + self.tokenizer_bytes
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from cachetools import LRUCache, cached
 from raylora.adapters.adapter import Adapter, ModuleDelta, Patch, Region
 from raylora.adapters.files import CONFIG_FILE, WEIGHTS_FILES, AdapterFiles
 from raylora.adapters.layout import LM_HEAD, ModelLayout
-from raylora.adapters.peft.format import parse_adapter
+from raylora.adapters.peft.format import ParsedAdapter, parse_adapter
 from raylora.adapters.peft.tensor_file import is_finite
 from raylora.errors import AdapterError
 from raylora.kernels.interface import ABSENT, Column
 
-# (module, "weight" or "bias") -> the base's tensor on the CPU; a linear's weight as [out, in].
+# (module, "weight" or "bias") -> the base's tensor, on its device; a linear's weight as [out, in].
 BaseWeights = Callable[[str, str], torch.Tensor]
 # Large weights are compared and measured in pieces of this many elements, to bound temporaries.
 _PIECE = 1 << 22
@@ -60,16 +60,22 @@ def load_adapter(
         _warn_once(
             f"{files.location} {files.digest}",
             f"adapter {files.location} changes nothing, so its rows equal the base model's: its "
-            "alpha or its B matrices are zero, as they are before training",
+            "B matrices are zero, as they are before training",
         )
+    adapter = without_weights(files, parsed)
+    return replace(adapter, weights=weights, table=builder.table, patches=builder.patches)
+
+
+def without_weights(files: AdapterFiles, parsed: ParsedAdapter) -> Adapter:
+    """All of an adapter that its tokenizer and its head are made from."""
     return Adapter(
         digest=files.digest,
-        weights=weights,
-        table=builder.table,
-        patches=builder.patches,
+        weights=torch.empty(0),
+        table=np.empty((0, len(Column)), dtype=np.int64),
+        patches={},
         vocab_size=parsed.vocab_size,
         label_names=parsed.label_names,
-        problem_type=parsed.problem_type,
+        num_labels=parsed.num_labels,
         side_files={
             name: data
             for name, data in files.contents.items()
@@ -89,7 +95,7 @@ class AdapterBuilder:
 
     def __init__(self, layout: ModelLayout, base: BaseWeights, vocab_size: int) -> None:
         self._layout = layout
-        self._base = base
+        self._on_device = base
         self._vocab_size = vocab_size
         self._with_rows: tuple[object, object, torch.Tensor] = (None, None, torch.empty(0))
         self.packer = Packer()
@@ -207,7 +213,12 @@ class AdapterBuilder:
     def _gain(self, name: str, delta: ModuleDelta) -> torch.Tensor:
         """DoRA's factor less one: magnitude / the length of each output feature's weights."""
         assert delta.a is not None and delta.b is not None and delta.magnitude is not None
-        weight, a, b = self._replaced_weight(name, delta), delta.a.float(), delta.b.float()
+        if delta.weight is None and delta.rows is None:
+            # Measured where it lies: from a GPU, each load would copy the whole base to the host.
+            weight = self._within_vocabulary(name, self._on_device(name, "weight"))
+        else:
+            weight = self._replaced_weight(name, delta)
+        a, b = delta.a.to(weight.device).float(), delta.b.to(weight.device).float()
         if self._layout.modules[name].kind == "embedding":
             weight, a, b = weight.T, b.T, a.T
         step = max(1, _PIECE // weight.shape[1])
@@ -215,7 +226,7 @@ class AdapterBuilder:
             piece.float().addmm(b_piece, a, alpha=delta.scale).norm(dim=1)
             for piece, b_piece in zip(weight.split(step), b.split(step), strict=True)
         ]
-        return delta.magnitude.float() / torch.cat(lengths) - 1
+        return delta.magnitude.float() / torch.cat(lengths).cpu() - 1
 
     def _replaced_weight(self, name: str, delta: ModuleDelta) -> torch.Tensor:
         """The weight that LoRA is added to."""
@@ -233,8 +244,13 @@ class AdapterBuilder:
         self._with_rows = (delta.weight, delta.rows, replaced)
         return replaced
 
+    def _base(self, name: str, parameter: str) -> torch.Tensor:
+        return self._on_device(name, parameter).cpu()
+
     def _base_weight(self, name: str) -> torch.Tensor:
-        weight = self._base(name, "weight")
+        return self._within_vocabulary(name, self._base(name, "weight"))
+
+    def _within_vocabulary(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         per_token = name in (self._layout.token_embedding, LM_HEAD)
         return weight[: self._vocab_size] if per_token else weight
 

@@ -44,6 +44,11 @@ class ModelLayout:
     tied: bool
     # The modules that classify and score run, in order. The last has one output per label.
     classifier: tuple[str, ...]
+    # The transformers class that the checkpoint was saved from, or "".
+    architecture: str = ""
+    decoder: bool = True
+    # See `Family.unread_fields`.
+    unread_fields: tuple[str, ...] = ()
 
     @cached_property
     def slices(self) -> dict[str, int]:

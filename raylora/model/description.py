@@ -1,6 +1,7 @@
 """What can be known of a base model from its config alone."""
 
 import json
+import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,18 +15,21 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from raylora.adapters.declared import (
+    SEQUENCE_CLASSIFIER,
+    architecture_of,
+    changed_attention,
+    other_head,
+    own_code,
+)
 from raylora.adapters.layout import LM_HEAD, ModelLayout, ModuleKind, ModuleSpec
 from raylora.errors import ConfigError
 from raylora.kernels.interface import AttentionShape
 from raylora.model.families import Family, family_of
+from raylora.storage.uris import model_name
 from raylora.tasks import Task
 
 _POOLER = "pooler.dense"
-_AUTO_CLASSES = {
-    "lm": "AutoModelForCausalLM",
-    "embedding": "AutoModel",
-    "classifier": "AutoModelForSequenceClassification",
-}
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,10 @@ class ModelDescription:
         return positions
 
     def lacking(self, modules: Collection[str]) -> "ModelDescription":
-        """The same model, with exactly these of its heads marked as not in the checkpoint."""
+        """The same model, with these of its heads marked as not in the checkpoint."""
+        if other_head(self.layout.architecture, self.layout.task):
+            # Its output layer may have the name and shape of a sequence classifier's.
+            modules = {*modules, *self.layout.classifier[-1:]}
         specs = {
             name: replace(spec, in_checkpoint=spec.kind != "head" or name not in modules)
             for name, spec in self.layout.modules.items()
@@ -66,25 +73,38 @@ class ModelDescription:
 
 
 def auto_class(task: Task) -> Any:
-    return getattr(transformers, _AUTO_CLASSES[task.head])
+    return getattr(transformers, task.auto_class)
 
 
 def describe(
     model: str, task: Task, revision: str | None = None, trust_remote_code: bool = False
 ) -> ModelDescription:
-    """Describe a model in a folder or on the Hub, reading none of its weights."""
-    config, family = _read_config(model, revision, trust_remote_code)
+    """Describe a model in a folder or on the Hub, reading none of its weights.
+
+    A model's own code is never run, trusted or not.
+    """
+    config, family, fields = _read_config(model, revision)
+    shown, architecture = model_name(model), architecture_of(fields)
     if task.generates and not family.decoder:
         raise ConfigError(
-            f"{model} is an encoder ({config.model_type}) and cannot generate; "
+            f"{shown} is an encoder ({config.model_type}) and cannot generate; "
             "set task_type to embed, classify or score"
         )
+    if task.generates and architecture.endswith(SEQUENCE_CLASSIFIER):
+        raise ConfigError(
+            f"{shown} is a {architecture} and cannot generate; set task_type to classify or score"
+        )
+    if task.generates and (other := other_head(architecture, task)):
+        raise ConfigError(f"{shown} is a {architecture}, which {other}")
+    if architecture.endswith("ForMultipleChoice"):
+        config.num_labels = 1  # Its head has one output, whatever its config says.
     try:
         with torch.device("meta"):
             skeleton = auto_class(task).from_config(config, attn_implementation="eager")
     except ValueError as error:
         reason = str(error).splitlines()[0]
-        raise ConfigError(f"transformers cannot build {model} for {task}: {reason}") from error
+        raise ConfigError(f"transformers cannot build {shown} for {task}: {reason}") from error
+    _check_own_code(shown, fields, task, type(skeleton).__name__)
     classifies = task.head == "classifier"
     classifier = tuple(layer.module for layer in family.classifier) if classifies else ()
     modules = named_modules(skeleton)
@@ -93,7 +113,7 @@ def describe(
     }
     embedding = skeleton.get_input_embeddings()
     layout = ModelLayout(
-        name=model,
+        name=shown,
         family=config.model_type,
         task=task,
         prefix=skeleton.base_model_prefix,
@@ -101,6 +121,9 @@ def describe(
         token_embedding=next(name for name, module in modules.items() if module is embedding),
         tied=LM_HEAD in modules and modules[LM_HEAD].weight is embedding.weight,
         classifier=classifier,
+        architecture=architecture,
+        decoder=family.decoder,
+        unread_fields=family.unread_fields,
     )
     attention = {
         name: _attention_shape(module, config)
@@ -121,37 +144,48 @@ def is_rms_norm(module: nn.Module) -> bool:
     return type(module).__name__.endswith("RMSNorm")
 
 
-def _read_config(model: str, revision: str | None, trust_remote_code: bool) -> tuple[Any, Family]:
+def _read_config(model: str, revision: str | None) -> tuple[Any, Family, dict[str, Any]]:
+    shown = model_name(model)
     if Path(model, "adapter_config.json").is_file() and not Path(model, "config.json").is_file():
         raise ConfigError(
-            f"{model} is an adapter; `model` must name the base model it was made for"
+            f"{shown} is an adapter; `model` must name the base model it was made for"
         )
     try:
         fields, _ = transformers.PretrainedConfig.get_config_dict(model, revision=revision)
     except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read the model {model}: {error}") from error
+        raise ConfigError(f"cannot read the model {shown}: {error}") from error
     if not fields:
-        raise ConfigError(f"cannot read the model {model}: it has no config.json")
-    family = family_of(model, fields.get("model_type"))
+        raise ConfigError(f"cannot read the model {shown}: it has no config.json")
+    family = family_of(shown, fields.get("model_type"))
     if quantization := fields.get("quantization_config") or fields.get("quantization"):
         method = quantization.get("quant_method", "unnamed method")
-        raise ConfigError(f"{model} is quantized ({method}); use the unquantized checkpoint")
-    if trust_remote_code and "AutoModel" in fields.get("auto_map", {}) and not family.decoder:
-        raise ConfigError(f"{model} brings its own model code, which raylora does not run")
+        raise ConfigError(f"{shown} is quantized ({method}); use the unquantized checkpoint")
     config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
     # It only saves memory, and would hand our layers a part of the step.
     config.chunk_size_feed_forward = 0
-    unsupported = {
-        "add_cross_attention": getattr(config, "add_cross_attention", False),
-        "is_decoder": not family.decoder and getattr(config, "is_decoder", False),
-        "use_bidirectional_attention": getattr(config, "use_bidirectional_attention", False),
-        "is_causal": family.decoder and fields.get("is_causal") is False,
-        "position_embedding_type": fields.get("position_embedding_type", "absolute") != "absolute",
-    }
-    for name, switched_on in unsupported.items():
-        if switched_on and name not in family.unread_fields:
-            raise ConfigError(f"{model} sets {name}={fields[name]!r}, which is not supported")
-    return config, family
+    for name in changed_attention(fields, family.decoder):
+        if name not in family.unread_fields:
+            raise ConfigError(f"{shown} sets {name}={fields[name]!r}, which is not supported")
+    return config, family, fields
+
+
+def _check_own_code(name: str, fields: Mapping[str, Any], task: Task, stock_class: str) -> None:
+    """Pooling models bring code in order to attend or pool otherwise, even under a stock name.
+
+    A causal LM of the stock name is the copy that it shipped before transformers had it.
+    """
+    named = own_code(fields, task)
+    if named is None:
+        return
+    if not task.generates or named.rpartition(".")[2] != stock_class:
+        raise ConfigError(
+            f"{name} brings its own model code (auto_map names {named!r:.200}), which raylora does "
+            f"not run; if it computes the same as transformers' {stock_class}, use a copy whose "
+            "config.json has no auto_map"
+        )
+    logging.getLogger("raylora").warning(
+        f"{name} brings its own {stock_class} (auto_map); transformers' class runs in its place"
+    )
 
 
 def _spec(module: Any, is_head: bool) -> ModuleSpec | None:
@@ -188,8 +222,7 @@ def _absent_heads(description: ModelDescription) -> set[str]:
     if saved is not None:
         present = {name.removeprefix(f"{layout.prefix}.") for name in saved}
         return {name for name in heads if f"{name}.weight" not in present}
-    architectures = description.config.architectures or ()
-    if any(name.endswith("ForSequenceClassification") for name in architectures):
+    if layout.architecture.endswith(SEQUENCE_CLASSIFIER):
         return set()
     return heads - {_POOLER}
 

@@ -20,13 +20,15 @@ _READ = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("use_dora", "lora_bias", "bias", "modules_to_save", "trainable_token_indices"),
+    *("task_type", "auto_mapping"),
 }
 _HARMLESS = {
-    # Bookkeeping. Tensors say more than `task_type`, and PEFT corrects `fan_in_fan_out` itself.
-    *("auto_mapping", "revision", "peft_version", "inference_mode", "runtime_config"),
-    *("task_type", "fan_in_fan_out", "merge_weights"),
+    # Bookkeeping. PEFT corrects `fan_in_fan_out` itself.
+    *("revision", "peft_version", "inference_mode", "runtime_config"),
+    *("fan_in_fan_out", "merge_weights", "unsloth_training_method", "unsloth_load_in_4bit"),
     # Training only.
     *("lora_dropout", "velora_config", "monteclora_config"),
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
     # Settings of an option that is judged by its own switch.
     *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),
     *("megatron_core", "qalora_group_size"),

@@ -4,10 +4,11 @@ Where they differ, PEFT warns and runs part of the adapter.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft.config import PeftConfig
-from raylora.adapters.peft.keys import PlacedTensors, Role, Stored
+from raylora.adapters.peft.keys import UNEMBED, PlacedTensors, Role, Stored
 from raylora.adapters.peft.targets import Selection, select
 from raylora.errors import AdapterError, some_of
 
@@ -29,7 +30,7 @@ def select_modules(
     best: dict[str, Selection] = {}
     best_fit = None
     for prefix in dict.fromkeys((own, native, f"{layout.prefix}.", "")):
-        selections = _select_under(prefix, config, layout)
+        selections = _select_under(prefix, placed.unembeds, config, layout)
         agrees = not any(_disagreements(placed.by_module, selections, layout))
         if agrees and prefix == own == native:
             return selections
@@ -82,7 +83,9 @@ def check_coverage(
     return []
 
 
-def _select_under(prefix: str, config: PeftConfig, layout: ModelLayout) -> dict[str, Selection]:
+def _select_under(
+    prefix: str, unembeds: bool, config: PeftConfig, layout: ModelLayout
+) -> dict[str, Selection]:
     names = tuple(
         name if name == LM_HEAD or (spec.kind == "head" and "pooler" not in name) else prefix + name
         for name, spec in layout.modules.items()
@@ -92,6 +95,11 @@ def _select_under(prefix: str, config: PeftConfig, layout: ModelLayout) -> dict[
         for name, spec in layout.modules.items():
             if name == LM_HEAD or spec.kind == "embedding":
                 selections[name] = selections[name]._replace(targeted=False)
+    if unembeds:  # Tinker calls its targets all-linear, and counts this one among them.
+        name = prefix + UNEMBED
+        (selections[LM_HEAD],) = select(
+            replace(config.targeting, targets=frozenset([name])), (name,)
+        )
     return selections
 
 

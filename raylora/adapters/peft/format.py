@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raylora.adapters.adapter import ModuleDelta
 from raylora.adapters.files import (
     CONFIG_FILE,
+    VOCABULARY_FILES,
     WEIGHTS_FILES,
     AdapterFiles,
     check_sizes,
@@ -19,6 +20,7 @@ from raylora.adapters.peft.coverage import check_coverage, select_modules
 from raylora.adapters.peft.keys import place_tensors
 from raylora.adapters.peft.modules import read_delta
 from raylora.adapters.peft.tensor_file import read_tensors
+from raylora.adapters.peft.trained_as import check_trained_as
 from raylora.adapters.peft.vocabulary import (
     assign_tokens,
     check_resized,
@@ -35,7 +37,7 @@ class ParsedAdapter:
     deltas: Mapping[str, ModuleDelta]
     vocab_size: int
     label_names: tuple[str, ...] | None
-    problem_type: str | None
+    num_labels: int
     warnings: tuple[str, ...]
 
     @property
@@ -57,6 +59,7 @@ def parse_adapter(files: AdapterFiles, layout: ModelLayout) -> ParsedAdapter:
         raise AdapterError(f"it has no {WEIGHTS_FILES[0]} or .bin; name a folder that PEFT saved")
 
     tensors = read_tensors(weight_file, contents[weight_file])
+    check_trained_as(contents, tensors, layout)
     placed = place_tensors(tensors, layout, config.training_state)
     stored = placed.by_module
     selections = select_modules(config, placed, layout)
@@ -72,18 +75,52 @@ def parse_adapter(files: AdapterFiles, layout: ModelLayout) -> ParsedAdapter:
             )
     check_resized(deltas, vocab_size, layout)
 
-    label_names = problem_type = None
+    warnings += _check_scales(deltas)
+    if vocab_size > layout.vocab_size and not _brings_tokens(contents):
+        warnings.append(
+            f"it has embeddings for {vocab_size - layout.vocab_size:,} more token(s) than the base "
+            "but no tokenizer, so the base's tokenizer splits any added token up; save the "
+            "tokenizer that it was trained with in its folder"
+        )
+
+    label_names, labels = None, 0
     if layout.classifier:
         labels = _check_classifier(deltas, layout)
         own = json_object(contents, "config.json")
         label_names = _label_names(own.get("id2label"), labels, warnings)
-        problem_type = own.get("problem_type")
     if config.base_name and not _same_model(config.base_name, layout.name):
         warnings.append(
             f"it names its base as {config.base_name!r:.200}, not {layout.name!r}; the shapes "
             "fit, so it runs"
         )
-    return ParsedAdapter(config, deltas, vocab_size, label_names, problem_type, tuple(warnings))
+    return ParsedAdapter(config, deltas, vocab_size, label_names, labels, tuple(warnings))
+
+
+def _check_scales(deltas: Mapping[str, ModuleDelta]) -> list[str]:
+    """Training at alpha 0 leaves B at zero, so a B that moved was trained at another alpha.
+
+    Zero for only some modules is a way to switch those off, and runs as it does in PEFT.
+    """
+    muted = [
+        name
+        for name, delta in deltas.items()
+        if delta.scale == 0 and replace(delta, scale=1).lora_has_effect
+    ]
+    if not muted:
+        return []
+    if not any(delta.lora_has_effect for delta in deltas.values()):
+        raise AdapterError(
+            "its LoRA matrices are trained, but lora_alpha or alpha_pattern is 0, which would drop "
+            f"them all (older verl writes that as a placeholder); set lora_alpha in {CONFIG_FILE} "
+            "to the value trained with"
+        )
+    return [f"its alpha is 0 for {some_of(muted)}, whose trained matrices so have no effect"]
+
+
+def _brings_tokens(contents: Mapping[str, bytes]) -> bool:
+    if any(name in contents for name in (*VOCABULARY_FILES, "added_tokens.json")):
+        return True
+    return bool(json_object(contents, "tokenizer_config.json").get("added_tokens_decoder"))
 
 
 def _check_classifier(deltas: Mapping[str, ModuleDelta], layout: ModelLayout) -> int:

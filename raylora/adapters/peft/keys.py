@@ -13,6 +13,8 @@ from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.errors import AdapterError, some_of
 
 POOLER = "pooler.dense"
+# Tinker's name for `lm_head`.
+UNEMBED = "unembed_tokens"
 
 
 class Role(StrEnum):
@@ -67,6 +69,8 @@ class PlacedTensors:
     by_module: dict[str, dict[Role, Stored]]
     # What the model in training put before the backbone's names, such as "model.".
     prefix: str | None
+    # Whether `lm_head` came under Tinker's name.
+    unembeds: bool
 
 
 def place_tensors(
@@ -74,10 +78,12 @@ def place_tensors(
 ) -> PlacedTensors:
     by_module: dict[str, dict[Role, Stored]] = {}
     prefixes: dict[str, str] = {}
-    leftovers = []
+    leftovers, unembeds = [], False
     for key, tensor in tensors.items():
         role, splits = _parse_key(key, layout.prefix)
         prefix, module = next((split for split in splits if split[1] in layout.modules), splits[-1])
+        if module == UNEMBED:
+            module, unembeds = LM_HEAD, True
         # A bare encoder always has a pooler, which only BERT's classifier runs.
         if module == POOLER and module not in layout.classifier and role is not None:
             continue
@@ -98,7 +104,7 @@ def place_tensors(
             f"its tensors belong to more than one model ({some_of(prefixes.values())}); keep "
             "only those of this base"
         )
-    return PlacedTensors(by_module, next(iter(prefixes), None))
+    return PlacedTensors(by_module, next(iter(prefixes), None), unembeds)
 
 
 def require_equal(first: Stored, second: Stored, remedy: str) -> None:
@@ -128,10 +134,12 @@ def _leftover_message(keys: list[str], layout: ModelLayout) -> str:
     names = {part for key in keys for part in key.split(".")}
     if "experts" in names:
         remedy = "LoRA on experts is not implemented, so merge it into the base with PEFT"
-    elif LM_HEAD in names and not layout.task.generates:
+    elif names & {LM_HEAD, UNEMBED} and not layout.task.generates:
         remedy = f"only generate runs {LM_HEAD}, so run that task or remove these tensors"
     elif names & {"score", "classifier"} and not layout.classifier:
         remedy = "it has a classification head, so run classify or score, or remove these tensors"
+    elif names & {"cls", "vocab_transform", "vocab_projector", "decoder"}:
+        remedy = "they are a masked language model's head, so remove them to use its backbone"
     else:
         remedy = "check that it was trained on this base and for this task"
     return (

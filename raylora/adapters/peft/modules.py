@@ -13,6 +13,8 @@ from raylora.errors import AdapterError, some_of
 
 _WRONG_BASE = "check that it was trained on this base"
 _WRONG_CONFIG = "use the adapter_config.json that was saved with these weights"
+# Tensors that mean nothing unless an option is set. torchtune saves DoRA without its own.
+_OPTION_FOR = {Role.MAGNITUDE: "use_dora", Role.LORA_BIAS: "lora_bias"}
 
 
 class _Tensors:
@@ -98,6 +100,17 @@ def read_delta(
 
     if tensors.left:
         keys = some_of(entry.key for entry in tensors.left.values())
+        for role, option in _OPTION_FOR.items():
+            if role in tensors.left and a is not None and not getattr(config, option):
+                raise AdapterError(
+                    f"its config does not set {option}, which the leftover tensors {keys} need; "
+                    f'if it was trained so, put "{option}": true in adapter_config.json'
+                )
+        if Role.ROWS in tensors.left:
+            raise AdapterError(
+                f"its config has no trainable_token_indices for the leftover tensors {keys}; "
+                f"{_WRONG_CONFIG}"
+            )
         raise AdapterError(
             f"neither its config nor the base's {name} has a use for the leftover tensors {keys}; "
             f"{_WRONG_BASE}, and {_WRONG_CONFIG}"

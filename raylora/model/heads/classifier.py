@@ -1,9 +1,9 @@
 """The head of classify and score. Each layer is the adapter's if it brings one, else the base's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,57 +11,84 @@ import torch.nn.functional as F
 from transformers.activations import ACT2FN
 
 from raylora.adapters.adapter import Adapter
-from raylora.errors import RequestError
+from raylora.adapters.declared import other_head
+from raylora.adapters.files import json_object
+from raylora.errors import AdapterError, RequestError
 from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
 from raylora.model.heads.activation import Activation, by_problem_type, cross_encoder_activation
-from raylora.model.heads.head import PoolingHead, pool
+from raylora.model.heads.head import Pooling, PoolingHead, pool
+from raylora.model.heads.text_recipe import TextRecipe, cross_encoder_recipe
 from raylora.model.loading import read_model_file
-from raylora.model.packed import PackedModel
+from raylora.model.replace_layers import ReplacedLayers
 from raylora.model.step import SlotWeights
 from raylora.outputs import PoolingOutput
 from raylora.params import PoolingParams
+
+_PROBLEM_TYPES = ("regression", "single_label_classification", "multi_label_classification")
+# The fields of config.json that bear on a head, and what each may be.
+_FIELDS: dict[str, Callable[[Any], bool]] = {
+    "problem_type": lambda value: value in _PROBLEM_TYPES,
+    "pad_token_id": lambda value: type(value) is int and abs(value) < 2**31,
+    "classifier_pooling": lambda value: value in ("cls", "mean"),
+    "classifier_activation": lambda value: isinstance(value, str) and value in ACT2FN,
+}
+_PAD_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
 
 @dataclass(frozen=True)
 class ClassifierHead(PoolingHead):
     model: ModelDescription
-    base_tensors: Mapping[str, dict[str, torch.Tensor]]
-    norm_eps: Mapping[str, float]
+    base_layers: ReplacedLayers | None
     labels: tuple[str, ...]
-    problem_type: str | None
+    # Those of `_FIELDS` that the model has: from the adapter's config.json, else the base's.
+    fields: Mapping[str, Any]
     # What CrossEncoder saved, if it saved one.
     activation: Activation | None
     # Layers that have no weights. An adapter that leaves any is refused as it loads.
     untrained: tuple[str, ...]
+    recipe: TextRecipe | None = None
+    # Trainers save the tokenizer, and not the config whose pad token they set from it.
+    pads_as_tokenizer: bool = False
 
     @classmethod
-    def of_base(cls, model: PackedModel) -> Self:
-        config, layout = model.description.config, model.layout
+    def of_base(cls, model: ModelDescription, layers: ReplacedLayers | None) -> Self:
+        config, layout, read_file = model.config, model.layout, partial(read_model_file, model)
+        # Other families' classes never read the classifier_ fields.
+        known = [name for name in _FIELDS if hasattr(type(config), name)]
         return cls(
-            model.description,
-            model.layers.head_tensors,
-            model.layers.head_norm_eps,
+            model,
+            layers,
             tuple(str(config.id2label.get(i, f"LABEL_{i}")) for i in range(config.num_labels)),
-            config.problem_type,
-            cross_encoder_activation(partial(read_model_file, model.description)),
+            {
+                name: getattr(config, name, None)
+                for name in ("problem_type", "pad_token_id", *known)
+            },
+            cross_encoder_activation(read_file),
             tuple(name for name in layout.classifier if not layout.modules[name].in_checkpoint),
+            cross_encoder_recipe(read_file),
         )
 
     def for_adapter(self, adapter: Adapter) -> Self:
-        labels, last = self.labels, adapter.patches.get(self.model.layout.classifier[-1])
-        own = last.tensors.get("weight") if last else None
+        files, labels = adapter.side_files, self.labels
         # The base's names describe a head of the base's size only.
-        if own is not None and own.shape[0] != len(labels):
-            labels = tuple(f"LABEL_{index}" for index in range(own.shape[0]))
-        problem_type = adapter.problem_type or self.problem_type
-        inherited = None if adapter.problem_type else self.activation
+        if adapter.num_labels != len(labels):
+            labels = tuple(f"LABEL_{index}" for index in range(adapter.num_labels))
+        config = json_object(files, "config.json")
+        own = {name: config[name] for name in self.fields if config.get(name) is not None}
+        for name, value in own.items():
+            if not _FIELDS[name](value):
+                raise AdapterError(f"its config.json has {name}={value!r:.60}, which is not valid")
+        inherited = None if "problem_type" in own else self.activation
+        names_pad = any(json_object(files, name).get("pad_token") for name in _PAD_FILES)
         return replace(
             self,
             labels=adapter.label_names or labels,
-            problem_type=problem_type,
-            activation=cross_encoder_activation(adapter.side_files.get) or inherited,
+            fields={**self.fields, **own},
+            activation=cross_encoder_activation(files.get) or inherited,
             untrained=(),
+            recipe=cross_encoder_recipe(files.get) or self.recipe,
+            pads_as_tokenizer=names_pad and "pad_token_id" not in own,
         )
 
     def check(self, params: PoolingParams) -> None:
@@ -69,6 +96,8 @@ class ClassifierHead(PoolingHead):
         if params.dimensions is not None:
             raise RequestError(f"dimensions applies to embed, not to {layout.task}")
         if self.untrained:
+            if other := other_head(layout.architecture, layout.task):
+                raise RequestError(f"{layout.name} is a {layout.architecture}, which {other}")
             raise RequestError(
                 f"{layout.name} has no trained {self.untrained[0]!r} head for {layout.task}; name "
                 "an adapter that saved one"
@@ -79,40 +108,54 @@ class ClassifierHead(PoolingHead):
             )
 
     def vectors(
-        self, hidden: torch.Tensor, token_ids: np.ndarray, lengths: np.ndarray, held: SlotWeights
+        self,
+        hidden: torch.Tensor,
+        token_ids: np.ndarray,
+        lengths: np.ndarray,
+        held: SlotWeights,
+        poolings: Sequence[Pooling] = (),
     ) -> torch.Tensor:
-        x = self._pool(hidden, token_ids, lengths)
+        base = self.base_layers
+        assert base is not None
+        x = self._pool(hidden, token_ids, lengths, poolings[0] if poolings else Pooling())
         for layer in self.model.family.classifier:
-            tensors = self.base_tensors.get(layer.module, {}) | held.patch(layer.module)
+            tensors = base.head_tensors.get(layer.module, {}) | held.patch(layer.module)
             weight = tensors["weight"].float()
             bias = tensors["bias"].float() if "bias" in tensors else None
             if weight.ndim == 1:
-                x = F.layer_norm(x, weight.shape, weight, bias, self.norm_eps[layer.module])
+                x = F.layer_norm(x, weight.shape, weight, bias, base.head_norm_eps[layer.module])
             else:
                 x = F.linear(x, weight, bias)
-            x = _activation(getattr(self.model.config, layer.activation, layer.activation))(x)
+            x = _activation(self.fields.get(layer.activation, layer.activation))(x)
         return x
 
     def _pool(
-        self, hidden: torch.Tensor, token_ids: np.ndarray, lengths: np.ndarray
+        self, hidden: torch.Tensor, token_ids: np.ndarray, lengths: np.ndarray, pooling: Pooling
     ) -> torch.Tensor:
-        config = self.model.config
         if not self.model.family.decoder:
-            return pool(hidden, lengths, getattr(config, "classifier_pooling", "cls"))
+            return pool(hidden, lengths, self.fields.get("classifier_pooling", "cls"))
         # Decoder heads are trained on the last token that is not padding.
+        pad = (
+            getattr(pooling, "pad_token_id", None)
+            if self.pads_as_tokenizer
+            else self.fields["pad_token_id"]
+        )
         starts = np.cumsum(lengths) - lengths
-        real = np.where(token_ids != config.pad_token_id, np.arange(len(token_ids)), 0)
+        real = np.where(token_ids != pad, np.arange(len(token_ids)), 0)
         last = np.maximum(np.maximum.reduceat(real, starts), starts)
         return hidden[upload(last, hidden.device)].float()
 
-    def output(self, vector: np.ndarray, params: PoolingParams) -> PoolingOutput:
-        scores_pairs = self.model.layout.task.scores_pairs
+    def output(self, vector: np.ndarray, pooling: Pooling) -> PoolingOutput:
+        scores_pairs, problem_type = (
+            self.model.layout.task.scores_pairs,
+            self.fields["problem_type"],
+        )
         data = activated = logits = torch.tensor(vector)
-        if params.use_activation is not False:
-            data = activated = by_problem_type(logits, self.problem_type)
+        if pooling.use_activation is not False:
+            data = activated = by_problem_type(logits, problem_type)
             if self.activation:
                 activated = self.activation(logits)
-            if scores_pairs and self.problem_type == "regression":
+            if scores_pairs and problem_type == "regression":
                 data = logits.sigmoid()  # A score is between 0 and 1, whatever the model declares.
         label = None if scores_pairs else self.labels[vector.argmax()]
         return PoolingOutput(data.numpy().copy(), label, vector.copy(), activated.numpy().copy())

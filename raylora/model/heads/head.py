@@ -1,7 +1,8 @@
 """What every head offers. A head is a value: the base has one, and so has each adapter."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -9,18 +10,31 @@ import torch.nn.functional as F
 
 from raylora.adapters.adapter import Adapter
 from raylora.kernels.transfer import upload
-from raylora.model.heads.sentence_recipe import SentenceRecipe
+from raylora.model.heads.text_recipe import TextRecipe
 from raylora.model.step import SlotWeights
 from raylora.outputs import PoolingOutput
-from raylora.params import PoolingParams
+
+
+class Pooling(NamedTuple):
+    """One prompt's `PoolingParams`, and what its tokenizer knows that the head needs."""
+
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    # How many leading tokens are left out of an embedding.
+    skipped: int = 0
+    pad_token_id: int | None = None
 
 
 class Head:
-    # How an embedder wants its text, if this is one.
-    recipe: SentenceRecipe | None = None
+    # How a sentence-transformers model wants its text, if this is one.
+    recipe: TextRecipe | None = None
 
     def for_adapter(self, adapter: Adapter) -> Self:
         """This head as the adapter's files change it. It must not keep the adapter."""
+        return self
+
+    def to(self, device: torch.device) -> Self:
+        """With the tensors that it owns on the device."""
         return self
 
     def check(self, params: Any) -> None:
@@ -32,30 +46,44 @@ class PoolingHead(Head, ABC):
 
     @abstractmethod
     def vectors(
-        self, hidden: torch.Tensor, token_ids: np.ndarray, lengths: np.ndarray, held: SlotWeights
+        self,
+        hidden: torch.Tensor,
+        token_ids: np.ndarray,
+        lengths: np.ndarray,
+        held: SlotWeights,
+        poolings: Sequence[Pooling],
     ) -> torch.Tensor:
         """float32 [prompts, n] from the token states of prompts that share one slot."""
 
     @abstractmethod
-    def output(self, vector: np.ndarray, params: PoolingParams) -> PoolingOutput:
+    def output(self, vector: np.ndarray, pooling: Pooling) -> PoolingOutput:
         """One prompt's result from its row of `vectors`, now on the host."""
 
 
-def pool(hidden: torch.Tensor, lengths: np.ndarray, mode: str) -> torch.Tensor:
-    """float32 [spans, width] from packed [tokens, width], by a sentence-transformers mode."""
-    stops = np.cumsum(lengths)
-    starts = stops - lengths
+def pool(
+    hidden: torch.Tensor, lengths: np.ndarray, mode: str, skipped: np.ndarray | int = 0
+) -> torch.Tensor:
+    """float32 [spans, width] from packed [tokens, width], by a sentence-transformers mode.
+
+    Each span's first `skipped` tokens, which are fewer than all, are left out.
+    """
+    device, stops = hidden.device, np.cumsum(lengths)
+    starts, counts = stops - lengths, lengths - skipped
     if mode in ("cls", "lasttoken"):
-        return hidden[upload(starts if mode == "cls" else stops - 1, hidden.device)].float()
-    states, counts = hidden.float(), upload(lengths, hidden.device)
+        return hidden[upload(starts + skipped if mode == "cls" else stops - 1, device)].float()
+    positions = np.arange(stops[-1]) - np.repeat(starts, lengths)
+    if np.any(skipped):
+        kept = np.flatnonzero(positions >= np.repeat(lengths - counts, lengths))
+        hidden, positions = hidden[upload(kept, device)], positions[kept]
+        starts = np.cumsum(counts) - counts
+    states = hidden.float()
     if mode == "max":
-        return torch.segment_reduce(states, "max", lengths=counts, unsafe=True)
+        return torch.segment_reduce(states, "max", lengths=upload(counts, device), unsafe=True)
     if mode == "weightedmean":
-        weights = np.arange(1, stops[-1] + 1) - np.repeat(starts, lengths)
-        states = states * upload(weights, hidden.device)[:, None]
-        divisors = counts * (counts + 1) / 2
+        states = states * upload(positions + 1, device)[:, None]
+        divisors = np.add.reduceat(positions + 1, starts)
     else:
-        divisors = counts.float() if mode == "mean" else counts.float().sqrt()
-    indices = torch.arange(len(states), device=hidden.device)
-    sums = F.embedding_bag(indices, states, upload(starts, hidden.device), mode="sum")
-    return sums / divisors[:, None]
+        divisors = counts if mode == "mean" else np.sqrt(counts)
+    indices = torch.arange(len(states), device=device)
+    sums = F.embedding_bag(indices, states, upload(starts, device), mode="sum")
+    return sums / upload(divisors, device, np.float32)[:, None]

@@ -3,19 +3,26 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
+
 from raylora.adapters.adapter import Adapter, Variant
+from raylora.errors import AdapterError, ConfigError
+from raylora.model.description import ModelDescription
 from raylora.model.heads.classifier import ClassifierHead
 from raylora.model.heads.embedding import EmbeddingHead
+from raylora.model.heads.head import Head
 from raylora.model.heads.lm import LMHead
 from raylora.model.packed import PackedModel
 
-# By `Task.head`.
-_OF_BASE = {"lm": LMHead, "embedding": EmbeddingHead.of_base, "classifier": ClassifierHead.of_base}
-
 
 class Heads:
-    def __init__(self, model: PackedModel) -> None:
-        self.base: Any = _OF_BASE[model.layout.task.head](model)
+    """Given only a description, the heads judge adapters and requests, and cannot compute."""
+
+    def __init__(self, model: PackedModel | ModelDescription) -> None:
+        self._device = (
+            model.kernels.device if isinstance(model, PackedModel) else torch.device("cpu")
+        )
+        self.base: Any = _base_head(model).to(self._device)
         self._own: WeakKeyDictionary[Adapter, Any] = WeakKeyDictionary()
 
     def of(self, variant: Variant) -> Any:
@@ -24,3 +31,22 @@ class Heads:
         if variant not in self._own:
             self._own[variant] = self.base.for_adapter(variant)
         return self._own[variant]
+
+    def on_device(self, adapter: Adapter) -> Any:
+        """A copy for the adapter's slot, so that it leaves the device when the adapter does."""
+        return self.of(adapter).to(self._device)
+
+
+def _base_head(model: PackedModel | ModelDescription) -> Head:
+    packed = model if isinstance(model, PackedModel) else None
+    description = model.description if isinstance(model, PackedModel) else model
+    try:
+        match description.layout.task.head:
+            case "lm":
+                return LMHead(packed) if packed else Head()
+            case "embedding":
+                return EmbeddingHead.of_base(description)
+            case "classifier":
+                return ClassifierHead.of_base(description, packed.layers if packed else None)
+    except AdapterError as error:
+        raise ConfigError(f"{description.layout.name} cannot be used: {error}") from error

@@ -1,19 +1,24 @@
 """How token states become one embedding, read from sentence-transformers' files."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 
-from raylora.adapters.files import MODULE_WEIGHTS_FILES
+from raylora.adapters.files import (
+    MODULE_WEIGHTS_FILES,
+    SENTENCE_CONFIG_FILE,
+    ReadFile,
+    read_json,
+)
 from raylora.adapters.peft.tensor_file import read_tensors
 from raylora.errors import AdapterError
-from raylora.requests import Prompt
-
-ReadFile = Callable[[str], bytes | None]
+from raylora.kernels.transfer import staged
+from raylora.model.heads.activation import torch_activation
+from raylora.model.heads.text_recipe import TextRecipe, listed_modules, sentence_files
 
 # In the order in which sentence-transformers joins them.
 _MODE_FLAGS = {
@@ -23,14 +28,6 @@ _MODE_FLAGS = {
     "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
-}
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "Identity": lambda x: x,
-    "Tanh": torch.tanh,
-    "ReLU": F.relu,
-    "GELU": F.gelu,
-    "SiLU": F.silu,
-    "Sigmoid": torch.sigmoid,
 }
 
 
@@ -43,16 +40,24 @@ class Stage:
     tensors: Mapping[str, torch.Tensor]
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        tensors = {name: value.to(x.device) for name, value in self.tensors.items()}
+        tensors = self.tensors
         if self.kind == "Normalize":
             return F.normalize(x, dim=-1)
         if self.kind == "LayerNorm":
             return F.layer_norm(x, x.shape[-1:], tensors["norm.weight"], tensors["norm.bias"])
-        activation = _ACTIVATIONS[self.config.get("activation_function", "Tanh").split(".")[-1]]
+        activation = torch_activation(self.config.get("activation_function", "Tanh"))
         y = activation(F.linear(x, tensors["linear.weight"], tensors.get("linear.bias")))
         if not self.config.get("use_residual"):
             return y
         return y + (F.linear(x, tensors["residual.weight"]) if "residual.weight" in tensors else x)
+
+    def to(self, device: torch.device) -> Self:
+        tensors = {
+            name: staged(tensor, device).to(device, non_blocking=True)
+            for name, tensor in self.tensors.items()
+            if tensor.device != device
+        }
+        return replace(self, tensors={**self.tensors, **tensors})
 
 
 @dataclass(frozen=True)
@@ -60,30 +65,14 @@ class SentenceRecipe:
     modes: tuple[str, ...]
     stages: tuple[Stage, ...] = ()
     normalises: bool = True
-    # sentence-transformers cuts long inputs; without its files they are errors.
-    truncates: bool = False
-    max_length: int | None = None
-    lowercases: bool = False
-    prefix: str = ""
     dimensions: int | None = None
-    # Arguments for the chat template, if texts go through it as a user's turn.
-    chat_options: Mapping[str, Any] | None = None
-
-    def read_as(self, text: str) -> Prompt:
-        """The prompt that sentence-transformers would make of a text."""
-        if self.chat_options is None:
-            return (self.prefix + text).lower() if self.lowercases else self.prefix + text
-        turns = [("system", self.prefix)] * bool(self.prefix) + [("user", text)]
-        messages = [{"role": role, "content": content} for role, content in turns]
-        return {"messages": messages, "chat_template_kwargs": self.chat_options}
+    text: TextRecipe | None = None
 
     @classmethod
     def read(cls, read_file: ReadFile) -> "SentenceRecipe | None":
         """None if the folder is not a sentence-transformers model."""
-        try:
+        with sentence_files():
             return _parse(read_file)
-        except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-            raise AdapterError(f"its sentence-transformers files are damaged: {error!r}") from error
 
     def width(self, hidden_size: int) -> int:
         """The embedding's length. Raises if the stages do not fit the model or each other."""
@@ -97,66 +86,56 @@ class SentenceRecipe:
 
 
 def _parse(read_file: ReadFile) -> SentenceRecipe | None:
-    def read_json(name: str) -> Any:
-        return json.loads((read_file(name) or b"{}").decode("utf-8-sig"))
-
-    modules = read_json("modules.json")
+    modules = [module for module in listed_modules(read_file) if module[0] != "Dropout"]
     if not modules:
         return None
-    kinds = [module["type"].split(".")[-1] for module in modules]
-    foreign = [m["type"] for m in modules if not m["type"].startswith("sentence_transformers.")]
-    if (
-        foreign
-        or kinds[:2] != ["Transformer", "Pooling"]
-        or not set(kinds[2:]) <= {"Dense", "LayerNorm", "Normalize"}
-    ):
+    model, kinds = read_json(read_file, SENTENCE_CONFIG_FILE), [kind for kind, _ in modules]
+    if model.get("model_type") == "CrossEncoder":
+        raise AdapterError("it is a CrossEncoder, which gives no embedding; run score or classify")
+    if kinds[:2] != ["Transformer", "Pooling"] or {*kinds[2:]} - {
+        "Dense",
+        "LayerNorm",
+        "Normalize",
+    }:
         raise AdapterError(
-            f"its sentence-transformers modules are {', '.join(foreign or kinds)}; raylora runs "
+            f"its sentence-transformers modules are {', '.join(kinds):.200}; raylora runs "
             "Transformer and Pooling, then any of Dense, LayerNorm and Normalize"
         )
-    pooling = json.loads(read_file(f"{modules[1]['path']}/config.json") or b"")
+    _require_last_hidden_state(read_json(read_file, "sentence_bert_config.json"))
+    pooling = json.loads(read_file(f"{modules[1][1]}/config.json") or b"")
     modes = pooling.get("pooling_mode") or [m for f, m in _MODE_FLAGS.items() if pooling.get(f)]
     modes = (modes,) if isinstance(modes, str) else tuple(modes or ["mean"])
     if unknown := set(modes) - set(_MODE_FLAGS.values()):
         raise AdapterError(f"its pooling mode {unknown.pop()!r} is not supported")
     normalises = kinds[-1] == "Normalize"
-    stages = []
-    for kind, module in list(zip(kinds, modules, strict=True))[2 : -1 if normalises else None]:
-        config = {} if kind == "Normalize" else read_json(f"{module['path']}/config.json")
-        for key in ("module_input_name", "module_output_name"):
-            if config.get(key) not in (None, "sentence_embedding"):
-                raise AdapterError(f"its {kind} module sets {key}, which is not supported")
-        tensors = {} if kind == "Normalize" else _read_tensors(read_file, module["path"])
-        stages.append(Stage(kind, config, tensors))
-    model = read_json("config_sentence_transformers.json")
-    prefix = (
-        model["prompts"][model["default_prompt_name"]] if model.get("default_prompt_name") else ""
-    )
-    if prefix and not pooling.get("include_prompt", True):
-        raise AdapterError("it leaves its default prompt out of pooling, which is not supported")
-    transformer = read_json("sentence_bert_config.json")
-    length = transformer.get("max_seq_length") or read_json("tokenizer_config.json").get(
-        "model_max_length"
-    )
-    processing = dict(transformer.get("processing_kwargs") or {})
-    chat_options = processing.pop("chat_template", {})
-    if any(processing.values()):
-        raise AdapterError(f"its processing_kwargs {processing} are not supported")
     return SentenceRecipe(
-        chat_options=chat_options if "message" in transformer.get("modality_config", ()) else None,
         modes=modes,
-        stages=tuple(stages),
+        stages=tuple(_stage(read_file, *each) for each in modules[2 : -1 if normalises else None]),
         normalises=normalises,
-        truncates=True,
-        max_length=int(length) if length else None,
-        lowercases=bool(transformer.get("do_lower_case")),
-        prefix=str(prefix),
         dimensions=int(model["truncate_dim"]) if model.get("truncate_dim") else None,
+        text=TextRecipe.read(read_file, pools_prefix=bool(pooling.get("include_prompt", True))),
     )
 
 
-def _read_tensors(read_file: ReadFile, folder: str) -> dict[str, torch.Tensor]:
+def _require_last_hidden_state(transformer: Mapping[str, Any]) -> None:
+    for modality, how in transformer.get("modality_config", {}).items():
+        output = how.get("method_output_name")
+        if modality in ("text", "message") and output != "last_hidden_state":
+            raise AdapterError(
+                f"its Transformer module reads the model's {output!r:.60}, and raylora pools only "
+                "last_hidden_state; run it with sentence-transformers"
+            )
+
+
+def _stage(read_file: ReadFile, kind: str, folder: str) -> Stage:
+    if kind == "Normalize":
+        return Stage(kind, {}, {})
+    config = read_json(read_file, f"{folder}/config.json")
+    for key in ("module_input_name", "module_output_name"):
+        if config.get(key) not in (None, "sentence_embedding"):
+            raise AdapterError(f"its {kind} module sets {key}, which is not supported")
     for path in (f"{folder}/{name}" for name in MODULE_WEIGHTS_FILES):
         if data := read_file(path):
-            return {name: value.float() for name, value in read_tensors(path, data).items()}
+            tensors = read_tensors(path, data)
+            return Stage(kind, config, {name: value.float() for name, value in tensors.items()})
     raise AdapterError(f"its sentence-transformers module {folder} has no weights file")
