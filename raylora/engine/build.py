@@ -1,5 +1,6 @@
 """Builds an engine from its settings."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -10,112 +11,160 @@ from raylora.adapters.cache.host import HostCache
 from raylora.adapters.files import AdapterFiles
 from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.config import EngineConfig
+from raylora.engine.device import (
+    choose_device,
+    choose_dtype,
+    choose_threads,
+    free_bytes,
+    measure_card,
+    measure_host,
+    refusing_what_does_not_fit,
+)
 from raylora.engine.engine import Engine
 from raylora.engine.execution.graphs import checked_graphs
 from raylora.engine.execution.runner import Runner
-from raylora.engine.intake import Intake, Preparer
+from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
+from raylora.engine.prepare import Preparer
 from raylora.engine.scheduling.blocks import BlockManager
 from raylora.engine.scheduling.limits import StepLimits
 from raylora.engine.scheduling.scheduler import Scheduler
-from raylora.engine.scheduling.slots import AdapterSlots
-from raylora.engine.sizing import DEFAULT_BLOCK_SIZE, Sizes, choose_sizes, choose_threads
-from raylora.errors import AdapterError, ConfigError
+from raylora.engine.scheduling.slots import AdapterSlots, SharedArena
+from raylora.engine.sizing import (
+    DEFAULT_BLOCK_SIZE,
+    Sizes,
+    check_weights_fit,
+    choose_sizes,
+    log_sizes,
+)
+from raylora.errors import AdapterError
 from raylora.kernels.interface import BASE_SLOT, Kernels, LayerSizes
 from raylora.kernels.openmp import dismiss_team
-from raylora.kernels.select import select_kernels
+from raylora.kernels.reference import ReferenceKernels
+from raylora.kernels.select import is_checked, kernels_are_sound, select_kernels
+from raylora.kernels.transfer import side_stream
 from raylora.model.description import ModelDescription, describe
 from raylora.model.heads.lookup import Heads
 from raylora.model.loading import eos_token_ids
 from raylora.model.packed import PackedModel
-from raylora.model.rope import rope_rule
+from raylora.model.rope import RopeRule, rope_rule
 from raylora.model.step import Spans
 from raylora.text.prompt_processor import PromptProcessor
 
 
 def build_engine(config: EngineConfig) -> Engine:
-    source, generates = fetch_model(config.model, config.lora_cache_dir), config.task.generates
-    description = describe(source, config.task, config.revision, config.trust_remote_code)
+    description = _describe(config)
     rope = rope_rule(description)
     kernels = choose_kernels(config, description)
     processor = PromptProcessor.load(
-        fetch_model(config.tokenizer or source, config.lora_cache_dir, weights=False),
+        fetch_model(config.tokenizer or description.source, config.lora_cache_dir, weights=False),
         None if config.tokenizer else config.revision,
         config.trust_remote_code,
         eos_token_ids(description),
     )
-    model = PackedModel(description, kernels)
-    sizes = choose_sizes(config, model)
-    model.allocate(sizes.slots, sizes.lora_device_bytes, sizes.blocks, sizes.block_size)
-    # A model that asks for something we lack is refused now, and not at its first row.
-    with torch.inference_mode():
-        model.forward(Spans.alike([BASE_SLOT], [0], 0, paged=generates))
-    heads = Heads(model)
-    graphs = checked_graphs(model, sizes) if generates and not config.enforce_eager else None
+    with refusing_what_does_not_fit(config.model):
+        model = _checked_model(config, description, kernels)
+        heads = Heads(model)
+        sizes = _allocate(config, model)
+        replays = config.task.generates and not config.enforce_eager
+        graphs = checked_graphs(model, sizes) if replays else None
 
-    chunked = generates and config.enable_chunked_prefill
-    scheduler = Scheduler(
-        StepLimits(sizes.max_num_seqs, sizes.max_num_batched_tokens, chunked),
-        AdapterSlots(sizes.slots, sizes.lora_device_bytes),
-        BlockManager(sizes.blocks, sizes.block_size, sizes.max_idle_blocks) if generates else None,
-        rope,
-    )
+    scheduler = _scheduler(config, sizes, rope)
     runner = Runner(model, heads, graphs)
     loop = EngineLoop(scheduler, runner, sizes.num_scheduler_steps, choose_threads(config))
+    prepare = Preparer(config, model.description, heads, processor, sizes.max_model_len)
+    stream = side_stream(kernels.device) if kernels.device.type == "cuda" else None
     adapters = HostCache(
-        partial(_load, model, sizes, config.max_lora_rank),
+        partial(_load, model, stream, prepare, sizes, config.max_lora_rank),
         sizes.lora_host_bytes,
         config.max_cpu_loras,
+        config.adapter_refresh_seconds,
     )
-    prepare = Preparer(config, model.description, heads, processor, sizes.max_model_len)
     sources = AdapterSources(config.lora_cache_dir, config.lora_disk_bytes)
     dismiss_team()
     return Engine(config, sizes, loop, Intake(prepare, sources, adapters, loop), adapters)
 
 
 def choose_kernels(config: EngineConfig, description: ModelDescription) -> Kernels:
-    device = _device(config)
-    block_size = (config.block_size or DEFAULT_BLOCK_SIZE) * (config.task.generates)
-    layers = [
-        LayerSizes(description.config.hidden_size, shape, description.family.decoder, block_size)
-        for shape in description.attention_shapes
-    ]
-    return select_kernels(
-        config.kernel_backend, device, _dtype(config, description, device), layers
+    device = choose_device(config)
+    return select_kernels(config.kernel_backend, device, choose_dtype(config, description, device))
+
+
+def _describe(config: EngineConfig) -> ModelDescription:
+    fetch = partial(fetch_model, config.model, config.lora_cache_dir, revision=config.revision)
+    # A model that we cannot run is refused before its weights are downloaded.
+    description = describe(fetch(weights=False), config.task, config.revision)
+    source = fetch()
+    return description if source == config.model else describe(source, config.task, config.revision)
+
+
+def _checked_model(
+    config: EngineConfig, description: ModelDescription, kernels: Kernels
+) -> PackedModel:
+    """On these kernels if they are sound, and with just enough memory for trial steps."""
+    block_size = config.block_size or DEFAULT_BLOCK_SIZE
+    generates, device = config.task.generates, kernels.device
+    if device.type == "cuda":
+        check_weights_fit(description, kernels.dtype, free_bytes(device))
+    model = PackedModel(description, kernels)
+    model.allocate(1, 0, int(generates), block_size)
+    layers_run = partial(_layers_run, model, block_size * generates)
+    if kernels.name != "triton" or not is_checked(device):
+        layers_run()
+    elif not kernels_are_sound(kernels, layers_run):
+        del model, layers_run  # The card may not hold two.
+        return _checked_model(config, description, ReferenceKernels(device, kernels.dtype))
+    return model
+
+
+def _layers_run(model: PackedModel, block_size: int) -> list[LayerSizes]:
+    """Runs one token. A model that asks for what we lack is refused now, not at its first row."""
+    with torch.inference_mode():
+        model.forward(Spans.alike([BASE_SLOT], [0], 0, paged=block_size > 0))
+    width, decoder = model.description.config.hidden_size, model.description.family.decoder
+    distinct = dict.fromkeys((layer.shape, layer.options) for layer in model.layers.attentions)
+    return [LayerSizes(width, shape, options, decoder, block_size) for shape, options in distinct]
+
+
+def _allocate(config: EngineConfig, model: PackedModel) -> Sizes:
+    memory = measure_host(config), measure_card(model), model.can_share_arena
+    sizes = choose_sizes(config, model.description, model.kernels.dtype, *memory)
+    log_sizes(config, model.description, sizes)
+    if sizes.borrowed_blocks:
+        model.allocate_shared(sizes.slots, sizes.arena_bytes, sizes.block_size)
+    else:
+        model.allocate(sizes.slots, sizes.lora_device_bytes, sizes.blocks, sizes.block_size)
+    return sizes
+
+
+def _scheduler(config: EngineConfig, sizes: Sizes, rope: RopeRule) -> Scheduler:
+    chunked = config.task.generates and config.enable_chunked_prefill
+    count = sizes.blocks + sizes.borrowed_blocks
+    blocks = BlockManager(count, sizes.block_size, sizes.max_idle_blocks)
+    shared = None
+    if sizes.borrowed_blocks:
+        shared = SharedArena(sizes.arena_bytes, sizes.block_bytes, blocks.shrink)
+    return Scheduler(
+        StepLimits(sizes.max_num_seqs, sizes.max_num_batched_tokens, chunked),
+        AdapterSlots(sizes.slots, sizes.lora_device_bytes, shared),
+        blocks if count else None,
+        rope,
     )
 
 
-def _device(config: EngineConfig) -> torch.device:
-    name = config.device
-    if name == "auto":
-        name = "cuda" if config.kernel_backend != "cpu" and torch.cuda.is_available() else "cpu"
-    if name.startswith("cpu"):
-        return torch.device("cpu")
-    index = name.partition(":")[2] or "0"
-    if not index.isdigit() or int(index) >= torch.cuda.device_count():
-        raise ConfigError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} GPUs")
-    return torch.device("cuda", int(index))
-
-
-def _dtype(
-    config: EngineConfig, description: ModelDescription, device: torch.device
-) -> torch.dtype:
-    if config.dtype != "auto":
-        return getattr(torch, config.dtype)
-    if device.type == "cpu":
-        return torch.float32
-    has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
-    return (
-        torch.bfloat16
-        if has_bfloat16 and description.config.dtype != torch.float16
-        else torch.float16
-    )
-
-
-def _load(model: PackedModel, sizes: Sizes, max_rank: int | None, files: AdapterFiles) -> Adapter:
+def _load(
+    model: PackedModel,
+    stream: torch.cuda.Stream | None,
+    prepare: Preparer,
+    sizes: Sizes,
+    max_rank: int | None,
+    files: AdapterFiles,
+) -> Adapter:
+    """Whatever reads the base's weights on a GPU runs on `stream`, beside the steps."""
     try:
-        dtype = model.kernels.dtype
-        adapter = load_adapter(files, model.layout, model.base_tensor, dtype, max_rank)
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
+            dtype = model.kernels.dtype
+            adapter = load_adapter(files, model.layout, model.base_tensor, dtype, max_rank)
     finally:
         dismiss_team()
     if adapter.weights.nbytes > sizes.lora_device_bytes:
@@ -123,4 +172,4 @@ def _load(model: PackedModel, sizes: Sizes, max_rank: int | None, files: Adapter
             f"it takes {adapter.weights.nbytes:,} bytes, and the device has "
             f"{sizes.lora_device_bytes:,} for all adapters; raise lora_device_bytes"
         )
-    return adapter
+    return prepare.with_tokenizer(adapter, sizes.lora_host_bytes)

@@ -1,14 +1,20 @@
-"""Fills in every setting that the user left open, from the model and the free memory."""
+"""Fills in every setting that the user left open. It reads no device, only descriptions."""
 
+import logging
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from raylora.adapters.layout import LM_HEAD
 from raylora.config import EngineConfig
 from raylora.errors import ConfigError
-from raylora.host import gpus_on_node, host_budget, usable_cpus
+from raylora.kernels.interface import BANK_ALIGNMENT
 from raylora.model.description import ModelDescription
-from raylora.model.packed import PackedModel
+
+logger = logging.getLogger("raylora")
 
 DEFAULT_BLOCK_SIZE = 16
 
@@ -17,6 +23,33 @@ _GPU_UTILIZATION = 0.9
 _CPU_UTILIZATION = 0.6
 # On CPU, finished prompts keep at most this much KV for reuse.
 _CPU_IDLE_KV_BYTES = 128 * _MIB
+# For what a trial step does not show: graphs, LoRA's scratch and the libraries' own memory.
+_UNMEASURED_BYTES = 512 * _MIB
+# A card takes the largest of these steps that needs at most a quarter of its spare memory.
+_GPU_STEP_TOKENS = (8192, 4096, 2048)
+# Room for adapters is reckoned in those of this rank, unless `max_lora_rank` says otherwise.
+_PLANNED_RANK = 64
+_LEAST_RANK = 16
+
+SMALLER_MODEL = "use a larger or emptier GPU, a smaller model, or device='cpu'"
+
+
+class Host(NamedTuple):
+    available_bytes: int
+    # Of the node's cores, the engine's.
+    core_share: float
+    gpus: int
+
+
+class Card(NamedTuple):
+    """A GPU, once the base's weights are on it."""
+
+    total_bytes: int
+    free_bytes: int
+    # By this process.
+    held_bytes: int
+    # (tokens, sequences) -> the peak of such a step, on top of what is held.
+    step_bytes: Callable[[int, int], int]
 
 
 @dataclass(frozen=True)
@@ -27,85 +60,178 @@ class Sizes:
     max_queued_requests: int
     num_scheduler_steps: int
     block_size: int
-    # 0 for pooling.
+    block_bytes: int
+    # What the KV cache always has. 0 for pooling.
     blocks: int
+    # What it also has, in the adapters' room, until adapters need that.
+    borrowed_blocks: int
     max_idle_blocks: int
     slots: int
     lora_device_bytes: int
     lora_host_bytes: int
 
+    @property
+    def arena_bytes(self) -> int:
+        """A KV cache that borrows lies in the arena, before the adapters' room."""
+        cache = self.blocks * self.block_bytes if self.borrowed_blocks else 0
+        return cache + -cache % BANK_ALIGNMENT + self.lora_device_bytes
 
-def choose_threads(config: EngineConfig) -> int:
-    return config.num_threads or min(torch.get_num_threads(), usable_cpus())
 
-
-def choose_sizes(config: EngineConfig, packed: PackedModel) -> Sizes:
-    """Call once the base's weights are loaded, so that what is free is known."""
-    model, device, dtype = packed.description, packed.kernels.device, packed.kernels.dtype
-    on_gpu, generates = device.type == "cuda", config.task.generates
-    tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512 if generates else 1024)
-    seats = min(tokens, config.max_num_seqs or ((256 if on_gpu else 128) if generates else 1024))
-    if on_gpu:
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = int(total * (config.gpu_memory_utilization or _GPU_UTILIZATION))
-        budget = min(free, allowed - torch.cuda.memory_reserved(device))
-        budget -= _working_bytes(model, tokens, seats, dtype)
-        # Each of the node's GPUs may have an engine like this one.
-        host_bytes = host_budget(_CPU_UTILIZATION / gpus_on_node())
-        device_bytes = int(budget * (0.35 if generates else 0.6))
-    else:
-        # Other actors on the node have its other cores, and so get as much of its memory.
-        share = _CPU_UTILIZATION * min(1.0, choose_threads(config) / usable_cpus())
-        budget = host_budget(config.gpu_memory_utilization or share)
-        host_bytes = device_bytes = budget // 4
-        budget -= config.lora_host_bytes or host_bytes
-    device_bytes = config.lora_device_bytes or max(device_bytes, _MIB)
+def choose_sizes(
+    config: EngineConfig,
+    model: ModelDescription,
+    dtype: torch.dtype,
+    host: Host,
+    card: Card | None,
+    can_borrow: bool,
+) -> Sizes:
+    """`card` is None on CPU. `can_borrow` says whether the KV cache may lie in the arena."""
+    generates, block_size = config.task.generates, config.block_size or DEFAULT_BLOCK_SIZE
     max_len = config.max_model_len or model.max_positions
     if max_len > model.max_positions:
         raise ConfigError(
             f"max_model_len is {max_len}, but {model.source} has {model.max_positions} positions"
         )
-    block_size = config.block_size or DEFAULT_BLOCK_SIZE
-    blocks = max_idle = 0
+    per_token = sum(2 * shape.kv_heads * shape.head_dim for shape in model.attention.values())
+    block_bytes = block_size * per_token * dtype.itemsize
+    least_blocks = config.num_gpu_blocks_override or -(-(config.max_model_len or 2) // block_size)
+    least_cache = least_blocks * block_bytes if generates else 0
+
+    if card is None:
+        tokens = config.max_num_batched_tokens or (512 if generates else 1024)
+        seats = min(tokens, config.max_num_seqs or (128 if generates else 1024))
+        # Other actors on the node have its other cores, and so get as much of its memory.
+        share = config.gpu_memory_utilization or _CPU_UTILIZATION * host.core_share
+        budget = int(host.available_bytes * share)
+        host_bytes = budget // 4
+        lora_bytes = config.lora_device_bytes or _aligned(max(budget // 4, _MIB))
+        budget -= config.lora_host_bytes or host_bytes
+    else:
+        share = config.gpu_memory_utilization or _GPU_UTILIZATION
+        allowed = int(card.total_bytes * share) - card.held_bytes
+        spare = min(card.free_bytes, allowed) - _UNMEASURED_BYTES
+        tokens, seats, step_bytes = _gpu_step(config, card, spare, max_len)
+        budget = spare - step_bytes
+        lora_bytes = config.lora_device_bytes or _lora_bytes(
+            config, model, dtype, budget, least_cache
+        )
+        if step_bytes + lora_bytes + least_cache > card.free_bytes:
+            raise ConfigError(
+                f"the GPU has {_gib(card.free_bytes)} free beside {model.source}, and needs "
+                f"{_gib(step_bytes)} for a step, {_gib(lora_bytes)} for adapters and "
+                f"{_gib(least_cache)} for the KV cache; lower max_num_batched_tokens, "
+                f"lora_device_bytes, max_model_len or num_gpu_blocks_override, or {SMALLER_MODEL}"
+            )
+        # The node's host memory is divided as its GPUs are.
+        of_node = min(1.0, share / _GPU_UTILIZATION) / host.gpus
+        host_bytes = int(host.available_bytes * _CPU_UTILIZATION * of_node)
+
+    blocks = borrowed = max_idle = 0
     if generates:
-        block_bytes = block_size * sum(
-            layer.cache_bytes_per_token for layer in packed.layers.attentions
-        )
         most_needed = seats * -(-max_len // block_size)
-        blocks = config.num_gpu_blocks_override or min(
-            most_needed, (budget - device_bytes) // block_bytes
-        )
+        fitting = max(budget - lora_bytes, 0) // block_bytes
+        blocks = config.num_gpu_blocks_override or min(most_needed, fitting)
         if blocks * block_size < (config.max_model_len or 2):
             raise ConfigError(
-                f"the KV cache has room for {max(blocks, 0) * block_size} tokens, too few for "
-                f"max_model_len={max_len}; lower that or lora_device_bytes, or raise "
-                "gpu_memory_utilization or num_gpu_blocks_override"
+                f"the KV cache has room for {blocks * block_size} tokens, too few for "
+                f"max_model_len={max_len}; lower that, lora_device_bytes or "
+                f"max_num_batched_tokens, or raise gpu_memory_utilization (it is {share:.2g}) or "
+                "num_gpu_blocks_override"
             )
         max_len = min(max_len, blocks * block_size)
-        max_idle = blocks if on_gpu else _CPU_IDLE_KV_BYTES // block_bytes
+        if can_borrow and not (config.lora_device_bytes or config.num_gpu_blocks_override):
+            borrowed = min(most_needed - blocks, lora_bytes // block_bytes)
+        max_idle = blocks + borrowed if card else _CPU_IDLE_KV_BYTES // block_bytes
     return Sizes(
         max_model_len=max_len,
         max_num_seqs=seats,
         max_num_batched_tokens=tokens,
         max_queued_requests=config.max_queued_requests or 64 * seats,
-        num_scheduler_steps=config.num_scheduler_steps or (8 if on_gpu else 1),
+        num_scheduler_steps=config.num_scheduler_steps or (8 if card else 1),
         block_size=block_size,
+        block_bytes=block_bytes,
         blocks=blocks,
+        borrowed_blocks=borrowed,
         max_idle_blocks=max_idle,
         slots=config.max_loras or 2 * seats,
-        lora_device_bytes=device_bytes,
+        lora_device_bytes=lora_bytes,
         lora_host_bytes=config.lora_host_bytes or max(host_bytes, _MIB),
     )
 
 
-def _working_bytes(model: ModelDescription, tokens: int, seats: int, dtype: torch.dtype) -> int:
-    """Activations, logits and their sampling copies, graphs and library workspaces.
+def log_sizes(config: EngineConfig, model: ModelDescription, sizes: Sizes) -> None:
+    logger.info(
+        f"max_model_len={sizes.max_model_len}, max_num_seqs={sizes.max_num_seqs}, "
+        f"max_num_batched_tokens={sizes.max_num_batched_tokens}; the KV cache holds "
+        f"{sizes.blocks * sizes.block_size:,} tokens, and "
+        f"{sizes.borrowed_blocks * sizes.block_size:,} more until adapters need the room; adapters "
+        f"may take {_gib(sizes.lora_device_bytes)} on the device and "
+        f"{_gib(sizes.lora_host_bytes)} on the host"
+    )
+    if sizes.max_model_len < (config.max_model_len or model.max_positions):
+        logger.warning(
+            f"max_model_len is {sizes.max_model_len:,} and not the model's "
+            f"{model.max_positions:,}, because the KV cache holds no more: a longer prompt is "
+            "refused, and an answer is cut off there. Set max_model_len to the length that you "
+            "need; for more room, raise gpu_memory_utilization or lower lora_device_bytes"
+        )
 
-    An estimate is enough: a step that runs out of memory is made smaller and run again.
-    """
+
+def check_weights_fit(model: ModelDescription, dtype: torch.dtype, free_bytes: int) -> None:
+    if (needed := weight_bytes(model, dtype)) > free_bytes:
+        narrower = "set dtype='bfloat16' or 'float16', " * (dtype == torch.float32)
+        raise ConfigError(
+            f"the weights of {model.source} take {_gib(needed)}, and the GPU has "
+            f"{_gib(free_bytes)} free; {narrower}{SMALLER_MODEL}"
+        )
+
+
+def weight_bytes(model: ModelDescription, dtype: torch.dtype) -> int:
+    """At least: biases and experts are not counted."""
     layout = model.layout
-    widest = max(max(layout.modules[name].shape) for name in layout.slices if name != "lm_head")
-    activations = tokens * (16 * model.config.hidden_size + 6 * widest) * dtype.itemsize
-    logits = 8 * seats * layout.vocab_size * 4 if layout.task.generates else 0
-    return activations + logits + 1024 * _MIB
+    own = (spec for name, spec in layout.modules.items() if not (name == LM_HEAD and layout.tied))
+    return sum(math.prod(spec.shape) for spec in own) * dtype.itemsize
+
+
+def adapter_bytes(model: ModelDescription, dtype: torch.dtype, rank: int) -> int:
+    """With A, B and DoRA's gain on all linear layers."""
+    shapes = (model.layout.modules[name].shape for name in model.layout.slices if name != LM_HEAD)
+    return _aligned(sum(rank * (width + depth) + width for width, depth in shapes) * dtype.itemsize)
+
+
+def _gpu_step(config: EngineConfig, card: Card, spare: int, max_len: int) -> tuple[int, int, int]:
+    """A step's tokens and sequences, and the memory to leave for it."""
+    generates = config.task.generates
+    asked = config.max_num_batched_tokens
+    for tokens in (asked,) if asked else _GPU_STEP_TOKENS:
+        seats = min(tokens, config.max_num_seqs or (256 if generates else 1024))
+        peak = card.step_bytes(tokens, seats)
+        if peak <= spare // 4:
+            break
+    if not (generates and config.enable_chunked_prefill):
+        # A longer prompt is then a step by itself. It fails alone if it does not fit.
+        peak = max(peak, min(peak * max_len // tokens, spare // 2))
+    return tokens, seats, peak
+
+
+def _lora_bytes(
+    config: EngineConfig, model: ModelDescription, dtype: torch.dtype, budget: int, least_cache: int
+) -> int:
+    """The most that adapters may take of `budget`, which they share with the KV cache."""
+    generates, rank = config.task.generates, config.max_lora_rank or _PLANNED_RANK
+    each = adapter_bytes(model, dtype, rank)
+    several = min((config.max_loras or 4) * each, budget // 2)
+    share = max(int(budget * (0.35 if generates else 0.6)), several)
+    # Enough to give each row of a step its own at a usual rank, or for one that replaces layers.
+    count = config.max_loras or (256 if generates else 64)
+    useful = max(count * each, weight_bytes(model, dtype))
+    most = min(share, useful, budget - least_cache)
+    return max(most - most % BANK_ALIGNMENT, adapter_bytes(model, dtype, min(rank, _LEAST_RANK)))
+
+
+def _aligned(size: int) -> int:
+    return size + -size % BANK_ALIGNMENT
+
+
+def _gib(size: int) -> str:
+    return f"{size / (1 << 30):.2f} GiB"

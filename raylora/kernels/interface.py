@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -65,14 +65,6 @@ class AttentionShape(NamedTuple):
     head_dim: int
 
 
-class LayerSizes(NamedTuple):
-    hidden_size: int
-    attention: AttentionShape
-    decoder: bool
-    # 0 for no KV cache.
-    block_size: int
-
-
 @dataclass(frozen=True)
 class AttentionOptions:
     scale: float
@@ -81,6 +73,15 @@ class AttentionOptions:
     window: int
     # Scores become softcap * tanh(score / softcap). 0: none.
     softcap: float
+
+
+class LayerSizes(NamedTuple):
+    hidden_size: int
+    attention: AttentionShape
+    options: AttentionOptions
+    decoder: bool
+    # 0 for no KV cache.
+    block_size: int
 
 
 class AdapterBank(Protocol):
@@ -157,6 +158,17 @@ class Graphs(Protocol):
         """Upload a batch and return its bucket; None if no graph can hold it."""
 
     def replay(self, rows: int, run: Callable[[int], None]) -> None: ...
+
+
+@runtime_checkable
+class Arena(Protocol):
+    """A bank whose memory can hold the KV cache too."""
+
+    def caches(self, shape: AttentionShape, layers: int, block_size: int) -> list[Any]:
+        """Each layer's cache. The arena is cut into blocks from its start, each with all layers.
+
+        The scheduler sees to it that no block in use lies under an adapter.
+        """
 
 
 class Kernels(Protocol):

@@ -1,8 +1,7 @@
 """Picks the kernels for a device, and falls back on plain torch where they cannot be trusted."""
 
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 
 import torch
@@ -17,12 +16,13 @@ logger = logging.getLogger("raylora")
 CHECKED_DEVICES: tuple[str, ...] = ("cuda",)
 
 
-def select_kernels(
-    backend: str, device: torch.device, dtype: torch.dtype, layers: Sequence[LayerSizes]
-) -> Kernels:
-    """`layers` are the model's distinct layers, at whose sizes a GPU's kernels are checked."""
+def select_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> Kernels:
     if backend == "triton" or (backend == "auto" and device.type == "cuda"):
-        return _triton_kernels(device, dtype, layers)
+        if find_spec("triton") is None:
+            raise ConfigError("the triton kernel backend needs the triton package")
+        from raylora.kernels.triton.backend import TritonKernels
+
+        return TritonKernels(device, dtype)
     if device.type != "cpu":
         raise ConfigError(f"kernel_backend='cpu' cannot run on {device}; set device='cpu'")
     if dtype != torch.float32 or find_spec("numba") is None:
@@ -33,40 +33,41 @@ def select_kernels(
     return CPUKernels()
 
 
-def passes_start_up_check(what: str, check: Callable[[], str | None], fallback: str) -> bool:
-    """`check` returns what is wrong, or None. A failure is logged, with the `fallback` taken."""
-    try:
-        fault = check()
-    except Exception as error:  # Triton, ptxas and the C compiler each fail in their own way.
-        fault = f"{type(error).__name__}: {error}"
-    if fault is not None:
-        logger.error(
-            "START-UP CHECK FAILED for raylora's %s (torch %s): %s. %s, which is correct but much "
-            "slower.",
-            *(what, torch.__version__, fault, fallback),
-        )
-    return fault is None
-
-
 def is_checked(device: torch.device) -> bool:
     return device.type in CHECKED_DEVICES
 
 
-def _triton_kernels(
-    device: torch.device, dtype: torch.dtype, layers: Sequence[LayerSizes]
-) -> Kernels:
-    if find_spec("triton") is None:
-        raise ConfigError("the triton kernel backend needs the triton package")
+def kernels_are_sound(kernels: Kernels, layers_run: Callable[[], Iterable[LayerSizes]]) -> bool:
+    """`layers_run` runs the model, which may itself fail, and gives its distinct layers."""
     from raylora.kernels.self_check import kernel_fault
-    from raylora.kernels.triton.backend import TritonKernels
 
-    kernels = TritonKernels(device, dtype)
-    sound = not is_checked(device) or all(
-        passes_start_up_check(
-            "Triton kernels",
-            partial(kernel_fault, kernels, layer),
-            "The engine will run on plain torch",
-        )
-        for layer in layers
-    )
-    return kernels if sound else ReferenceKernels(device, dtype)
+    def check() -> str | None:
+        return next(filter(None, (kernel_fault(kernels, layer) for layer in layers_run())), None)
+
+    fallback = "The engine will run on plain torch"
+    return passes_start_up_check("Triton kernels", check, kernels.device, fallback)
+
+
+def passes_start_up_check(
+    what: str, check: Callable[[], str | None], device: torch.device, fallback: str
+) -> bool:
+    """`check` returns what is wrong, or None. A failure is logged, with the `fallback` taken."""
+    try:
+        fault = check()
+    except (ConfigError, torch.OutOfMemoryError):  # No fallback would do better.
+        raise
+    except Exception as error:  # Triton, ptxas and the C compiler each fail in their own way.
+        fault = f"{type(error).__name__}: {error}"
+    if fault is None:
+        return True
+    failed = f"START-UP CHECK FAILED for raylora's {what} (torch {torch.__version__}): {fault}"
+    try:
+        torch.get_device_module(device).synchronize(device)
+    except RuntimeError as error:  # After an illegal address, every later CUDA call fails.
+        raise ConfigError(
+            f"{failed}. That has spoilt this process's CUDA context, so no fallback can run. Start "
+            "a new process with other versions of torch and Triton, with device='cpu', or, if it "
+            "was the graphs that failed, with enforce_eager=True"
+        ) from error
+    logger.warning("%s. %s, which is correct but much slower.", failed, fallback)
+    return False

@@ -5,6 +5,7 @@ Running the check also compiles the kernels before the first row.
 """
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from raylora.kernels.interface import (
     ABSENT,
     BANK_ALIGNMENT,
     BASE_SLOT,
-    AttentionOptions,
     Column,
     Kernels,
     LayerSizes,
@@ -24,6 +24,9 @@ from raylora.kernels.interface import (
 from raylora.kernels.reference import ReferenceKernels, difference
 from raylora.kernels.triton.attention import MIN_SPLIT_KEYS
 from raylora.kernels.triton.lora import MAX_SHORT_ROWS
+
+# The reference would take gigabytes to reach past a longer window.
+_LONGEST_WINDOW = 8192
 
 Results = Iterator[tuple[str, torch.Tensor]]
 
@@ -82,14 +85,14 @@ class _Probe:
             yield f"LoRA over {len(x)} rows", packed.linear(x, None, Site(0, widths), plan)
 
     def _attention(self) -> Results:
-        kernels, layer = self._kernels, self._layer
+        kernels, layer, options = self._kernels, self._layer, self._layer.options
         heads, kv_heads, dim = layer.attention
-        options = AttentionOptions(dim**-0.5, layer.decoder, window=0, softcap=0.0)
-        steps = {"attention": Sequences(_ints(1, 70), _ints(0, 0), None)}
+        # Well past the window, and long enough for decoding to split it.
+        beyond = 2 * MIN_SPLIT_KEYS + 3 if layer.block_size else 70
+        prompts = _ints(1, options.window * (options.window <= _LONGEST_WINDOW) + beyond)
+        steps = {"attention": Sequences(prompts, _ints(0, 0), None)}
         cache = None
         if layer.block_size:
-            # Long enough for decoding to split it.
-            prompts = _ints(1, 2 * MIN_SPLIT_KEYS + 3)
             blocks = int(prompts[1]) // layer.block_size + 1
             cache = kernels.new_cache(layer.attention, 2 * blocks, layer.block_size)
             tables = np.arange(2 * blocks, dtype=np.int32)[::-1].reshape(2, -1).copy()
@@ -97,14 +100,18 @@ class _Probe:
                 "prefill attention": Sequences(prompts, _ints(0, 0), tables),
                 "decode attention": Sequences(_ints(1, 1), prompts, tables),
             }
-        for name, sequences in steps.items():
-            fused = self._noise(int(sequences.query_lens.sum()), heads + 2 * kv_heads, dim)
+        # Scores that are small make every key count. Only large ones show a softcap.
+        spreads = (1.0, options.softcap / 2) if options.softcap else (1.0,)
+        for spread, (name, sequences) in product(spreads, steps.items()):
+            scale = (spread / options.scale / dim**0.5) ** 0.5
+            rows = int(sequences.query_lens.sum())
+            fused = self._noise(rows, heads + 2 * kv_heads, dim, scale=scale)
             q, k, v = fused.split([heads, kv_heads, kv_heads], dim=1)
             plan = kernels.plan_attention(sequences, layer.attention)
             yield name, kernels.attention(q, k, v, cache, plan, options)
 
     def _pointwise(self) -> Results:
-        kernels, (width, shape, decoder, _) = self._kernels, self._layer
+        kernels, (width, shape, _, decoder, _) = self._kernels, self._layer
         if not decoder:
             return
         dim = shape.head_dim

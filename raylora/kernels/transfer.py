@@ -22,6 +22,13 @@ def upload(
     return staged(host, device).to(device, non_blocking=True)
 
 
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One that sees the work queued so far, and holds up none that follows."""
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    return stream
+
+
 class Download:
     """A copy to the host that starts now. Reading it waits for no work queued later."""
 

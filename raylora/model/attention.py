@@ -21,15 +21,14 @@ _INERT = {"dropout", "position_ids", "cache_position", "use_cache", "determinist
 class LayerAttention:
     """One layer's attention. It says what it caches, and holds that cache."""
 
+    # What the model last asked of it.
+    options: AttentionOptions
+
     def __init__(self, shape: AttentionShape, kernels: Kernels, context: ForwardContext) -> None:
         self.shape = shape
         self.kernels = kernels
         self.context = context
         self.cache: Any = None
-
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return 2 * self.shape.kv_heads * self.shape.head_dim * self.kernels.dtype.itemsize
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
         self.cache = self.kernels.new_cache(self.shape, blocks, block_size)
@@ -40,6 +39,7 @@ class LayerAttention:
         # The kernels write through raw addresses, into a cache that was sized by `shape`.
         if (q.shape[1], *k.shape[1:]) != self.shape:
             raise ConfigError(f"this model's attention has keys of {k.shape}, not {self.shape}")
+        self.options = options
         plan = self.context.step.attention[self.shape]
         return self.kernels.attention(q, k, v, self.cache, plan, options)
 

@@ -35,14 +35,14 @@ class LoRALinear(nn.Module):
             for name, width, stop in zip(names, self.site.widths, stops, strict=True)
         }
         joined = weights[0] if len(weights) == 1 else torch.cat(list(weights))
-        self.packed = kernels.pack(joined.to(kernels.device))
+        self.packed = kernels.pack(joined)
         self.bias: torch.Tensor | None = None
         if any(bias is not None for bias in biases):
             parts = [
                 weight.new_zeros(len(weight)) if bias is None else bias
                 for weight, bias in zip(weights, biases, strict=True)
             ]
-            self.bias = torch.cat(parts).to(kernels.device)
+            self.bias = torch.cat(parts).to(kernels.device, kernels.dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         step = self.context.step
@@ -61,6 +61,8 @@ class LoRALinear(nn.Module):
         if parameter == "bias":
             assert self.bias is not None
             return self.bias[columns]
+        if isinstance(self.packed, DenseWeight):
+            return self.packed.weight[columns]
         indices = torch.arange(columns.start, columns.stop, device=self.kernels.device)
         return self.packed.rows(indices)
 
@@ -133,9 +135,7 @@ class Norm(nn.Module):
         self.context = context
         self.centres = isinstance(base, nn.LayerNorm)
         self.eps: float = base.eps if hasattr(base, "eps") else base.variance_epsilon
-        self.base = {
-            key: value.data.to(kernels.device, copy=True) for key, value in base.named_parameters()
-        }
+        self.base = {key: adopt(value, kernels) for key, value in base.named_parameters()}
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self._normalise(x, self.base)
@@ -172,10 +172,10 @@ class Embedding(nn.Module):
         self.kernels = kernels
         self.context = context
         self.size: int = base.num_embeddings
-        weight, device = base.weight.data, kernels.device
-        self.packed = tied.packed if tied else DenseWeight(weight.to(device, copy=True), kernels)
-        scale = getattr(base, "embed_scale", None)
-        self.scale = None if scale is None else float(scale.to(kernels.dtype))
+        self.packed = tied.packed if tied else DenseWeight(adopt(base.weight, kernels), kernels)
+        self.scale: float | None = None
+        if hasattr(base, "embed_scale"):  # That buffer is rounded to the checkpoint's type.
+            self.scale = float(torch.tensor(base.scalar_embed_scale, dtype=kernels.dtype))
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         flat = ids.reshape(-1)
@@ -206,6 +206,11 @@ class Embedding(nn.Module):
         if isinstance(self.packed, DenseWeight):
             return self.packed.weight
         return self.packed.rows(torch.arange(self.size, device=self.kernels.device))
+
+
+def adopt(parameter: torch.Tensor, kernels: Kernels) -> torch.Tensor:
+    """A copy on the kernels' device and in their type, which no longer maps the checkpoint."""
+    return parameter.data.to(kernels.device, kernels.dtype, copy=True)
 
 
 def replaced_tokens(run: Run, module: str) -> torch.Tensor:

@@ -3,22 +3,30 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file, logging
+from transformers.utils.hub import cached_files
 
 from raylora.errors import ConfigError, some_of
 from raylora.model.attention import ATTENTION_NAME
 from raylora.model.description import ModelDescription, auto_class
 
+_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
 
 def load_checkpoint(
     description: ModelDescription, dtype: torch.dtype
 ) -> tuple[Any, ModelDescription]:
-    """The task model on the CPU, and its description with the heads that it really has."""
+    """The task model on the CPU, and its description with the heads that it really has.
+
+    Weights that are all stored in one type keep it, and so stay mapped from their files. Each is
+    converted as its layer is replaced. Any other checkpoint is converted to `dtype` whole.
+    """
     layout = description.layout
     try:
         with _quiet_transformers():
@@ -26,11 +34,11 @@ def load_checkpoint(
                 description.source,
                 config=description.config,
                 revision=description.revision,
-                dtype=dtype,
+                dtype=_stored_dtype(description) or dtype,
                 attn_implementation=ATTENTION_NAME,
                 output_loading_info=True,
             )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise ConfigError(f"cannot load the weights of {description.source}: {error}") from error
     # transformers fills whatever is missing with random numbers.
     missing = {
@@ -59,6 +67,21 @@ def eos_token_ids(description: ModelDescription) -> list[int]:
     generation = json.loads(read_model_file(description, "generation_config.json") or "{}")
     ids = generation.get("eos_token_id", getattr(description.config, "eos_token_id", None))
     return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def _stored_dtype(description: ModelDescription) -> torch.dtype | None:
+    """From the files' headers. The config may name a narrower type, which would round them."""
+    find = partial(cached_files, description.source, revision=description.revision)
+    if not (paths := find(["model.safetensors"], _raise_exceptions_for_missing_entries=False)):
+        if (index := read_model_file(description, "model.safetensors.index.json")) is None:
+            return None
+        paths = find(sorted(set(json.loads(index)["weight_map"].values())))
+    stored = set()
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            stored |= {file.get_slice(name).get_dtype() for name in file.offset_keys()}
+    floats = {name for name in stored if name.startswith(("F", "BF"))}
+    return _FLOAT_TYPES.get(floats.pop()) if len(floats) == 1 else None
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from raylora.adapters.adapter import Adapter
-from raylora.kernels.interface import BASE_SLOT, AdapterBank, Kernels, StepTables
+from raylora.kernels.interface import BASE_SLOT, AdapterBank, Arena, Kernels, StepTables
 from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
 from raylora.model.loading import load_checkpoint
@@ -41,6 +41,19 @@ class PackedModel:
         for layer in self.layers.attentions if blocks else ():
             layer.allocate_cache(blocks, block_size)
 
+    @property
+    def can_share_arena(self) -> bool:
+        return isinstance(self.bank, Arena) and len(self.description.attention_shapes) == 1
+
+    def allocate_shared(self, slots: int, arena_bytes: int, block_size: int) -> None:
+        """As `allocate`, but with the caches in the bank's own memory."""
+        self.allocate(slots, arena_bytes, 0, block_size)
+        assert isinstance(self.bank, Arena)
+        layers = self.layers.attentions
+        caches = self.bank.caches(layers[0].shape, len(layers), block_size)
+        for layer, cache in zip(layers, caches, strict=True):
+            layer.cache = cache
+
     def load(self, slot: int, offset: int, adapter: Adapter) -> None:
         weights = self.bank.place(slot, offset, adapter.weights, adapter.table)
         self.slots[slot] = SlotWeights(adapter.digest, adapter.vocab_size, weights, adapter.patches)
@@ -50,10 +63,10 @@ class PackedModel:
         del self.slots[slot]
 
     def base_tensor(self, module: str, parameter: str) -> torch.Tensor:
-        """One of the base's own tensors, on the CPU."""
+        """One of the base's own tensors, where it lies: on a GPU, a view."""
         if module in self.layers.head_tensors:
-            return self.layers.head_tensors[module][parameter].cpu()
-        return self.layers.owners[module].base_tensor(module, parameter).cpu()
+            return self.layers.head_tensors[module][parameter]
+        return self.layers.owners[module].base_tensor(module, parameter)
 
     def runs(self, slots: np.ndarray, lengths: np.ndarray | None = None) -> list[Run]:
         """Joins neighbours that share a slot. Each has `lengths[i]` rows, or else one."""

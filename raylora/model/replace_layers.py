@@ -17,6 +17,7 @@ from raylora.model.layers import (
     Norm,
     ProjectionPart,
     SharedProjection,
+    adopt,
 )
 from raylora.model.rope import PerRequestRope, rope_rule
 from raylora.model.step import ForwardContext
@@ -46,7 +47,7 @@ class ReplacedLayers:
         self.attentions: list[LayerAttention] = []
         self.head_tensors = {
             name: {
-                key: value.data.to(kernels.device, copy=True)
+                key: adopt(value, kernels)
                 for key, value in self._originals[name].named_parameters()
             }
             for name, spec in self._layout.modules.items()
@@ -88,6 +89,10 @@ class ReplacedLayers:
         rule = rope_rule(self._description)
         if rule.kind != "fixed":
             self._swap("rotary_emb", PerRequestRope(self.backbone.rotary_emb, rule, self._context))
+        # What stays transformers' own, such as experts. Buffers keep their type: RoPE's is float32.
+        for parameter in self.backbone.parameters():
+            if parameter.dtype != self._kernels.dtype:
+                parameter.data = adopt(parameter, self._kernels)
         self.backbone.to(self._kernels.device)
 
     def _fuse_mlp(self, parent: str) -> None:

@@ -68,7 +68,8 @@ def checked_graphs(model: PackedModel, sizes: Sizes) -> GraphRunner | None:
     if graphs is None or not is_checked(model.kernels.device):
         return graphs
     check = partial(_replay_fault, graphs, model, sizes)
-    sound = passes_start_up_check("CUDA graphs", check, "Every step will be launched eagerly")
+    fallback = "Every step will be launched eagerly"
+    sound = passes_start_up_check("CUDA graphs", check, model.kernels.device, fallback)
     return graphs if sound else None
 
 
@@ -83,7 +84,7 @@ def _replay_fault(graphs: GraphRunner, model: PackedModel, sizes: Sizes) -> str 
     tokens = [token % model.layout.vocab_size for token in range(5, 6 + cached)]
     decode = Spans.alike(slots, tokens[-1:], cached, paged=True)
     if slot != BASE_SLOT:
-        model.load(slot, 0, adapter)
+        model.load(slot, sizes.arena_bytes - sizes.lora_device_bytes, adapter)
     try:
         with torch.inference_mode():
             if cached:

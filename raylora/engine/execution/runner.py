@@ -58,7 +58,7 @@ class Runner:
         while len(self._moves) > leaving:
             match self._moves[0]:
                 case Load(slot, offset, adapter):
-                    self._head_in[slot] = self._heads.of(adapter)
+                    self._head_in[slot] = self._heads.on_device(adapter)
                     self.model.load(slot, offset, adapter)
                 case Evict(slot):
                     self.model.evict(slot)
@@ -113,7 +113,8 @@ class Runner:
         for first, stop, slot, held in self.model.runs(spans.slots):
             rows, head = slice(starts[first], starts[stop]), self._head_in[slot]
             lengths = spans.query_lens[first:stop].astype(np.int64)
-            vectors.append(head.vectors(hidden[rows], spans.token_ids[rows], lengths, held))
+            ids, poolings = spans.token_ids[rows], plan.pooling[first:stop]
+            vectors.append(head.vectors(hidden[rows], ids, lengths, held, poolings))
             heads += [head] * (stop - first)
         download = Download(vectors)
 

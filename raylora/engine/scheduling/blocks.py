@@ -24,10 +24,29 @@ class BlockManager:
         self._users: dict[int, int] = {}
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        # Given up by `shrink`, and still held.
+        self._leaving: set[int] = set()
 
     @property
     def used(self) -> int:
         return len(self._users)
+
+    @property
+    def _available(self) -> int:
+        return self.count - self.used + len(self._leaving)
+
+    def shrink(self, count: int) -> bool:
+        """Give up the blocks from `count` on, for good. False while a sequence still holds one."""
+        if count < self.count:
+            for block in range(count, min(self.count, self._untouched)):
+                self._idle.pop(block, None)
+                if block in self._hash_of:
+                    del self._by_hash[self._hash_of.pop(block)]
+                if block in self._users:
+                    self._leaving.add(block)
+            self._free = [block for block in self._free if block < count]
+            self.count = count
+        return all(block < count for block in self._leaving)
 
     def open(self, sequence: Sequence, headroom: int) -> int | None:
         """Give a sequence blocks for all its tokens: how many of those are cached, or None."""
@@ -35,7 +54,7 @@ class BlockManager:
         shared = [self._by_hash[block_hash] for block_hash in hashes]
         already_held = sum(block in self._users for block in shared)
         needed = self._blocks_for(len(sequence.token_ids)) - already_held
-        if needed + headroom > self.count - self.used:
+        if needed + headroom > self._available:
             return None
         for block in shared:
             self._idle.pop(block, None)
@@ -47,7 +66,7 @@ class BlockManager:
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Make room for `tokens` in all, if there is any."""
         needed = self._blocks_for(tokens) - len(sequence.blocks)
-        if needed > self.count - self.used:
+        if needed > self._available:
             return False
         for _ in range(needed):
             sequence.blocks.append(self._take())
@@ -64,7 +83,7 @@ class BlockManager:
         while len(hashes) < full:
             block = sequence.blocks[len(hashes)]
             hashes.append(self._next_hash(sequence, hashes))
-            if self._by_hash.setdefault(hashes[-1], block) == block:
+            if block < self.count and self._by_hash.setdefault(hashes[-1], block) == block:
                 self._hash_of[block] = hashes[-1]
 
     def close(self, sequence: Sequence) -> None:
@@ -73,7 +92,9 @@ class BlockManager:
             self._users[block] -= 1
             if self._users[block] == 0:
                 del self._users[block]
-                if block in self._hash_of:
+                if block in self._leaving:
+                    self._leaving.remove(block)
+                elif block in self._hash_of:
                     self._idle[block] = None
                 else:
                     self._free.append(block)

@@ -47,7 +47,7 @@ class Scheduler:
         self._slots = slots
         self._blocks = blocks
         self._rope = rope
-        self._stats = EngineStats(kv_blocks=blocks.count if blocks else 0)
+        self._stats = EngineStats()
         self._waiting = WaitingQueue(_WAVE_FACTOR * limits.max_sequences)
         self._preempted: deque[Sequence] = deque()
         self._running = RunningRows(limits.max_sequences)
@@ -72,6 +72,7 @@ class Scheduler:
             max_num_batched_tokens=self._limits.tokens,
             waiting=len(self._waiting) + len(self._preempted),
             running=len(self._running),
+            kv_blocks=self._blocks.count if self._blocks else 0,
             kv_blocks_used=self._blocks.used if self._blocks else 0,
             leases=self._slots.leases,
             device_adapter_bytes=self._slots.bytes,

@@ -7,8 +7,8 @@ from raylora.engine.completion import Completion
 from raylora.engine.plan import TokenScores
 from raylora.engine.scheduling.slots import Lease
 from raylora.errors import RequestError
+from raylora.model.heads.head import Pooling
 from raylora.outputs import PoolingOutput
-from raylora.params import PoolingParams
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +21,7 @@ class Sequence:
     prompt_len: int
     # One of these two is set.
     completion: Completion | None = None
-    pooling: PoolingParams | None = None
+    pooling: Pooling | None = None
     token_type_ids: list[int] | None = None
     # Sequences share KV only if this is equal. It is unique to a request when prefix caching is
     # off, so that a request's samples still share their prompt.

@@ -5,7 +5,7 @@ These are only the accounts. The runner moves the weights, as each plan tells it
 
 from bisect import bisect
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,10 +28,25 @@ class _Extent(NamedTuple):
     end: int
 
 
+class SharedArena(NamedTuple):
+    """Holds KV blocks from its start and adapters from its end. Blocks give way to adapters."""
+
+    size: int
+    block_bytes: int
+    # `BlockManager.shrink`
+    shrink_cache: Callable[[int], bool]
+
+    def claim(self, from_end: int) -> int | None:
+        """That place's offset, or None until running sequences have left the blocks past it."""
+        offset = self.size - from_end
+        return offset if self.shrink_cache(offset // self.block_bytes) else None
+
+
 class AdapterSlots:
     """Slots by digest. When room runs out, the adapter that has been idle longest leaves."""
 
-    def __init__(self, slots: int, budget_bytes: int) -> None:
+    def __init__(self, slots: int, budget_bytes: int, shared: SharedArena | None = None) -> None:
+        self._shared = shared
         self._free_slots = list(reversed(range(slots)))
         # In order, and never touching.
         self._gaps = [_Extent(0, budget_bytes)]
@@ -89,11 +104,15 @@ class AdapterSlots:
         index = next((i for i, gap in enumerate(gaps) if gap.start + size <= gap.end), None)
         if index is None or not self._free_slots:
             return False
-        slot, (start, limit) = self._free_slots.pop(), gaps[index]
+        start, limit = gaps[index]
         end = min(start + size + -size % BANK_ALIGNMENT, limit)
+        offset = self._shared.claim(end) if self._shared else start
+        if offset is None:
+            return False
+        slot = self._free_slots.pop()
         gaps[index : index + 1] = [_Extent(end, limit)] if end < limit else []
         self._extents[slot], self._idle[adapter.digest] = _Extent(start, end), slot
-        self._moves.append(Load(slot, start, adapter))
+        self._moves.append(Load(slot, offset, adapter))
         self.loads += 1
         self.bytes += end - start
         return True

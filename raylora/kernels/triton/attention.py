@@ -24,9 +24,11 @@ MAX_SPLITS = 32
 
 @dataclass(frozen=True)
 class PagedCache:
-    keys: torch.Tensor  # [blocks * block_size, kv_heads, dim]
+    keys: torch.Tensor  # [rows, kv_heads, dim]
     values: torch.Tensor
     block_size: int
+    # From one block's first row to the next one's. Other layers' rows may lie between them.
+    page_rows: int
 
 
 Table = TypeVar("Table", np.ndarray, torch.Tensor)
@@ -93,11 +95,12 @@ def launch_attention(
     kv_heads = k.shape[1]
     group = heads // kv_heads
     block_d = max(16, power_of_two_from(dim))
+    page_rows = 0 if cache is None else cache.page_rows
     if cache is not None:
         launch(
             write_kv,
             (ceil_div(rows, _WRITE_ROWS), kv_heads),
-            *(k, v, cache.keys, cache.values, plan.tokens, plan.block_tables, rows),
+            *(k, v, cache.keys, cache.values, plan.tokens, plan.block_tables, rows, page_rows),
             *_strides(k, v),
             DIM=dim,
             PAGE=cache.block_size,
@@ -115,7 +118,7 @@ def launch_attention(
             launch(
                 paged_attention,
                 (len(tiles), kv_heads),
-                *(q, k, v, out, pieces, log_sums, tiles, plan.block_tables),
+                *(q, k, v, out, pieces, log_sums, tiles, plan.block_tables, page_rows),
                 *(*_strides(q, k, v), float(options.scale)),
                 GROUP=group,
                 DIM=dim,

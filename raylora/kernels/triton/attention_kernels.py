@@ -16,7 +16,7 @@ _TILE_COLUMNS = tl.constexpr(TILE_COLUMNS)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "page_rows"])
 def write_kv(
     k: tl.tensor,
     v: tl.tensor,
@@ -25,6 +25,7 @@ def write_kv(
     tokens: tl.tensor,
     block_tables: tl.tensor,
     rows: tl.tensor,
+    page_rows: tl.tensor,
     k_row: tl.tensor,
     k_head: tl.tensor,
     v_row: tl.tensor,
@@ -40,7 +41,8 @@ def write_kv(
     position = tl.load(tokens + row * 2, row < rows, -1)
     real = position >= 0
     block_table = block_tables + tl.load(tokens + row * 2 + 1, real, 0)
-    place = tl.load(block_table + position // PAGE, real, 0).to(tl.int64) * PAGE + position % PAGE
+    page = tl.load(block_table + position // PAGE, real, 0).to(tl.int64)
+    place = page * page_rows + position % PAGE
     d = tl.arange(0, BLOCK_D)[None, :]
     mask = real[:, None] & (d < DIM)
     target = (place * tl.num_programs(1) + head)[:, None] * DIM + d
@@ -50,7 +52,7 @@ def write_kv(
     tl.store(values + target, value, mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["page_rows"])
 def paged_attention(
     q: tl.tensor,
     k: tl.tensor,
@@ -60,6 +62,7 @@ def paged_attention(
     log_sums: tl.tensor,
     tiles: tl.tensor,
     block_tables: tl.tensor,
+    page_rows: tl.tensor,
     q_row: tl.tensor,
     q_head: tl.tensor,
     k_row: tl.tensor,
@@ -124,7 +127,8 @@ def paged_attention(
         at = start + tl.arange(0, BLOCK_N)
         exists = at < end
         if PAGE > 0:
-            place = tl.load(block_table + at // PAGE, exists, 0).to(tl.int64) * PAGE + at % PAGE
+            page = tl.load(block_table + at // PAGE, exists, 0).to(tl.int64)
+            place = page * page_rows + at % PAGE
         else:
             place = first_row - first_position + at
         # The rest of a block may hold NaN, which a weight of zero would not hide.

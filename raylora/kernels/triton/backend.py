@@ -44,7 +44,7 @@ class TritonKernels(PointwiseKernels):
     def new_cache(self, shape: AttentionShape, blocks: int, block_size: int) -> PagedCache:
         size = (blocks * block_size, shape.kv_heads, shape.head_dim)
         keys = torch.empty(size, dtype=self.dtype, device=self.device)
-        return PagedCache(keys, torch.empty_like(keys), block_size)
+        return PagedCache(keys, torch.empty_like(keys), block_size, block_size)
 
     def new_graphs(
         self, bank: ArenaBank, shapes: Sequence[AttentionShape], fields: int, rows: int, blocks: int

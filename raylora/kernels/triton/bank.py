@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from raylora.kernels.interface import ABSENT, Column
-from raylora.kernels.transfer import staged
+from raylora.kernels.interface import ABSENT, AttentionShape, Column
+from raylora.kernels.transfer import side_stream, staged
+from raylora.kernels.triton.attention import PagedCache
 
 # Pinning a piece at a time lets one piece travel while the next is copied, and lets torch reuse
 # a few pinned blocks where it would otherwise keep one as large as each adapter.
@@ -29,6 +30,15 @@ class ArenaBank:
         self._extents: dict[int, tuple[int, int]] = {}
         self._uploads = SideStreamUploads(self.weights) if device.type == "cuda" else None
 
+    def caches(self, shape: AttentionShape, layers: int, block_size: int) -> list[PagedCache]:
+        width = shape.kv_heads * shape.head_dim
+        rows = self.weights[: len(self.weights) // width * width].view(-1, *shape[1:])
+        page_rows = 2 * layers * block_size
+        return [
+            PagedCache(rows[first:], rows[first + block_size :], block_size, page_rows)
+            for first in range(0, page_rows, 2 * block_size)
+        ]
+
     def place(
         self, slot: int, offset: int, weights: torch.Tensor, table: np.ndarray
     ) -> torch.Tensor:
@@ -39,6 +49,9 @@ class ArenaBank:
         if self._uploads is None:
             self.weights[start:end] = weights
         else:
+            if all(start < first for first, _ in self._extents.values()):
+                # Below the lowest adapter, there may have been KV blocks until now.
+                self._uploads.retire(start, end)
             self._uploads.copy(weights, start)
         absolute = np.where(table == ABSENT, ABSENT, table + start)
         absolute[:, Column.RANK] = ranks = table[:, Column.RANK]
@@ -63,9 +76,8 @@ class SideStreamUploads:
 
     def __init__(self, arena: torch.Tensor) -> None:
         self._arena = arena
-        self._stream = torch.cuda.Stream(arena.device)
         # The allocator may have handed over memory that queued work still uses.
-        self._stream.wait_stream(torch.cuda.current_stream(arena.device))
+        self._stream = side_stream(arena.device)
         self._retired: list[tuple[int, int, torch.cuda.Event]] = []
 
     def retire(self, start: int, end: int) -> None:

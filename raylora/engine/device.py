@@ -1,0 +1,113 @@
+"""The device that an engine runs on: which one, in what type, and how much memory it has."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from raylora.config import EngineConfig
+from raylora.engine.plan import SAMPLING_ROW, SamplingPlan
+from raylora.engine.sampling.sampler import sample
+from raylora.engine.sizing import SMALLER_MODEL, Card, Host
+from raylora.errors import ConfigError
+from raylora.host import gpus_on_node, host_budget, usable_cpus
+from raylora.kernels.interface import BASE_SLOT
+from raylora.model.description import ModelDescription
+from raylora.model.heads.lm import LMHead
+from raylora.model.packed import PackedModel
+from raylora.model.step import Spans
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    name = config.device
+    if name == "auto":
+        name = "cuda" if config.kernel_backend != "cpu" and torch.cuda.is_available() else "cpu"
+    if name.startswith("cpu"):
+        return torch.device("cpu")
+    index = name.partition(":")[2] or "0"
+    if not index.isdigit() or int(index) >= torch.cuda.device_count():
+        raise ConfigError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(index))
+
+
+def choose_dtype(
+    config: EngineConfig, model: ModelDescription, device: torch.device
+) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    stored = model.config.dtype
+    if stored == torch.float16 or torch.cuda.get_device_capability(device)[0] < 8:
+        return torch.float16
+    # A decoder's activations may need bfloat16's range. An encoder gains more from float16's bits.
+    return torch.bfloat16 if stored == torch.bfloat16 or model.family.decoder else torch.float16
+
+
+def choose_threads(config: EngineConfig) -> int:
+    return config.num_threads or min(torch.get_num_threads(), usable_cpus())
+
+
+def measure_host(config: EngineConfig) -> Host:
+    return Host(host_budget(1.0), min(1.0, choose_threads(config) / usable_cpus()), gpus_on_node())
+
+
+def measure_card(model: PackedModel) -> Card | None:
+    """None on CPU. The model needs a bank and one block of KV cache, for trial steps."""
+    device = model.kernels.device
+    if device.type != "cuda":
+        return None
+    free, total = free_bytes(device), torch.cuda.mem_get_info(device)[1]
+    return Card(total, free, torch.cuda.memory_reserved(device), partial(_step_bytes, model))
+
+
+def free_bytes(device: torch.device) -> int:
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+@contextmanager
+def refusing_what_does_not_fit(model: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(f"{model} does not fit on the GPU; {SMALLER_MODEL} ({error})") from None
+
+
+@torch.inference_mode()
+def run_full_step(model: PackedModel, tokens: int, seats: int) -> None:
+    """The largest step of these limits, with the costliest sampling. All its KV goes to block 0."""
+    generates = model.layout.task.generates
+    length = min(-(-tokens // seats), model.description.max_positions)
+    spans = Spans.alike([BASE_SLOT] * seats, [0] * length, 0, paged=False)
+    if generates:
+        spans = replace(spans, block_tables=np.zeros((seats, length), np.int32))
+    hidden = model.forward(spans)
+    if not generates:
+        hidden.float()  # As pooling does.
+        return
+    params = np.zeros(seats, SAMPLING_ROW)
+    params["temperature"], params["top_p"], params["logprobs"] = 1.0, 0.9, 1
+    logits = LMHead(model).logits(hidden[:seats], model.runs(spans.slots))
+    sample(logits, SamplingPlan(np.arange(seats), params, np.zeros(seats, np.int64))).read()
+
+
+def _step_bytes(model: PackedModel, tokens: int, seats: int) -> int:
+    """As the allocator reserves it, so that its fragments count too."""
+    device = model.kernels.device
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    try:
+        with torch.cuda.device(device):
+            run_full_step(model, tokens, seats)
+        peak = torch.cuda.max_memory_reserved(device) - before
+    except torch.OutOfMemoryError:
+        peak = torch.cuda.mem_get_info(device)[1]
+    torch.cuda.empty_cache()
+    return peak
