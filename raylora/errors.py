@@ -1,7 +1,9 @@
 """Every error that raylora raises on purpose, and the wording that their messages share."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Hashable, Iterable
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Self
 
 
@@ -44,6 +46,14 @@ class EngineDeadError(RayLoRAError):
     code = "engine_dead"
 
 
+class NotQuickError(Exception):
+    """Preparing this row would hold up the rows behind it. No caller ever sees this."""
+
+    def __init__(self, cause: Hashable) -> None:
+        # Equal for rows that wait for the same thing.
+        self.cause = cause
+
+
 _KINDS = {kind.__name__: kind for kind in RayLoRAError.__subclasses__()}
 
 
@@ -57,6 +67,11 @@ def parse_error(text: str) -> RayLoRAError:
     """The reverse of `error_text`, for where only text has survived."""
     kind, _, message = text.partition(": ")
     return _KINDS.get(kind, RayLoRAError)(message)
+
+
+def warning_once() -> Callable[[str], None]:
+    """A function that logs each of its messages once, however many rows give rise to it."""
+    return lru_cache(1024)(lambda message: logging.getLogger("raylora").warning("%s", message))
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

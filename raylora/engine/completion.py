@@ -12,6 +12,7 @@ from raylora.params import SamplingParams
 from raylora.text.detokenizer import StopStrings, TextStream, detokenize
 from raylora.text.grammar import Grammar
 from raylora.text.prompt_processor import PromptProcessor
+from raylora.text.tokenizer import UNFINISHED
 from raylora.values import shown
 
 
@@ -43,6 +44,7 @@ class Completion:
         vocab_size: int,
         max_tokens: int,
         fallback_seed: int,
+        quick: bool = False,
     ) -> None:
         _check_ids("logit_bias", params.logit_bias or (), vocab_size)
         _check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
@@ -86,8 +88,8 @@ class Completion:
         self.grammar: Grammar | None = None
         if params.structured_outputs is not None:
             tokenizer = processor.require_tokenizer("structured_outputs")
-            self.grammar = processor.grammars.start(
-                params.structured_outputs, tokenizer, self._eos_ids
+            self.grammar = processor.shared.grammars.start(
+                params.structured_outputs, tokenizer, self._eos_ids, self._stop_ids, quick
             )
         self.needs_history = self.seen is not None or self.grammar is not None
         self.has_logits_processors = self.needs_history or bool(bias) or params.min_tokens > 0
@@ -109,11 +111,12 @@ class Completion:
             self.seen.add(token_id)
 
         may_stop = len(self.token_ids) > self.params.min_tokens
-        if self.grammar is not None:
-            ended = self.grammar.ends_with(token_id)
-        else:
-            ended = may_stop and token_id in self._eos_ids and not self.params.ignore_eos
-        if ended or (may_stop and token_id in self._stop_ids):
+        ended, stopped = token_id in self._eos_ids, token_id in self._stop_ids
+        if self.grammar is None:
+            ended, stopped = ended and may_stop and not self.params.ignore_eos, stopped and may_stop
+        elif (ended or stopped) and not self.grammar.is_complete:
+            ended = stopped = False  # It is part of the output.
+        if ended or stopped:
             self._ended_by_token = True
             self.stop_reason, self.finish_reason = None if ended else token_id, "stop"
         elif self._stop_strings and (stop := self._stop_strings.push(token_id, may_stop)):
@@ -175,13 +178,18 @@ class Completion:
 def position_logprobs(
     scores: TokenScores, processor: PromptProcessor, top: int
 ) -> PositionLogprobs:
-    decode = processor.decode_token
-    entries = {scores.token_id: Logprob(scores.logprob, scores.rank, decode(scores.token_id))}
+    def entry(token_id: int, logprob: float, rank: int) -> Logprob:
+        text = processor.decode_token(token_id)
+        if processor.tokenizer is None or UNFINISHED not in text:
+            return Logprob(logprob, rank, text)
+        return Logprob(logprob, rank, text, processor.tokenizer.partial_bytes(token_id))
+
+    entries = {scores.token_id: entry(scores.token_id, scores.logprob, scores.rank)}
     likeliest = zip(scores.top_ids[:top], scores.top_logprobs, strict=False)
     for rank, (token_id, logprob) in enumerate(likeliest, 1):
         # -inf pads a row past its own vocabulary.
         if token_id != scores.token_id and logprob > -math.inf:
-            entries[token_id] = Logprob(logprob, rank, decode(token_id))
+            entries[token_id] = entry(token_id, logprob, rank)
     return entries
 
 

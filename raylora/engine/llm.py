@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from raylora.config import EngineConfig
@@ -197,7 +198,9 @@ class AsyncLLM(Frontend):
 
 def _with_tensor(output: Any) -> Any:
     if isinstance(output, PoolingRequestOutput):
-        output.outputs.data = torch.from_numpy(output.outputs.data)
+        for name, value in vars(output.outputs).items():
+            if isinstance(value, np.ndarray):
+                setattr(output.outputs, name, torch.from_numpy(value))
     return output
 
 

@@ -4,13 +4,15 @@ import pickle
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from raylora.errors import AdapterError, RequestError
+from raylora.errors import AdapterError, RequestError, warning_once
 from raylora.requests import INPUT_COLUMNS, PROMPT_COLUMNS, LoRARequest, Prompt
 from raylora.stage.batch import Batch
 from raylora.stage.settings import StageSettings
 from raylora.values import as_dict, as_text, native, parse_json, shown
 
 _ID_COLUMNS = ("id", "custom_id", "row_id")
+_PAIR = ("text_1", "text_2")
+_BY_PRECEDENCE = ("tokenized_prompt", "messages", *_PAIR, "prompt")
 
 
 class RowRequest(NamedTuple):
@@ -27,6 +29,7 @@ class RowReader:
         self._settings = settings
         self._names = settings.adapter_names()
         self._pairs = settings.task.scores_pairs
+        self._warn = warning_once()
         self._defaults = {
             name: settings.defaults(name)
             for name in (settings.task.params_column, "tokenization_kwargs", "chat_template_kwargs")
@@ -69,20 +72,30 @@ class RowReader:
     def _prompt(
         self, cells: dict[str, list[Any]], index: int, template: Callable[[int], Any]
     ) -> Prompt:
-        if (ids := cells["tokenized_prompt"][index]) is not None:
-            return {"prompt_token_ids": _listed("tokenized_prompt", ids)}
-        if (messages := cells["messages"][index]) is not None:
-            return {
-                "messages": _listed("messages", messages),
-                "chat_template_kwargs": template(index),
-            }
-        if self._pairs:
-            first, second = cells["text_1"][index], cells["text_2"][index]
-            if first is not None or second is not None:
-                return as_text("text_1", first), as_text("text_2", second)
-        if (text := cells["prompt"][index]) is None:
+        given = [name for name in _BY_PRECEDENCE if cells[name][index] is not None]
+        readable = [name for name in given if self._pairs or name not in _PAIR]
+        if not readable:
             raise RequestError("the row has no prompt: it is null in every prompt column")
-        return as_text("prompt", text)
+        used = readable[0]
+        cell = cells[used][index]
+        for name in given:
+            if name != used and not (name in _PAIR and used in _PAIR):
+                self._warn(
+                    f"a row has both {used!r} and {name!r}, so {name!r} is ignored. To use it, "
+                    f"drop {used!r} or make it null"
+                    if name in readable
+                    else f"{name!r} is ignored: only task_type='score' reads a pair"
+                )
+        if used == "messages":
+            return {"messages": _listed(used, cell), "chat_template_kwargs": template(index)}
+        if template(index):
+            self._warn(f"chat_template_kwargs is ignored in a row that has {used!r}, not messages")
+        if used == "tokenized_prompt":
+            return {"prompt_token_ids": _listed(used, cell)}
+        if used in _PAIR:
+            first, second = (as_text(name, cells[name][index]) for name in _PAIR)
+            return first, second
+        return as_text(used, cell)
 
     def _adapter(self, cell: Any) -> LoRARequest | None:
         lora_request = self._names.resolve(cell)

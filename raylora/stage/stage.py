@@ -10,15 +10,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from raylora.errors import AdapterError, EngineDeadError, RequestError, error_text
+from raylora.errors import AdapterError, EngineDeadError, RequestError, error_text, warning_once
 from raylora.outputs import EngineStats
 from raylora.stage.batch import Batch
-from raylora.stage.results import result_table
+from raylora.stage.results import column, result_table
 from raylora.stage.rows import RowReader, RowRequest, describe_row
+from raylora.stage.schema import ERROR_COLUMN
 from raylora.stage.settings import StageSettings, check_argument_names
 
 # With no batch_size, a batch is a whole block. Its rows go to the engine this many at a time.
 _MAX_ROWS_IN_FLIGHT = 8192
+# Filled in if a batch has it: the tokens among a row's logprobs that hold part of a character.
+TOKEN_BYTES_COLUMN = "__token_bytes__"
+TOKEN_BYTES = pa.list_(pa.struct({"token_id": pa.int32(), "bytes": pa.binary()}))
 
 
 @dataclass(slots=True)
@@ -47,6 +51,7 @@ class LoRAEngineStage:
         settings = self._settings = StageSettings(model, task_type, **arguments)
         self._reader = RowReader(settings)
         self._request_ids = itertools.count()
+        self._warn = warning_once()
 
         # Imported here, so that a driver can name this class without loading torch.
         from raylora.engine.llm import AsyncLLM
@@ -61,7 +66,17 @@ class LoRAEngineStage:
         finally:
             self._batch_ended(rows)
         results = self._results(inputs, rows)
-        return inputs.extended(results, self._replaced(inputs, results))
+        replaced = self._replaced(inputs, results)
+        if ERROR_COLUMN not in replaced and any(inputs.cells(ERROR_COLUMN)):
+            self._warn(
+                f"rows that had failed in an earlier stage were computed. That error is kept in "
+                f"'input_{ERROR_COLUMN}'"
+            )
+        if TOKEN_BYTES_COLUMN in inputs.names and self._settings.task.generates:
+            filled = column([row.output for row in rows], _token_bytes, TOKEN_BYTES)
+            results = results.append_column(TOKEN_BYTES_COLUMN, filled)
+            replaced.add(TOKEN_BYTES_COLUMN)
+        return inputs.extended(results, replaced)
 
     def stats(self) -> EngineStats:
         return self._engine.stats()
@@ -85,9 +100,9 @@ class LoRAEngineStage:
         return result_table(self._settings.task_type, outputs, errors)
 
     def _replaced(self, batch: Batch, results: pa.Table) -> set[str]:
-        """An earlier run of this task is replaced. Another task's labels stay with its results."""
+        """An earlier run of this task is replaced, but for its errors. Another task's stays."""
         ours = set(results.column_names)
-        return ours if ours <= set(batch.names) else set()
+        return ours - {ERROR_COLUMN} if ours <= set(batch.names) else set()
 
     async def _compute(self, batch: Batch, rows: list[Row]) -> None:
         read = self._requests(batch)
@@ -125,6 +140,12 @@ async def _run_together(work: Callable[[], Coroutine[Any, Any, None]], count: in
             # Nobody cancelled this call, and Ray would report the error as a TypeError.
             raise EngineDeadError("a row's request was cancelled before it finished") from error
         raise
+
+
+def _token_bytes(output: Any) -> list[tuple[int, bytes]]:
+    positions = (position for sample in output.outputs for position in sample.logprobs or ())
+    entries = (entry for position in positions for entry in position.items())
+    return list({token: each.token_bytes for token, each in entries if each.token_bytes}.items())
 
 
 def _naming_row(error: Exception, row: str) -> Exception:

@@ -1,15 +1,23 @@
-"""Checks a conversation and renders it with a chat template."""
+"""Checks a conversation, renders it, and makes sure that the template left none of it out."""
 
-from collections.abc import Mapping
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
+from transformers.utils.chat_template_utils import get_json_schema
+
 from raylora.errors import RequestError
-from raylora.text.tokenizer import Tokenizer
+from raylora.text.templates import Chat, Outcome, Part
 from raylora.values import as_dict, as_list, as_switch, as_text, native, parse_json, shown
 
 # One template, or several by name.
 ChatTemplate = str | Mapping[str, str] | None
 
+MAX_MESSAGES = 50_000
+MAX_TEMPLATE_CHARS = 1_000_000
 _MAX_DEPTH = 100
 # apply_chat_template would take these as its own arguments, not as the template's variables.
 _RESERVED = {
@@ -26,18 +34,18 @@ _RESERVED = {
     "sanitize_control_tokens",
     "tokenizer_kwargs",
 }
+# Names that a template need not have: they are checked in the text, or say nothing to a model.
+_NEED_NO_MENTION = {
+    *("role", "content", "tool_calls", "tool_call_id"),
+    *("tools", "documents", "add_generation_prompt", "continue_final_message"),
+}
+# transformers gives a turn's reasoning to the template under any of these.
+_REASONING = frozenset({"reasoning_content", "reasoning", "thinking"})
 
 
-def render_chat(
-    tokenizer: Tokenizer,
-    template: ChatTemplate,
-    messages: Any,
-    chat_template_kwargs: Any,
-    generating: bool,
-) -> tuple[str, list[int] | None]:
-    """The conversation's text, and its tokens if they do not follow from the text alone."""
-    conversation = _conversation(messages)
-    options = _without_nulls(as_dict("chat_template_kwargs", chat_template_kwargs))
+def read_chat(template: ChatTemplate, messages: Any, kwargs: Any, generating: bool) -> Chat:
+    turns = _conversation(messages)
+    options = _plain(as_dict("chat_template_kwargs", kwargs))
     if reserved := sorted(_RESERVED & options.keys()):
         raise RequestError(
             f"chat_template_kwargs cannot set {reserved[0]!r}; truncation is set in "
@@ -47,31 +55,60 @@ def render_chat(
     options["add_generation_prompt"] = as_switch(
         "add_generation_prompt", options.get("add_generation_prompt", generating and not continuing)
     )
-    options["chat_template"] = _choose(template, options)
-    apply = tokenizer.hf.apply_chat_template
-    try:
-        # transformers renders in Jinja's immutable sandbox.
-        text = apply(conversation, tokenize=False, **options)
-        if getattr(tokenizer.hf, "sanitize_control_tokens", False):
-            return text, apply(conversation, tokenize=True, return_dict=False, **options)
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise RequestError(
-            f"the chat template failed on these messages: {type(error).__name__}: {error}"
-        ) from error
-    return text, None
+    if continuing and options["add_generation_prompt"]:
+        raise RequestError("continue_final_message and add_generation_prompt exclude each other")
+    chosen = _choose(template, options.pop("chat_template", None), "tools" in options)
+    for turn in turns:
+        # OpenAI's newer name for the system's turn.
+        if turn["role"] == "developer" and not re.search("""["']developer["']""", chosen):
+            turn["role"] = "system"
+    return Chat(chosen, turns, options)
 
 
-def _choose(template: ChatTemplate, options: Mapping[str, Any]) -> str:
-    asked = options.get("chat_template")
+def check_nothing_is_lost(chat: Chat, outcome: Outcome, warn: Callable[[str], None]) -> None:
+    """Raises for what the model must read, and warns of what only qualifies that."""
+    for part in outcome.ignored:
+        if not chat.is_aside(part):
+            raise RequestError(
+                f"the chat template ignores {_named(chat, part)}, which the model would never "
+                "see; move or remove it, or give a `chat_template` that writes it"
+            )
+        warn("the chat template leaves out the content of a turn that has tool_calls")
+    known = _words(chat.template)
+    for name in chat.variables.keys() - _NEED_NO_MENTION - known:
+        warn(f"chat_template_kwargs sets {shown(name)}, which the chat template does not read")
+    for name in {key for turn in chat.turns for key in turn} - _NEED_NO_MENTION - known:
+        if name not in _REASONING or known.isdisjoint(_REASONING):
+            warn(f"a message has the field {shown(name)}, which the chat template does not read")
+
+
+def _named(chat: Chat, part: Part) -> str:
+    if part.turn is None:
+        return f"`{part.key}`"
+    if part.key == "tool_calls":
+        return f"messages[{part.turn}].tool_calls"
+    return f"messages[{part.turn}] (role {shown(chat.turns[part.turn]['role'])})"
+
+
+@lru_cache(128)
+def _words(template: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", template))
+
+
+def _choose(template: ChatTemplate, asked: Any, has_tools: bool) -> str:
     named = template if isinstance(template, Mapping) else {"default": template}
     if asked is not None:
         chosen = named.get(as_text("chat_template", asked)) or asked
     else:
-        chosen = ("tools" in options and named.get("tool_use")) or named.get("default")
+        chosen = (has_tools and named.get("tool_use")) or named.get("default")
     if not chosen:
         raise RequestError(
             "messages need a chat template, and neither the model nor this row's adapter has "
             "one; give a prompt instead, or a `chat_template` in chat_template_kwargs"
+        )
+    if len(chosen) > MAX_TEMPLATE_CHARS:
+        raise RequestError(
+            f"the chat template has {len(chosen):,} characters; the limit is {MAX_TEMPLATE_CHARS:,}"
         )
     return chosen
 
@@ -79,7 +116,7 @@ def _choose(template: ChatTemplate, options: Mapping[str, Any]) -> str:
 def _conversation(messages: Any) -> list[dict[str, Any]]:
     if isinstance(messages, str) and messages.lstrip().startswith("["):
         messages = parse_json("messages", messages)
-    turns = as_list("messages", messages)
+    turns = as_list("messages", messages, MAX_MESSAGES)
     if not turns:
         raise RequestError("messages is empty")
     return [_message(f"messages[{index}]", turn) for index, turn in enumerate(turns)]
@@ -88,7 +125,7 @@ def _conversation(messages: Any) -> list[dict[str, Any]]:
 def _message(name: str, turn: Any) -> dict[str, Any]:
     if not isinstance(turn, Mapping):
         raise RequestError(f"{name} must be a mapping with role and content, not {shown(turn)}")
-    message = _without_nulls(turn)
+    message = _plain(turn)
     for key in ("role",) if message.get("tool_calls") else ("role", "content"):
         if key not in message:
             raise RequestError(f"{name} has no {key!r}; it has {shown(list(message))}")
@@ -116,15 +153,19 @@ def _content(name: str, content: Any) -> str:
     return "\n".join(texts)
 
 
-def _without_nulls(value: Any, depth: int = 0) -> Any:
-    """A plain copy. Arrow gives every message the keys of all, and templates test for keys."""
-    if type(value) is str:
-        return value
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy in JSON's types, without nulls: Arrow gives every message the keys of all."""
+    if isinstance(value, str):
+        return str.__str__(value)
     if depth > _MAX_DEPTH:
         raise RequestError(f"the conversation is nested more than {_MAX_DEPTH} levels deep")
-    value = native(value)
+    if inspect.isroutine(value):  # A tool, as transformers takes it.
+        return get_json_schema(value)
+    if hasattr(value, "model_dump"):  # As OpenAI's client gives tool calls.
+        value = value.model_dump()
+    value = vars(value) if dataclasses.is_dataclass(value) else native(value)
     if isinstance(value, Mapping):
-        return {k: _without_nulls(item, depth + 1) for k, item in value.items() if item is not None}
+        return {key: _plain(item, depth + 1) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
-        return [_without_nulls(item, depth + 1) for item in value]
+        return [_plain(item, depth + 1) for item in value]
     return value

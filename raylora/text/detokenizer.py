@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 
 from raylora.params import SamplingParams
-from raylora.text.tokenizer import Tokenizer
+from raylora.text.tokenizer import UNFINISHED, Tokenizer
 
-# What a tokenizer gives for the bytes of an unfinished character.
-_UNFINISHED = "\ufffd"
 _MAX_CHARACTER_BYTES = 4
 
 
 def detokenize(tokenizer: Tokenizer, token_ids: Sequence[int], params: SamplingParams) -> str:
     text = tokenizer.decode(token_ids, params.skip_special_tokens)
     # With byte fallback, one stray byte voids the whole run of byte tokens around it.
-    spoiled = tokenizer.has_byte_fallback and _UNFINISHED in text
+    spoiled = tokenizer.has_byte_fallback and UNFINISHED in text
     if not spoiled and not _joins_added_tokens(params):
         return text
     stream = TextStream(tokenizer, params)
@@ -43,7 +41,7 @@ class TextStream:
             return self._joined[token_id]
         self._pending.append(token_id)
         text = self._tokenizer.decode(self._pending, self._skip)
-        if not text.endswith(_UNFINISHED):
+        if not text.endswith(UNFINISHED):
             self._pending, self.unsettled = [], ""
             return text
         self.unsettled = text
@@ -76,7 +74,7 @@ class StopStrings:
         """The stop string that this token completes, if any: of several, the first to end."""
         settled = self._stream.push(token_id)
         # One token can hold a stop string and the first byte of the next character.
-        ahead = self._stream.unsettled.rstrip(_UNFINISHED)
+        ahead = self._stream.unsettled.rstrip(UNFINISHED)
         window = self._tail + settled + ahead
         old = len(self._tail) + self._searched
         found = [

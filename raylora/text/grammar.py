@@ -7,16 +7,17 @@ from collections.abc import Collection, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from raylora.errors import RequestError
+from raylora.errors import NotQuickError, RequestError
 from raylora.memo import memoized
 from raylora.params import StructuredOutputsParams, schema_keys
 from raylora.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 64
-_CACHED_TOKEN_TABLES = 8
+_CACHED_EOS_SETS = 8
 _MAX_MASK_THREADS = 8
 _MAX_ERROR_CHARS = 600
 _BASE_STACK_BYTES = 8 << 20
@@ -29,14 +30,16 @@ _JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
 class Grammar:
     """One sample's place in its grammar."""
 
-    def __init__(self, matcher: Any, token_count: int, eos_ids: Collection[int]) -> None:
+    def __init__(self, matcher: Any, token_count: int, stop_ids: Collection[int]) -> None:
         self.matcher = matcher
         self.mask_words = (token_count + 31) // 32
-        self._eos_ids = eos_ids
+        # Beside EOS, what may follow a complete output.
+        self.stop_ids = stop_ids
 
-    def ends_with(self, token_id: int) -> bool:
-        """Whether this token is an EOS at a point where the output is valid."""
-        return token_id in self._eos_ids and self.matcher.is_accepting() and not self.failure
+    @property
+    def is_complete(self) -> bool:
+        """Whether the output is valid as it stands."""
+        return self.matcher.is_accepting() and not self.failure
 
     def advance(self, token_id: int) -> bool:
         """Takes a token of text. True if nothing can follow it."""
@@ -55,22 +58,40 @@ class GrammarCompiler:
     """Thread-safe. Samples with the same constraint and tokenizer share one compilation."""
 
     def __init__(self) -> None:
-        self._table = memoized(_token_table, _CACHED_TOKEN_TABLES, lambda t, eos: (t.digest, eos))
-        self._compiled = memoized(_compile_on_deep_stack, _CACHED_GRAMMARS, _grammar_key)
-        self._copying = threading.Lock()
+        # For as long as their tokenizer is loaded.
+        self._tables: WeakKeyDictionary[Tokenizer, memoized[Any]] = WeakKeyDictionary()
+        self._compiled = memoized(
+            _compile_on_deep_stack, _CACHED_GRAMMARS, lambda params, table: (_key(params), table)
+        )
+        self._lock = threading.Lock()
 
     def start(
-        self, params: StructuredOutputsParams, tokenizer: Tokenizer, eos_ids: frozenset[int]
+        self,
+        params: StructuredOutputsParams,
+        tokenizer: Tokenizer,
+        eos_ids: frozenset[int],
+        stop_ids: Collection[int],
+        quick: bool,
     ) -> Grammar:
-        table = self._table(tokenizer, eos_ids)
+        """With `quick`, a grammar that has yet to be compiled is a NotQuickError."""
+        with self._lock:
+            if (tables := self._tables.get(tokenizer)) is None:
+                tables = memoized(_token_table, _CACHED_EOS_SETS, lambda _, eos: eos)
+                self._tables[tokenizer] = tables
+        if quick and not (
+            tables.knows(tokenizer, eos_ids)
+            and self._compiled.knows(params, tables(tokenizer, eos_ids))
+        ):
+            raise NotQuickError(_key(params))
+        table = tables(tokenizer, eos_ids)
         matcher = self._compiled(params, table)
-        with self._copying:
-            return Grammar(matcher.deep_copy(), table.vocab_size, eos_ids)
+        with self._lock:
+            return Grammar(matcher.deep_copy(), table.vocab_size, stop_ids)
 
 
-def _grammar_key(params: StructuredOutputsParams, token_table: Any) -> Hashable:
+def _key(params: StructuredOutputsParams) -> Hashable:
     choices = params.choice and tuple(params.choice)
-    return token_table, params.json, params.regex, choices, params.disable_any_whitespace
+    return params.json, params.regex, choices, params.disable_any_whitespace
 
 
 def _token_table(tokenizer: Tokenizer, eos_ids: frozenset[int]) -> Any:
@@ -177,6 +198,10 @@ def allowed_tokens(
         masks[rows, :words] = filled
 
     allowed = masks.view(np.uint8)
+    for row, grammar in enumerate(grammars):
+        if grammar.stop_ids and grammar.is_complete:
+            ids = np.array(list(grammar.stop_ids))
+            np.bitwise_or.at(allowed[row], ids // 8, (1 << ids % 8).astype(np.uint8))
     pairs = [(row, token_id) for row, ids in enumerate(avoided) for token_id in ids]
     if not pairs:
         return allowed

@@ -1,30 +1,38 @@
 """Turns prompts into tokens, with the tokenizer, template and EOS of the row's own adapter."""
 
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from raylora.adapters.files import TOKENIZER_FILES, bears_on_text
-from raylora.errors import RequestError
-from raylora.memo import memoized
+from raylora.errors import RequestError, warning_once
 from raylora.requests import Prompt
 from raylora.text import tokenizer_files
-from raylora.text.chat import ChatTemplate, render_chat
+from raylora.text.chat import ChatTemplate, check_nothing_is_lost, read_chat
 from raylora.text.grammar import GrammarCompiler
+from raylora.text.templates import Chat, TemplateRenderer
 from raylora.text.tokenizer import Tokenizer
 from raylora.text.truncation import Tokenization
 from raylora.values import as_options, as_text, as_token_ids, shown
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "messages", "chat_template_kwargs")
-# Distinct sets of tokenizer files. Adapters that carry copies of the same files count once.
-_CACHED_PROCESSORS = 16
 
 
 class EncodedPrompt(NamedTuple):
     text: str | None
     token_ids: list[int]
     token_type_ids: list[int] | None
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What a base's processor has in common with its adapters'."""
+
+    grammars: GrammarCompiler = field(default_factory=GrammarCompiler)
+    templates: TemplateRenderer = field(default_factory=TemplateRenderer)
+    warn: Callable[[str], None] = field(default_factory=warning_once)
 
 
 class PromptProcessor:
@@ -35,16 +43,15 @@ class PromptProcessor:
         tokenizer: Tokenizer | None,
         template: ChatTemplate,
         configured_eos_ids: Sequence[int],
-        grammars: GrammarCompiler,
+        shared: Shared | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.template = template
-        self.grammars = grammars
+        self.shared = shared or Shared()
         self._configured_eos_ids = configured_eos_ids
         own = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
         self.eos_token_ids = frozenset([*configured_eos_ids, *own])
-        self._with_files = memoized(self._derive, _CACHED_PROCESSORS, key=_content_key)
-        # Shared by processors that differ only in template or EOS, for as long as any is in use.
+        # By their files, and shared by adapters that have the same, for as long as any is in use.
         self._tokenizers: WeakValueDictionary[Hashable, Tokenizer] = WeakValueDictionary()
         self._loading = threading.Lock()
 
@@ -58,18 +65,18 @@ class PromptProcessor:
     ) -> "PromptProcessor":
         tokenizer = tokenizer_files.load_tokenizer(source, revision, trust_remote_code)
         template = getattr(tokenizer.hf, "chat_template", None) if tokenizer else None
-        return cls(tokenizer, template, eos_token_ids, GrammarCompiler())
+        return cls(tokenizer, template, eos_token_ids)
 
     def for_adapter(self, side_files: Mapping[str, bytes]) -> "PromptProcessor":
+        """It may load a tokenizer, so keep the result for as long as the adapter."""
         files = {name: data for name, data in side_files.items() if bears_on_text(name)}
-        return self._with_files(files) if files else self
-
-    def _derive(self, files: Mapping[str, bytes]) -> "PromptProcessor":
+        if not files:
+            return self
         processor = PromptProcessor(
             self._adapter_tokenizer(files),
             tokenizer_files.adapter_template(files) or self.template,
             tokenizer_files.adapter_eos_ids(files) or self._configured_eos_ids,
-            self.grammars,
+            self.shared,
         )
         unchanged = (
             processor.tokenizer is self.tokenizer
@@ -82,7 +89,10 @@ class PromptProcessor:
         own = {name: files[name] for name in TOKENIZER_FILES if name in files}
         if not own:
             return self.tokenizer
-        key = _content_key(own)
+        # Hashes, so that the key keeps no file alive.
+        key = frozenset((name, len(data), hash(data)) for name, data in own.items())
+        if known := self._tokenizers.get(key):
+            return known
         with self._loading:
             tokenizer = self._tokenizers.get(key)
             if tokenizer is None:
@@ -114,18 +124,20 @@ class PromptProcessor:
         vocab_size: int,
         pair_types: bool,
         generating: bool = True,
+        quick: bool = False,
     ) -> EncodedPrompt:
         """At most `max_len` tokens, each below `vocab_size`.
 
         `truncate`: cut an over-long prompt unasked. `pair_types`: the model tells the two texts
-        of a pair apart. `generating`: a chat ends by opening the assistant's turn.
+        of a pair apart. `generating`: a chat ends by opening the assistant's turn. `quick`: raise
+        NotQuickError in place of slow work.
         """
-        how = Tokenization.read(tokenization_kwargs, max_len, truncate, generating)
+        how = Tokenization.read(tokenization_kwargs, max_len, truncate, generating, quick)
         if isinstance(prompt, tuple | list) and len(prompt) == 2:
             pair = _prompt_text("text_1", prompt[0]), _prompt_text("text_2", prompt[1])
             encoded = self._from_text(*pair, how, pair_types)
         elif isinstance(prompt, Mapping):
-            encoded = self._from_fields(prompt, how, pair_types, generating)
+            encoded = self._from_fields(prompt, how, pair_types)
         else:
             encoded = self._from_text(_prompt_text("the prompt", prompt), None, how, pair_types)
         if not encoded.token_ids:
@@ -140,54 +152,82 @@ class PromptProcessor:
         return encoded
 
     def _from_fields(
-        self, prompt: Mapping[str, Any], how: Tokenization, pair_types: bool, generating: bool
+        self, prompt: Mapping[str, Any], how: Tokenization, pair_types: bool
     ) -> EncodedPrompt:
         fields = as_options("prompt", prompt, _PROMPT_KEYS)
         if "prompt_token_ids" in fields:
+            # As in vLLM, a `prompt` beside ids is their text.
+            self._warn_unread(fields, "prompt_token_ids", ("messages", "chat_template_kwargs"))
             return self._from_ids(fields, how, pair_types)
         if "token_type_ids" in fields:
             raise RequestError("token_type_ids go with prompt_token_ids, which is missing")
         if "messages" in fields:
-            return self._from_chat(fields, how, generating)
+            self._warn_unread(fields, "messages", ("prompt",))
+            return self._from_chat(fields, how)
         if "prompt" not in fields:
             raise RequestError("the prompt is null: give prompt, messages or prompt_token_ids")
+        self._warn_unread(fields, "prompt", ("chat_template_kwargs",))
         return self._from_text(_prompt_text("the prompt", fields["prompt"]), None, how, pair_types)
+
+    def _warn_unread(self, fields: Mapping[str, Any], used: str, others: Sequence[str]) -> None:
+        for other in filter(fields.__contains__, others):
+            self.shared.warn(f"a prompt has both {used!r} and {other!r}; {other!r} is ignored")
 
     def _from_text(
         self, text: str, pair: str | None, how: Tokenization, pair_types: bool
     ) -> EncodedPrompt:
         tokenizer = self.require_tokenizer("a text prompt")
         special = how.add_special_tokens is not False
-        ids, details = tokenizer.encode(text, pair, special)
-        types = details.type_ids if pair_types and pair and tokenizer.has_token_types else None
+        first, second = how.enough_of(text, tokenizer), pair and how.enough_of(pair, tokenizer)
+        ids, details = tokenizer.encode(first, second, special)
         # The text may open with the BOS that the tokenizer has just added.
         doubled = special and tokenizer.adds_bos and ids[1:2] == [tokenizer.bos_id]
-        if doubled:
-            ids, types = ids[1:], types and types[1:]
+        # A tokenizer saved with `add_eos_token` would end the text that is to be continued.
+        closed = special and how.generating and tokenizer.closing_id in self.eos_token_ids
+        part = slice(doubled, len(ids) - closed)
+        ids = ids[part]
+        types = (
+            details.type_ids[part] if pair_types and pair and tokenizer.has_token_types else None
+        )
         if len(ids) > how.limit:
-            fixed = details.special_tokens_mask
-            fixed = [1, *fixed[2:]] if doubled else fixed
-            first = len(tokenizer.encode(text, None, False).ids) - doubled if pair else None
-            kept = how.kept(fixed, first, tokenizer.hf.truncation_side)
+            fixed = details.special_tokens_mask[part]
+            fixed[0] |= doubled
+            length = len(tokenizer.encode(first, None, False).ids) - doubled if pair else None
+            kept = how.kept(fixed, length, tokenizer.hf.truncation_side)
             ids, types = [ids[i] for i in kept], types and [types[i] for i in kept]
         return EncodedPrompt(None if pair else text, ids, types)
 
-    def _from_chat(
-        self, fields: Mapping[str, Any], how: Tokenization, generating: bool
-    ) -> EncodedPrompt:
-        tokenizer = self.require_tokenizer("a chat")
-        options = fields.get("chat_template_kwargs")
-        text, ids = render_chat(tokenizer, self.template, fields["messages"], options, generating)
-        text = _prompt_text("the rendered chat", text)
-        if ids is None:
-            if how.add_special_tokens:
-                return self._from_text(text, None, how, False)
-            # The template has written the special tokens already.
-            ids = tokenizer.encode(text, None, False).ids
+    def _from_chat(self, fields: Mapping[str, Any], how: Tokenization) -> EncodedPrompt:
+        tokenizer, options = self.require_tokenizer("a chat"), fields.get("chat_template_kwargs")
+        given = read_chat(self.template, fields["messages"], options, how.generating)
+        chat = given._replace(variables=tokenizer.special_tokens | given.variables)
+        outcome = self.shared.templates.render(chat, how.quick)
+        check_nothing_is_lost(given, outcome, self.shared.warn)
+        text = _prompt_text("the rendered chat", outcome.text)
+        if tokenizer.sanitizes:
+            how.check_chars(len(text))
+            ids = self._sanitized_ids(tokenizer, given, how)
+        elif how.add_special_tokens:
+            return self._from_text(text, None, how, False)
+        else:  # The template has written the special tokens already.
+            ids = tokenizer.encode(how.enough_of(text, tokenizer), None, False).ids
         if len(ids) > how.limit:
             fixed = [ids[0] == tokenizer.bos_id] + [False] * (len(ids) - 1)
             ids = [ids[i] for i in how.kept(fixed, None, tokenizer.hf.truncation_side)]
         return EncodedPrompt(text, ids, None)
+
+    def _sanitized_ids(self, tokenizer: Tokenizer, chat: Chat, how: Tokenization) -> list[int]:
+        """With control tokens in the row's own text as plain text, as `apply_chat_template` does.
+
+        Its steps are taken apart here, since the template must run within its limits.
+        """
+        (turns,), _, _, variables = tokenizer.hf._mark_chat_inputs(
+            chat.template, [chat.turns], None, None, chat.variables, True, False
+        )
+        marked = Chat(chat.template, turns, tokenizer.special_tokens | variables)
+        text = self.shared.templates.render(marked, how.quick).text
+        how.check_chars(len(text))
+        return tokenizer.hf(text, add_special_tokens=False, sanitize_control_tokens=True).input_ids
 
     def _from_ids(
         self, fields: Mapping[str, Any], how: Tokenization, pair_types: bool
@@ -202,6 +242,10 @@ class PromptProcessor:
                 allowed = "0 or 1" if pair_types else "0, as this model has no token types"
                 raise RequestError(f"token_type_ids must each be {allowed}")
         if len(ids) > how.limit:
+            how.check_may_cut(f"{len(ids)} tokens")
+            # Whichever side is cut, the middle of a very long list goes.
+            for values in (ids, types or []):
+                del values[how.limit : -how.limit]
             tokenizer = self.tokenizer
             closed = tokenizer is not None and ids[-1] == tokenizer.closing_id
             side = tokenizer.hf.truncation_side if tokenizer else "right"
@@ -209,12 +253,6 @@ class PromptProcessor:
             ids, types = [ids[i] for i in kept], types and [types[i] for i in kept]
         text = as_text("the prompt", fields["prompt"]) if "prompt" in fields else None
         return EncodedPrompt(text, ids, types if pair_types else None)
-
-
-def _content_key(files: Mapping[str, bytes]) -> Hashable:
-    # A bytes object remembers its hash, so this is free after an adapter's first request, and it
-    # keeps no file alive.
-    return frozenset((name, len(data), hash(data)) for name, data in files.items())
 
 
 def _prompt_text(name: str, value: Any) -> str:

@@ -1,11 +1,18 @@
 """One tokenizer, used with no padding, no truncation and no state that a call could change."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+# What a tokenizer gives for the bytes of an unfinished character.
+UNFINISHED = "\ufffd"
+# How a byte-level vocabulary spells each byte.
+_BYTES = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 # A longer text is worth handing the GIL to the stepping thread while it is encoded.
 _LONG_TEXT_CHARS = 2000
 
@@ -29,6 +36,9 @@ class Tokenizer:
         self.bos_id: int | None = tokenizer.bos_token_id
         self.eos_id: int | None = tokenizer.eos_token_id
         self.has_token_types = "token_type_ids" in tokenizer.model_input_names
+        self.special_tokens: dict[str, Any] = tokenizer.special_tokens_map
+        # Whether control tokens in a chat's own text are to be read as plain text.
+        self.sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
         self.added_tokens = {i: str(token) for i, token in tokenizer.added_tokens_decoder.items()}
 
         probe = self.encode("a", None, True)
@@ -51,10 +61,10 @@ class Tokenizer:
         tokenizer = self.hf
         model = self.backend.to_str() if self.backend is not None else id(self)
         settings = (
-            sorted(tokenizer.special_tokens_map.items()),
+            sorted(self.special_tokens.items()),
             tokenizer.split_special_tokens,
             tokenizer.truncation_side,
-            getattr(tokenizer, "sanitize_control_tokens", False),
+            self.sanitizes,
             self.has_token_types,
         )
         return hashlib.sha256(f"{model}{settings}".encode()).digest()
@@ -92,6 +102,13 @@ class Tokenizer:
         if text is None:
             text = self._token_texts[token_id] = self.decode([token_id], False)
         return text
+
+    def partial_bytes(self, token_id: int) -> bytes | None:
+        """The bytes of a token whose text has UNFINISHED, if the vocabulary spells them."""
+        piece = self.hf.convert_ids_to_tokens(token_id)
+        if self.has_byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else None
 
     def _decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         if self.backend is not None:

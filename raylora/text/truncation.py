@@ -1,10 +1,11 @@
-"""Reads `tokenization_kwargs`, and decides which of an over-long prompt's tokens stay."""
+"""Reads `tokenization_kwargs`, and decides what stays of an over-long prompt."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raylora.errors import RequestError
+from raylora.errors import NotQuickError, RequestError
+from raylora.text.tokenizer import Tokenizer
 from raylora.values import as_choice, as_options, as_switch, as_whole
 
 _KEYS = (
@@ -15,6 +16,15 @@ _KEYS = (
     "truncate_prompt_tokens",
 )
 _STRATEGIES = ("longest_first", "only_first", "only_second", "do_not_truncate")
+# Tokenising takes about 120 bytes a character. No text is tokenised past the larger of these.
+_MAX_CHARS = 1_000_000
+_MAX_CHARS_PER_TOKEN = 16
+# A text up to this long is tokenised whole, in a few hundredths of a second.
+_QUICK_CHARS = 50_000
+# Tokens this near to a cut in the text may not be those of the whole text.
+_SPARE_TOKENS = 512
+# Enough of a text's start to hold its BOS.
+_START_CHARS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,15 +35,22 @@ class Tokenization:
     strategy: str
     # None: the tokenizer's own.
     side: str | None
+    generating: bool
+    # Whether other rows are waiting behind this one.
+    quick: bool
 
     @classmethod
-    def read(cls, kwargs: Any, max_len: int, truncate: bool, generating: bool) -> "Tokenization":
+    def read(
+        cls, kwargs: Any, max_len: int, truncate: bool, generating: bool, quick: bool
+    ) -> "Tokenization":
         options = as_options("tokenization_kwargs", kwargs, _KEYS)
         special, side = options.get("add_special_tokens"), options.get("truncation_side")
         if special is not None:
             special = as_switch("add_special_tokens", special)
         if side is not None:
             side = as_choice("truncation_side", side, ("left", "right"))
+        elif generating:  # What is to be answered comes last.
+            side = "left"
 
         limit = max_len
         if "max_length" in options:
@@ -43,13 +60,50 @@ class Tokenization:
             if count == 0:
                 raise RequestError("truncate_prompt_tokens must be -1 or at least 1, not 0")
             limit, truncate = limit if count == -1 else min(limit, count), True
-            side = side or ("left" if generating else None)
 
         strategy = options.get("truncation", truncate)
         if not isinstance(strategy, str):
             strategy = "longest_first" if as_switch("truncation", strategy) else "do_not_truncate"
         strategy = as_choice("truncation", strategy, _STRATEGIES)
-        return cls(special, max_len if strategy == "do_not_truncate" else limit, strategy, side)
+        limit = max_len if strategy == "do_not_truncate" else limit
+        return cls(special, limit, strategy, side, generating, quick)
+
+    def enough_of(self, text: str, tokenizer: Tokenizer) -> str:
+        """The text; or, of a very long one, a part that truncates to the same tokens."""
+        if len(text) <= _QUICK_CHARS:
+            return text
+        size = max(_QUICK_CHARS + 1, 8 * self.limit)
+        while True:
+            self.check_chars(min(size, len(text)))
+            if size >= len(text):
+                return text
+            keeps_end = (self.side or tokenizer.hf.truncation_side) == "left"
+            part = text[:_START_CHARS] + text[-size:] if keeps_end else text[:size]
+            if len(tokenizer.encode(part, None, False).ids) > self.limit + _SPARE_TOKENS:
+                self.check_may_cut(f"{len(text):,} characters, which make too many tokens,")
+                return part
+            size = min(2 * size, max(size + 1, self._max_chars))
+
+    def check_chars(self, count: int) -> None:
+        """Raises unless so many characters may be tokenised, here and now."""
+        if count > self._max_chars:
+            raise RequestError(
+                f"the prompt is too long to tokenise: the limit is {self._max_chars:,} characters "
+                f"for {self.limit} tokens"
+            )
+        if self.quick and count > _QUICK_CHARS:
+            raise NotQuickError("a long text")
+
+    @property
+    def _max_chars(self) -> int:
+        return max(_MAX_CHARS, _MAX_CHARS_PER_TOKEN * self.limit)
+
+    def check_may_cut(self, length: str) -> None:
+        if self.strategy == "do_not_truncate":
+            raise RequestError(
+                f"the prompt has {length} and the limit is {self.limit}; shorten it, raise "
+                'max_model_len, or pass tokenization_kwargs={"truncation": true}'
+            )
 
     def kept(self, fixed: Sequence[int], first_length: int | None, default_side: str) -> list[int]:
         """The positions that stay, as transformers chooses them.
@@ -57,12 +111,7 @@ class Tokenization:
         `fixed` marks the special tokens, which always stay. For a pair, `first_length` counts the
         first text's tokens.
         """
-        too_long = f"the prompt has {len(fixed)} tokens and the limit is {self.limit}"
-        if self.strategy == "do_not_truncate":
-            raise RequestError(
-                f"{too_long}; shorten it, raise max_model_len, or pass "
-                'tokenization_kwargs={"truncation": true}'
-            )
+        self.check_may_cut(f"{len(fixed)} tokens")
         content = [position for position, special in enumerate(fixed) if not special]
         room = self.limit - (len(fixed) - len(content))
         if first_length is None:
@@ -72,7 +121,10 @@ class Tokenization:
             first_share = self._first_share(len(first), len(second), room)
             shares = [(first, first_share), (second, room - first_share)]
         if any(share < min(1, len(text)) for text, share in shares):
-            raise RequestError(f"{too_long}; truncation ({self.strategy}) would leave no text")
+            raise RequestError(
+                f"the prompt is longer than the limit of {self.limit} tokens, and truncation "
+                f"({self.strategy}) would leave no text"
+            )
         kept = [position for position, special in enumerate(fixed) if special]
         for text, share in shares:
             kept += text[-share:] if (self.side or default_side) == "left" else text[:share]

@@ -14,7 +14,6 @@ from raylora.engine.plan import SAMPLING_ROW
 from raylora.engine.sampling import sampler
 from raylora.engine.scheduling.sampling_plan import plan_sampling
 from raylora.params import SamplingParams
-from raylora.text.grammar import GrammarCompiler
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.tokenizer import Tokenizer
 from tests.support.tiny import EOS, VOCAB_SIZE, tiny_model
@@ -48,7 +47,7 @@ def sentencepiece_processor():
 
 def processor_of(backend):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    return PromptProcessor(Tokenizer(tokenizer), None, [], GrammarCompiler())
+    return PromptProcessor(Tokenizer(tokenizer), None, [])
 
 
 def ids_of(text, processor=None):

@@ -165,7 +165,10 @@ def test_tokenization_and_template_options_merge_job_and_row(new_stage):
     stage = new_stage(
         sampling_params=SamplingParams(**GREEDY),
         tokenization_kwargs={"truncate_prompt_tokens": 5},
-        chat_template_kwargs={"chat_template": "{{ word }}", "word": "ab"},
+        chat_template_kwargs={
+            "chat_template": "{{ word if messages[0].content == 'Hello' }}",
+            "word": "ab",
+        },
     )
     rows = [
         {"model": None, "prompt": "x" * 20},
@@ -322,7 +325,34 @@ def test_a_users_own_label_is_kept_and_an_earlier_result_is_replaced(stages):
 
     (second,) = run(stage, [first | {"model": "bob"}])
     job.assert_exact(second, "bob")
-    assert second.keys() == first.keys() and second["input_label"] == "mine"
+    assert second.keys() == {*first, f"input_{ERROR_COLUMN}"} and second["input_label"] == "mine"
+
+
+def test_a_second_run_keeps_the_firsts_error_and_names_the_column_it_ignores(new_stage, caplog):
+    stage = new_stage(should_continue_on_error=True)
+    first = run(stage, [{"model": name, "messages": HELLO} for name in ("alice", "nobody")])
+    assert not caplog.messages
+    good, bad = run(stage, [row | {"model": "bob", "prompt": "Judge it."} for row in first])
+    assert good["num_input_tokens"] == first[0]["num_input_tokens"]
+    assert good[f"input_{ERROR_COLUMN}"] == "" and "nobody" in bad[f"input_{ERROR_COLUMN}"]
+    assert bad[ERROR_COLUMN] == "" and bad["lora_name"] == "bob"
+    ignored, failed = caplog.messages
+    assert "'prompt' is ignored" in ignored and f"input_{ERROR_COLUMN}" in failed
+
+
+@pytest.mark.parametrize(
+    ("cells", "ignored"),
+    [
+        ({"tokenized_prompt": [5], "prompt": "a"}, "'prompt'"),
+        ({"tokenized_prompt": [5], "messages": HELLO}, "'messages'"),
+        ({"prompt": "a", "text_2": "b"}, "'text_2'"),
+        ({"prompt": "a", "chat_template_kwargs": {"tools": [{"name": "t"}]}}, "template_kwargs"),
+    ],
+)
+def test_a_cell_that_is_not_read_is_named_once(new_stage, caplog, cells, ignored):
+    results = run(new_stage(), [{"model": None, **cells}] * 2)
+    (warning,) = caplog.messages
+    assert f"{ignored} is ignored" in warning and not results[0][ERROR_COLUMN]
 
 
 def test_another_tasks_labels_and_errors_stay_beside_its_results(stages):

@@ -14,7 +14,7 @@ from tests.support.sampling import (
     sentencepiece_processor,
     tiny_processor,
 )
-from tests.support.tiny import EOS
+from tests.support.tiny import EOS, UNK
 
 PERSON = {
     "type": "object",
@@ -81,7 +81,7 @@ def test_rows_with_different_tokenizers_and_no_grammar_share_a_step():
         ("", {"min_tokens": 4, "ignore_eos": True}, "", "stop"),
         ("a{5}", {}, "aaaaa", "stop"),
         ("a{6}", {}, "aaaaa", "length"),
-        ("abc", {"stop_token_ids": [69]}, "a", "stop"),
+        ("abc", {"stop_token_ids": [69]}, "abc", "stop"),
         ("abc", {"stop_token_ids": [69], "min_tokens": 3}, "abc", "stop"),
         ("abc", {"stop": "c"}, "ab", "stop"),
     ],
@@ -89,6 +89,14 @@ def test_rows_with_different_tokenizers_and_no_grammar_share_a_step():
 def test_the_grammar_decides_where_parameters_would_leave_no_token(regex, params, text, reason):
     (output,) = outputs({"regex": regex}, 1, max_tokens=5, logit_bias={EOS: 100}, **params)
     assert (output.text, output.finish_reason) == (text, reason)
+
+
+def test_a_stop_token_ends_only_a_complete_output():
+    (quote,) = ids_of('"')
+    for output in outputs({"json": PERSON}, max_tokens=500, stop_token_ids=[quote]):
+        assert json.loads(output.text).keys() == {"name", "pet"}
+    (output,) = outputs({"regex": "a{2,}"}, 1, stop_token_ids=[UNK], logit_bias={UNK: 100})
+    assert (output.text, output.stop_reason) == ("aa", UNK)
 
 
 def test_a_bias_that_bans_all_the_grammar_allows_is_an_error():

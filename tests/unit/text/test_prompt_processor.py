@@ -1,21 +1,29 @@
+import copy
 import gc
 import itertools
 import json
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizer
 
 from raylora.errors import AdapterError, ConfigError, RequestError
-from raylora.text.grammar import GrammarCompiler
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.tokenizer import Tokenizer
-from tests.support.sampling import ids_of, sentencepiece_processor, tiny_processor
+from tests.support.sampling import (
+    completion,
+    ids_of,
+    processor_of,
+    sentencepiece_processor,
+    tiny_processor,
+)
 from tests.support.tiny import BOS, EOS, tiny_model
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -76,8 +84,9 @@ def test_chat_options():
         "content": None,
         "tool_calls": [{"function": {"arguments": '{"x": 1}'}}],
     }
-    template = "{{ mood }}{{ tools[0].name }}{{ messages[0].tool_calls[0].function.arguments.x }}"
-    assert chat([call], chat_template=template, mood="m", tools=[{"name": "t"}]).text == "mt1"
+    template = "{{ mood }}{{ tools[0].name }}{{ messages[0].tool_calls[0].function | tojson }}"
+    text = chat([call], chat_template=template, mood="m", tools=[{"name": "t"}]).text
+    assert text == 'mt{"arguments": {"x": 1}}'
 
 
 @pytest.mark.parametrize(
@@ -124,6 +133,7 @@ def test_a_bad_prompt_names_its_cause(prompt, message):
 @pytest.mark.parametrize("family", ["bert", "roberta", "llama"])
 def test_truncation_and_token_types_equal_transformers(family):
     reference, processor = AutoTokenizer.from_pretrained(tiny_model(family)), tiny_processor(family)
+    pool = partial(encode, processor=processor, generating=False, pair_types=True)
     texts = ["ab", "cdefg", "hi</s>jkl", "mnopqrstuvwxyz"]
     for side, limit, first, second in itertools.product(
         ("left", "right"), (8, 9, 13), texts, [None, *texts]
@@ -132,26 +142,16 @@ def test_truncation_and_token_types_equal_transformers(family):
         expected = reference(first, second, truncation=True, max_length=limit)
         prompt = (first, second) if second else first
         options = {"max_length": limit, "truncation_side": side}
-        _, token_ids, types = encode(prompt, options, processor, pair_types=True)
+        _, token_ids, types = pool(prompt, options)
         assert token_ids == expected["input_ids"]
         assert types == (expected.get("token_type_ids") if second else None)
     long_pair = "abc" * 700, "de"
     expected = reference(*long_pair, truncation=True, max_length=2000)
-    _, token_ids, types = encode(
-        long_pair,
-        {"truncation_side": side},
-        processor,
-        max_len=2000,
-        truncate=True,
-        pair_types=True,
-    )
+    _, token_ids, types = pool(long_pair, {"truncation_side": side}, max_len=2000, truncate=True)
     assert (token_ids, types) == (expected["input_ids"], expected.get("token_type_ids"))
     for strategy in ("only_first", "only_second"):
         expected = reference("abcdef", "ghijkl", truncation=strategy, max_length=12)["input_ids"]
-        assert (
-            encode(("abcdef", "ghijkl"), {"truncation": strategy}, processor, max_len=12)[1]
-            == expected
-        )
+        assert pool(("abcdef", "ghijkl"), {"truncation": strategy}, max_len=12)[1] == expected
 
 
 def test_truncation_keeps_the_special_tokens():
@@ -162,11 +162,68 @@ def test_truncation_keeps_the_special_tokens():
     assert encode({"messages": HELLO}, last)[1] == [BOS, *ids_of("] ")]
     assert encode({"prompt_token_ids": [5, 6, 7, 8]}, last)[1] == [6, 7, 8]
     closed = {"prompt_token_ids": [BOS, 6, 7, EOS]}
-    assert encode(closed, None, tiny_processor("bert"), truncate=True, max_len=3)[1] == [
+    bert = tiny_processor("bert")
+    assert encode(closed, None, bert, truncate=True, max_len=3, generating=False)[1] == [
         BOS,
         6,
         EOS,
     ]
+
+
+def test_a_prompt_to_continue_is_cut_at_its_start():
+    ids, cut = {"prompt_token_ids": list(range(100, 110))}, {"truncation": True, "max_length": 4}
+    assert encode(ids, cut).token_ids == [106, 107, 108, 109]
+    assert encode(ids, {"truncation": True}, max_len=4).token_ids == [106, 107, 108, 109]
+    assert encode(ids, cut | {"truncation_side": "right"}).token_ids == [100, 101, 102, 103]
+    assert encode(ids, cut, generating=False).token_ids == [100, 101, 102, 103]
+    assert encode("abcde", cut).token_ids == [BOS, *ids_of("cde")]
+    long_chat = {"messages": [{"role": "user", "content": "a" * 200 + "why?"}]}
+    assert encode(long_chat, {"max_length": 18}).token_ids == ids_of("<s>why?</s>[assistant] ")
+
+
+def test_a_prompt_to_continue_gets_no_closing_eos(tokenizer, tmp_path):
+    tokenizer.add_bos_token = tokenizer.add_eos_token = True
+    processor = tiny_processor().for_adapter(saved(tokenizer, tmp_path))
+    assert encode("hi", None, processor, generating=False).token_ids == [BOS, *ids_of("hi"), EOS]
+    assert encode("hi", None, processor).token_ids == [BOS, *ids_of("hi")]
+    assert encode("hi</s>", None, processor).token_ids == [BOS, *ids_of("hi"), EOS]
+    assert encode("<s>abc", {"max_length": 3}, processor).token_ids == [BOS, *ids_of("bc")]
+
+
+def test_a_field_that_is_not_read_is_named(caplog):
+    processor = PromptProcessor.load(tiny_model(), None, False, [EOS])
+    assert encode({"prompt_token_ids": [5], "prompt": "a"}, None, processor) == ("a", [5], None)
+    assert encode({"prompt_token_ids": [5], "messages": HELLO}, None, processor)[1] == [5]
+    encode({"prompt": "a", "chat_template_kwargs": {"mood": 1}}, None, processor)
+    ignored = [message.rpartition("; ")[2] for message in caplog.messages]
+    assert ignored == ["'messages' is ignored", "'chat_template_kwargs' is ignored"]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_very_long_text_is_cut_to_the_tokens_that_the_whole_would_give(side):
+    words = np.random.default_rng(0).choice(["ab", "a", "b", "é", "abab"], 40_000)
+    text, options = " ".join(words), {"max_length": 64, "truncation_side": side}
+    for processor in (sentencepiece_processor(), tiny_processor("bert")):
+        reference = copy.deepcopy(processor.tokenizer.hf)
+        reference.truncation_side = side
+        for prompt in (text, (text, "ab"), ("ab", text)):
+            texts = [prompt] if isinstance(prompt, str) else prompt
+            expected = reference(*texts, truncation=True, max_length=64)["input_ids"]
+            assert (
+                encode(prompt, options, processor, vocab_size=300, generating=False)[1] == expected
+            )
+    whole = ids_of(f"[user] {text}</s>[assistant] ")
+    encoded = encode({"messages": [{"role": "user", "content": text}]}, options)
+    assert encoded.token_ids == [BOS, *(whole[-63:] if side == "left" else whole[:63])]
+
+
+def test_a_very_long_text_of_few_tokens_is_read_up_to_a_limit():
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<s>": 0, "</s>": 1, "a": 2}))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    processor = processor_of(backend)
+    assert encode("a" + " " * 999_998 + "a", None, processor).token_ids == [2, 2]
+    with pytest.raises(RequestError, match="the limit is 1,000,000 characters"):
+        encode("a" + " " * 999_999 + "a", {"truncation": True}, processor)
 
 
 @pytest.mark.parametrize(
@@ -216,8 +273,8 @@ def test_a_tokenizer_written_in_python():
         _convert_id_to_token = staticmethod(chr)
         convert_tokens_to_string = staticmethod("".join)
 
-    processor = PromptProcessor(Tokenizer(Letters()), None, [], GrammarCompiler())
-    assert encode("hello", {"max_length": 2}, processor).token_ids == [104, 101]
+    processor = PromptProcessor(Tokenizer(Letters()), None, [])
+    assert encode("hello", {"max_length": 2}, processor).token_ids == [108, 111]
     assert processor.tokenizer.decode([104, 500, 105], True) == "hi"
 
 
@@ -241,21 +298,22 @@ def test_an_adapter_that_changes_nothing_shares_the_bases_codec(tokenizer, tmp_p
         assert base.for_adapter({name: files[name]}) is base
 
 
+OWN = "Q: {{ messages[0].content }}{{ eos_token }}"
+
+
 @pytest.mark.parametrize(
     "files",
     [
-        {"chat_template.jinja": b"Q: {{ messages[0].content }}{{ eos_token }}"},
-        {"chat_template.json": b'{"chat_template": "Q: hi</s>"}'},
-        {"tokenizer_config.json": b'{"chat_template": "Q: hi{{ eos_token }}"}'},
-        {
-            "tokenizer_config.json": b'{"chat_template": [{"name": "default", '
-            b'"template": "Q: hi</s>"}]}'
-        },
-        {"tokenizer_config.json": b'{"chat_template": "old"}', "chat_template.jinja": b"Q: hi</s>"},
+        {"chat_template.jinja": OWN},
+        {"chat_template.json": {"chat_template": OWN}},
+        {"tokenizer_config.json": {"chat_template": OWN}},
+        {"tokenizer_config.json": {"chat_template": [{"name": "default", "template": OWN}]}},
+        {"tokenizer_config.json": {"chat_template": "old"}, "chat_template.jinja": OWN},
     ],
 )
 def test_a_template_alone_is_used_for_its_adapter_only(files):
-    processor = tiny_processor().for_adapter(files)
+    texts = {name: each if each is OWN else json.dumps(each) for name, each in files.items()}
+    processor = tiny_processor().for_adapter({name: text.encode() for name, text in texts.items()})
     assert chat(processor=processor).token_ids == [*ids_of("Q: hi"), EOS]
     assert processor.tokenizer is tiny_processor().tokenizer
     assert chat().text.startswith("<s>[user]")
@@ -276,21 +334,21 @@ def test_added_tokens_and_eos_are_the_adapters_own(tokenizer, tmp_path):
     assert tiny_processor().eos_token_ids == {EOS} and 260 not in encode("a<end>").token_ids
 
     processor = tiny_processor().for_adapter(files)
-    assert (
-        tiny_processor().for_adapter({n: bytes(bytearray(b)) for n, b in files.items()})
-        is processor
-    )
+    copy = tiny_processor().for_adapter({n: bytes(bytearray(b)) for n, b in files.items()})
+    assert copy.tokenizer is processor.tokenizer
     other = tiny_processor().for_adapter(
         files | {"generation_config.json": b'{"eos_token_id": [7, 8]}'}
     )
     assert other.eos_token_ids == {7, 8, 260} and other.tokenizer is processor.tokenizer
 
 
-def test_the_cache_of_adapters_processors_is_bounded():
-    templates = ({"chat_template.jinja": str(number).encode()} for number in range(50))
-    made = [weakref.ref(tiny_processor().for_adapter(files)) for files in templates]
+def test_an_adapters_tokenizer_is_kept_by_nothing_but_its_processor():
+    processor = tiny_processor().for_adapter({"added_tokens.json": b'{"<own>": 260}'})
+    completion(processor=processor, structured_outputs={"regex": "a"})
+    tokenizer = weakref.ref(processor.tokenizer)
+    del processor
     gc.collect()
-    assert sum(reference() is not None for reference in made) == 16
+    assert tokenizer() is None
 
 
 @pytest.mark.parametrize(

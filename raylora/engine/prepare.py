@@ -1,0 +1,156 @@
+"""From a request and its adapter to the sequences that the scheduler runs."""
+
+import random
+from dataclasses import replace
+from functools import partial
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from raylora.adapters.adapter import BASE, Adapter, Variant
+from raylora.adapters.cache.host import Hold
+from raylora.config import EngineConfig
+from raylora.engine.completion import Completion
+from raylora.engine.request import Request, RequestState
+from raylora.engine.scheduling.sequence import Sequence
+from raylora.errors import NotQuickError, RequestError
+from raylora.model.description import ModelDescription
+from raylora.model.heads.lookup import Heads
+from raylora.params import PoolingParams, SamplingParams
+from raylora.text.embedder_prompt import encode_for_embedder
+from raylora.text.prompt_processor import PromptProcessor
+
+# What one request may hold, over all its samples. Each is about a gigabyte at worst.
+MAX_REQUEST_TOKENS = 20_000_000
+MAX_REQUEST_LOGPROBS = 5_000_000
+# With no `max_tokens`, a request runs up to those limits if that leaves each sample this many.
+_OPEN_ENDED_TOKENS = 1024
+_QUICK_SAMPLES = 64
+# Measured: 400 for a tokenizer, and 650 for the table that grammars need of it.
+_BYTES_PER_VOCABULARY_TOKEN = 1024
+
+
+class Preparer:
+    """A prompt is tokenised by the very version of the adapter that will compute it."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        model: ModelDescription,
+        heads: Heads,
+        processor: PromptProcessor,
+        max_model_len: int,
+    ) -> None:
+        self._config = config
+        self._heads = heads
+        self._processor = processor
+        self._max_model_len = max_model_len
+        self._base_vocab_size = model.layout.vocab_size
+        self._token_types = model.config.type_vocab_size if model.family.token_types else 1
+        self._seed = random.getrandbits(64) if config.seed is None else config.seed
+        self._own: WeakKeyDictionary[Adapter, PromptProcessor] = WeakKeyDictionary()
+        # Of the adapters that share a tokenizer, the one whose size includes it.
+        self._payers: WeakValueDictionary[int, Adapter] = WeakValueDictionary()
+
+    def with_tokenizer(self, adapter: Adapter, max_host_bytes: int) -> Adapter:
+        """Ends an adapter's load. Its tokenizer then lives, and is budgeted, as its weights are."""
+        processor = self._processor.for_adapter(adapter.side_files)
+        own = processor.tokenizer
+        if own is not None and own is not self._processor.tokenizer and id(own) not in self._payers:
+            # An estimate must not be why an adapter does not fit at all.
+            room = max(0, max_host_bytes - adapter.host_bytes)
+            size = min(room, len(own.hf) * _BYTES_PER_VOCABULARY_TOKEN)
+            adapter = self._payers[id(own)] = replace(adapter, tokenizer_bytes=size)
+        self._own[adapter] = processor
+        return adapter
+
+    def close(self) -> None:
+        self._processor.shared.templates.close()
+
+    def __call__(self, request: Request, hold: Hold | None, quick: bool) -> RequestState:
+        """With `quick`, raises NotQuickError in place of work that other rows would wait for."""
+        variant: Variant = BASE if hold is None else hold.adapter
+        processor, vocab_size = self._processor, self._base_vocab_size
+        if isinstance(variant, Adapter):
+            processor = self._own.get(variant) or processor.for_adapter(variant.side_files)
+            vocab_size = variant.vocab_size
+        head, generates = self._heads.of(variant), self._config.task.generates
+        encode = partial(
+            processor.encode,
+            tokenization_kwargs=request.tokenization_kwargs,
+            vocab_size=vocab_size,
+            pair_types=self._token_types > 1,
+            generating=generates,
+            quick=quick,
+        )
+        if head.recipe is not None:
+            prompt = encode_for_embedder(encode, request.prompt, head.recipe, self._max_model_len)
+        else:  # Generation needs room for one token.
+            prompt = encode(request.prompt, max_len=self._max_model_len - generates, truncate=False)
+        tokens, types, params = prompt.token_ids, prompt.token_type_ids, request.params
+        head.check(params)
+        state = RequestState(request, hold, processor, prompt, sequences=[])
+        if isinstance(params, PoolingParams):
+            if types and max(types) >= self._token_types:
+                raise RequestError(
+                    f"token_type_ids must be below {self._token_types} for this model"
+                )
+            state.sequences.append(Sequence(variant, tokens, len(tokens), None, params, types))
+        else:
+            self._add_samples(state, variant, vocab_size, params, quick)
+        return state
+
+    def _add_samples(
+        self,
+        state: RequestState,
+        variant: Variant,
+        vocab_size: int,
+        params: SamplingParams,
+        quick: bool,
+    ) -> None:
+        tokens, number = state.prompt.token_ids, state.request.number
+        max_tokens = _max_tokens(params, len(tokens), self._max_model_len - len(tokens))
+        if quick and params.n > _QUICK_SAMPLES:
+            raise NotQuickError("many samples")
+        state.prompt_scores = None if params.prompt_logprobs is None else []
+        for index in range(params.n):
+            completion = Completion(
+                params,
+                index,
+                tokens,
+                state.processor,
+                vocab_size,
+                max_tokens,
+                fallback_seed=hash((self._seed, number)),
+                quick=quick,
+            )
+            sequence = Sequence(
+                variant,
+                list(tokens),
+                len(tokens),
+                completion,
+                cache_scope=0 if self._config.enable_prefix_caching else number + 1,
+                prompt_scores=None if index else state.prompt_scores,
+                streams=state.request.on_token is not None,
+            )
+            state.completions.append(completion)
+            state.sequences.append(sequence)
+
+
+def _max_tokens(params: SamplingParams, prompt_len: int, room: int) -> int:
+    """How many tokens each sample may have. Raises if the request would be too large to hold."""
+    n, wanted = params.n, min(room, params.max_tokens or room)
+    least = wanted if params.max_tokens else min(wanted, max(_OPEN_ENDED_TOKENS, params.min_tokens))
+    given = prompt_len + len(params.logit_bias or ()) + len(params.stop_token_ids)
+    if n * (given + least) > MAX_REQUEST_TOKENS:
+        raise RequestError(
+            f"n={n} samples of {given + least:,} tokens, prompt included, are more than the limit "
+            f"of {MAX_REQUEST_TOKENS:,} for one request; spread the samples over several rows"
+        )
+    per_token = 0 if params.logprobs is None else n * (params.logprobs + 1)
+    of_prompt = 0 if params.prompt_logprobs is None else prompt_len * (params.prompt_logprobs + 1)
+    if (count := of_prompt + per_token * least) > MAX_REQUEST_LOGPROBS:
+        raise RequestError(
+            f"the request would return {count:,} logprobs, and the limit is "
+            f"{MAX_REQUEST_LOGPROBS:,}; lower n, max_tokens, logprobs or prompt_logprobs"
+        )
+    most = (MAX_REQUEST_LOGPROBS - of_prompt) // per_token if per_token else wanted
+    return min(wanted, most, MAX_REQUEST_TOKENS // n - given)
