@@ -1,0 +1,101 @@
+"""vLLM's engine arguments that raylora lacks. One is passed over only if results cannot tell."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, is_dataclass
+from typing import Any
+
+from raylora.errors import ConfigError, unknown_name
+
+# At any value, these only say how vLLM loads, schedules, compiles or logs.
+_NO_BEARING = {
+    *("download_dir", "model_loader_extra_config", "safetensors_load_strategy", "swap_space"),
+    *("async_scheduling", "scheduling_policy", "long_prefill_token_threshold"),
+    *("max_num_partial_prefills", "max_long_partial_prefills", "prefix_caching_hash_algo"),
+    *("compilation_config", "cudagraph_capture_sizes", "max_cudagraph_capture_size"),
+    *("max_seq_len_to_capture", "attention_backend", "disable_cascade_attn"),
+    *("distributed_executor_backend", "disable_custom_all_reduce", "fully_sharded_loras"),
+    *("disable_log_stats", "enable_log_requests", "disable_log_requests", "use_tqdm_on_load"),
+    *("guided_decoding_backend", "max_logprobs", "served_model_name"),
+    *("limit_mm_per_prompt", "mm_processor_cache_gb"),
+}
+ONE_GPU = "an engine runs on one GPU; use concurrency for more engines"
+_BY_TASK = "task_type decides it"
+_CONVERSIONS = {
+    "generate": ("none",),
+    "embed": ("embed",),
+    "classify": ("classify",),
+    "score": ("classify", "reward"),
+}
+# The values that ask for what raylora does anyway, and why the others are refused.
+_Fixed = dict[str, tuple[tuple[Any, ...], str]]
+_FIXED: _Fixed = {
+    "tensor_parallel_size": ((1,), ONE_GPU),
+    "pipeline_parallel_size": ((1,), ONE_GPU),
+    "data_parallel_size": ((1,), ONE_GPU),
+    "quantization": ((), "quantized models are not supported"),
+    "kv_cache_dtype": (("auto",), "the KV cache has the model's dtype"),
+    "lora_dtype": (("auto",), "adapters run in the model's dtype"),
+    "load_format": (
+        ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer"),
+        "weights load from the model's own files",
+    ),
+    "config_format": (("auto", "hf"), "the model's config.json is read"),
+    "model_impl": (("auto", "vllm", "transformers"), "transformers' model classes are run"),
+    "tokenizer_mode": (("auto", "hf"), "the model's own tokenizer is used"),
+    "skip_tokenizer_init": ((False,), "the engine always loads the model's tokenizer"),
+    "generation_config": (("auto",), "the model's own EOS ids are used"),
+    "logprobs_mode": (("raw_logprobs",), "logprobs are the model's own"),
+    "speculative_config": ((), "there is no speculative decoding"),
+    "cpu_offload_gb": ((0,), "weights stay on the device"),
+    "hf_token": ((), "set HF_TOKEN in the environment (for actors, in runtime_env)"),
+    **dict.fromkeys(("hf_overrides", "rope_scaling"), ((), "change the model's config.json")),
+    **dict.fromkeys(
+        ("pooler_config", "override_pooler_config"), ((), "pooling is what the model declares")
+    ),
+    "override_generation_config": ((), "give defaults in sampling_params"),
+}
+# The fields of `structured_outputs_config`, but for those that pick among vLLM's grammar engines.
+_GRAMMAR_ENGINE = ("backend", "disable_fallback")
+_NO_REASONING = "a constraint applies from the first token"
+_GRAMMAR_FIELDS: _Fixed = {
+    "disable_any_whitespace": ((False,), "set it in each row's structured_outputs"),
+    "disable_additional_properties": ((False,), "set additionalProperties in the schema"),
+    "reasoning_parser": (("",), _NO_REASONING),
+    "reasoning_parser_plugin": (("",), _NO_REASONING),
+    "enable_in_reasoning": ((False, True), _NO_REASONING),
+}
+
+
+def own_arguments(
+    engine_kwargs: Mapping[str, Any], task_type: str, own: Collection[str]
+) -> dict[str, Any]:
+    """Those whose name is in `own`. Each of the rest is passed over, or refused by name."""
+    fixed = _FIXED | {
+        "runner": (("auto", "generate" if task_type == "generate" else "pooling"), _BY_TASK),
+        "convert": (("auto", *_CONVERSIONS.get(task_type, ())), _BY_TASK),
+        "task": (("auto", task_type), _BY_TASK),
+    }
+    passed_over = {*own, *_NO_BEARING, "structured_outputs_config"}
+    _check("engine argument", engine_kwargs, passed_over, fixed)
+    grammar = engine_kwargs.get("structured_outputs_config") or {}
+    if is_dataclass(grammar) and not isinstance(grammar, type):
+        grammar = asdict(grammar)
+    if not isinstance(grammar, Mapping):
+        raise ConfigError(f"structured_outputs_config must be a dict, not {grammar!r}")
+    _check("structured_outputs_config field", grammar, _GRAMMAR_ENGINE, _GRAMMAR_FIELDS)
+    return {name: value for name, value in engine_kwargs.items() if name in own}
+
+
+def _check(kind: str, given: Mapping[str, Any], free: Collection[str], fixed: _Fixed) -> None:
+    for name, value in given.items():
+        if name in free:
+            continue
+        if name not in fixed:
+            raise ConfigError(unknown_name(kind, name, {*free, *fixed}))
+        harmless, reason = fixed[name]
+        if value is not None and value not in harmless:
+            raise refusal(name if name == "hf_token" else f"{name}={value!r}", reason)
+
+
+def refusal(setting: str, reason: str) -> ConfigError:
+    return ConfigError(f"{setting} cannot be honoured: {reason}")
