@@ -37,6 +37,12 @@ def activated(output: Any) -> np.ndarray:
     return output.outputs.activated
 
 
+def token_bytes(output: Any) -> list[tuple[int, bytes]]:
+    positions = (position for sample in output.outputs for position in sample.logprobs or ())
+    entries = (entry for position in positions for entry in position.items())
+    return list({token: each.token_bytes for token, each in entries if each.token_bytes}.items())
+
+
 def _logprobs(positions: Sequence[PositionLogprobs | None] | None) -> list[Any] | None:
     if positions is None:
         return None

@@ -11,6 +11,9 @@ ERROR_COLUMN = "__inference_error__"
 
 TOKEN_IDS = pa.list_(pa.int32())
 VECTOR = pa.list_(pa.float32())
+# Filled in if a batch has it: the tokens among a row's logprobs that hold part of a character.
+TOKEN_BYTES_COLUMN = "__token_bytes__"
+TOKEN_BYTES = pa.list_(pa.struct({"token_id": pa.int32(), "bytes": pa.binary()}))
 _CANDIDATE = pa.struct(
     {
         "token_id": pa.int32(),

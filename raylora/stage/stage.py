@@ -13,16 +13,13 @@ import pyarrow as pa
 from raylora.errors import AdapterError, EngineDeadError, RequestError, error_text, warning_once
 from raylora.outputs import EngineStats
 from raylora.stage.batch import Batch
-from raylora.stage.results import column, result_table
+from raylora.stage.results import column, result_table, token_bytes
 from raylora.stage.rows import RowReader, RowRequest, describe_row
-from raylora.stage.schema import ERROR_COLUMN
+from raylora.stage.schema import ERROR_COLUMN, TOKEN_BYTES, TOKEN_BYTES_COLUMN
 from raylora.stage.settings import StageSettings, check_argument_names
 
 # With no batch_size, a batch is a whole block. Its rows go to the engine this many at a time.
 _MAX_ROWS_IN_FLIGHT = 8192
-# Filled in if a batch has it: the tokens among a row's logprobs that hold part of a character.
-TOKEN_BYTES_COLUMN = "__token_bytes__"
-TOKEN_BYTES = pa.list_(pa.struct({"token_id": pa.int32(), "bytes": pa.binary()}))
 
 
 @dataclass(slots=True)
@@ -73,7 +70,7 @@ class LoRAEngineStage:
                 f"'input_{ERROR_COLUMN}'"
             )
         if TOKEN_BYTES_COLUMN in inputs.names and self._settings.task.generates:
-            filled = column([row.output for row in rows], _token_bytes, TOKEN_BYTES)
+            filled = column([row.output for row in rows], token_bytes, TOKEN_BYTES)
             results = results.append_column(TOKEN_BYTES_COLUMN, filled)
             replaced.add(TOKEN_BYTES_COLUMN)
         return inputs.extended(results, replaced)
@@ -140,12 +137,6 @@ async def _run_together(work: Callable[[], Coroutine[Any, Any, None]], count: in
             # Nobody cancelled this call, and Ray would report the error as a TypeError.
             raise EngineDeadError("a row's request was cancelled before it finished") from error
         raise
-
-
-def _token_bytes(output: Any) -> list[tuple[int, bytes]]:
-    positions = (position for sample in output.outputs for position in sample.logprobs or ())
-    entries = (entry for position in positions for entry in position.items())
-    return list({token: each.token_bytes for token, each in entries if each.token_bytes}.items())
 
 
 def _naming_row(error: Exception, row: str) -> Exception:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from raylora import AdapterError, ConfigError, EngineDeadError, RequestError, SamplingParams
-from raylora.stage.schema import ERROR_COLUMN, output_schema
+from raylora.stage.schema import ERROR_COLUMN, TOKEN_BYTES_COLUMN, output_schema
 from raylora.stage.stage import LoRAEngineStage
 from raylora.tasks import TASKS
 from tests.support.faulty_actors import break_the_device
@@ -353,6 +353,16 @@ def test_a_cell_that_is_not_read_is_named_once(new_stage, caplog, cells, ignored
     results = run(new_stage(), [{"model": None, **cells}] * 2)
     (warning,) = caplog.messages
     assert f"{ignored} is ignored" in warning and not results[0][ERROR_COLUMN]
+
+
+def test_a_batch_can_ask_for_the_bytes_of_half_a_character(stages):
+    params = json.dumps({"logprobs": 0, "structured_outputs": {"choice": ["aé"]}})
+    row = {"model": "alice", "prompt": "a", "sampling_params": params}
+    (plain,) = run(stages("generate"), [row])
+    (asked,) = run(stages("generate"), [row | {TOKEN_BYTES_COLUMN: None}])
+    assert TOKEN_BYTES_COLUMN not in plain and asked["generated_text"] == "aé"
+    halves = {each["token_id"]: each["bytes"] for each in asked[TOKEN_BYTES_COLUMN]}
+    assert [halves.get(token) for token in asked["generated_tokens"]] == [None, b"\xc3", b"\xa9"]
 
 
 def test_another_tasks_labels_and_errors_stay_beside_its_results(stages):

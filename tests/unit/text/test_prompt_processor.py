@@ -259,6 +259,12 @@ def test_threads_with_different_limits_do_not_disturb_each_other():
     assert [len(result.token_ids) for result in results] == limits
 
 
+def test_byte_fallback_tokens_know_their_bytes():
+    tokenizer = sentencepiece_processor().tokenizer
+    ids = tokenizer.encode("😀", None, False).ids[-4:]
+    assert b"".join(map(tokenizer.partial_bytes, ids)) == "😀".encode()
+
+
 def test_a_tokenizer_written_in_python():
     class Letters(PreTrainedTokenizer):
         vocab_size = 128
