@@ -257,7 +257,11 @@ class SamplingParams:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-_POOLING_CHECKS: dict[str, Check] = {"dimensions": as_count, "use_activation": as_switch}
+_POOLING_CHECKS: dict[str, Check] = {
+    "dimensions": as_count,
+    "use_activation": as_switch,
+    "prompt_name": as_text,
+}
 
 
 @dataclass(frozen=True)
@@ -268,6 +272,8 @@ class PoolingParams:
     dimensions: int | None = None
     # Normalise an embedding; apply softmax or sigmoid to a head's logits.
     use_activation: bool | None = None
+    # Which of a sentence-transformers model's prompts goes before the text.
+    prompt_name: str | None = None
 
     def __post_init__(self) -> None:
         check_fields(self, _POOLING_CHECKS)

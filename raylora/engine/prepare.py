@@ -14,8 +14,8 @@ from raylora.engine.scheduling.sequence import Sequence
 from raylora.errors import NotQuickError, RequestError
 from raylora.model.description import ModelDescription
 from raylora.model.heads.lookup import Heads
-from raylora.params import PoolingParams, SamplingParams
-from raylora.text.embedder_prompt import encode_for_embedder
+from raylora.params import SamplingParams
+from raylora.text.pooling_prompt import encode_for_pooling
 from raylora.text.prompt_processor import PromptProcessor
 
 # What one request may hold, over all its samples. Each is about a gigabyte at worst.
@@ -81,22 +81,21 @@ class Preparer:
             generating=generates,
             quick=quick,
         )
-        if head.recipe is not None:
-            prompt = encode_for_embedder(encode, request.prompt, head.recipe, self._max_model_len)
-        else:  # Generation needs room for one token.
-            prompt = encode(request.prompt, max_len=self._max_model_len - generates, truncate=False)
-        tokens, types, params = prompt.token_ids, prompt.token_type_ids, request.params
+        params = request.params
         head.check(params)
-        state = RequestState(request, hold, processor, prompt, sequences=[])
-        if isinstance(params, PoolingParams):
-            if types and max(types) >= self._token_types:
-                raise RequestError(
-                    f"token_type_ids must be below {self._token_types} for this model"
-                )
-            state.sequences.append(Sequence(variant, tokens, len(tokens), None, params, types))
-        else:
+        if isinstance(params, SamplingParams):  # Generation needs room for one token.
+            prompt = encode(request.prompt, max_len=self._max_model_len - 1, truncate=False)
+            state = RequestState(request, hold, processor, prompt, sequences=[])
             self._add_samples(state, variant, vocab_size, params, quick)
-        return state
+            return state
+        prompt, pooling = encode_for_pooling(
+            encode, request.prompt, params, head.recipe, processor, self._max_model_len
+        )
+        tokens, types = prompt.token_ids, prompt.token_type_ids
+        if types and max(types) >= self._token_types:
+            raise RequestError(f"token_type_ids must be below {self._token_types} for this model")
+        sequence = Sequence(variant, tokens, len(tokens), None, pooling, types)
+        return RequestState(request, hold, processor, prompt, [sequence])
 
     def _add_samples(
         self,

@@ -76,9 +76,7 @@ def auto_class(task: Task) -> Any:
     return getattr(transformers, task.auto_class)
 
 
-def describe(
-    model: str, task: Task, revision: str | None = None, trust_remote_code: bool = False
-) -> ModelDescription:
+def describe(model: str, task: Task, revision: str | None = None) -> ModelDescription:
     """Describe a model in a folder or on the Hub, reading none of its weights.
 
     A model's own code is never run, trusted or not.

@@ -20,6 +20,8 @@ class HeadLayer:
 class Family:
     decoder: bool = True
     classifier: tuple[HeadLayer, ...] = (HeadLayer("score"),)
+    # Config fields that only this family's classifier reads. An adapter's config.json may set them.
+    classifier_fields: tuple[str, ...] = ()
     # Sibling linears that read one input, and so run as one matmul. Empty if they are one already.
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
@@ -82,6 +84,7 @@ FAMILIES = {
             HeadLayer("head.norm"),
             HeadLayer("classifier"),
         ),
+        classifier_fields=("classifier_pooling", "classifier_activation"),
         qkv=(),
         unread_fields=("position_embedding_type",),
     ),

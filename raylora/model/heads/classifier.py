@@ -54,16 +54,12 @@ class ClassifierHead(PoolingHead):
     @classmethod
     def of_base(cls, model: ModelDescription, layers: ReplacedLayers | None) -> Self:
         config, layout, read_file = model.config, model.layout, partial(read_model_file, model)
-        # Other families' classes never read the classifier_ fields.
-        known = [name for name in _FIELDS if hasattr(type(config), name)]
+        names = ("problem_type", "pad_token_id", *model.family.classifier_fields)
         return cls(
             model,
             layers,
             tuple(str(config.id2label.get(i, f"LABEL_{i}")) for i in range(config.num_labels)),
-            {
-                name: getattr(config, name, None)
-                for name in ("problem_type", "pad_token_id", *known)
-            },
+            {name: getattr(config, name, None) for name in names},
             cross_encoder_activation(read_file),
             tuple(name for name in layout.classifier if not layout.modules[name].in_checkpoint),
             cross_encoder_recipe(read_file),
@@ -113,11 +109,11 @@ class ClassifierHead(PoolingHead):
         token_ids: np.ndarray,
         lengths: np.ndarray,
         held: SlotWeights,
-        poolings: Sequence[Pooling] = (),
+        poolings: Sequence[Pooling],
     ) -> torch.Tensor:
         base = self.base_layers
         assert base is not None
-        x = self._pool(hidden, token_ids, lengths, poolings[0] if poolings else Pooling())
+        x = self._pool(hidden, token_ids, lengths, poolings[0])
         for layer in self.model.family.classifier:
             tensors = base.head_tensors.get(layer.module, {}) | held.patch(layer.module)
             weight = tensors["weight"].float()
@@ -135,21 +131,15 @@ class ClassifierHead(PoolingHead):
         if not self.model.family.decoder:
             return pool(hidden, lengths, self.fields.get("classifier_pooling", "cls"))
         # Decoder heads are trained on the last token that is not padding.
-        pad = (
-            getattr(pooling, "pad_token_id", None)
-            if self.pads_as_tokenizer
-            else self.fields["pad_token_id"]
-        )
+        pad = pooling.pad_token_id if self.pads_as_tokenizer else self.fields["pad_token_id"]
         starts = np.cumsum(lengths) - lengths
         real = np.where(token_ids != pad, np.arange(len(token_ids)), 0)
         last = np.maximum(np.maximum.reduceat(real, starts), starts)
         return hidden[upload(last, hidden.device)].float()
 
     def output(self, vector: np.ndarray, pooling: Pooling) -> PoolingOutput:
-        scores_pairs, problem_type = (
-            self.model.layout.task.scores_pairs,
-            self.fields["problem_type"],
-        )
+        scores_pairs = self.model.layout.task.scores_pairs
+        problem_type = self.fields["problem_type"]
         data = activated = logits = torch.tensor(vector)
         if pooling.use_activation is not False:
             data = activated = by_problem_type(logits, problem_type)

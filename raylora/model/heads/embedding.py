@@ -57,9 +57,9 @@ class EmbeddingHead(PoolingHead):
         token_ids: np.ndarray,
         lengths: np.ndarray,
         held: SlotWeights,
-        poolings: Sequence[Pooling] = (),
+        poolings: Sequence[Pooling],
     ) -> torch.Tensor:
-        skipped = np.array([getattr(pooling, "skipped", 0) for pooling in poolings] or 0)
+        skipped = np.array([pooling.skipped for pooling in poolings])
         pooled = [pool(hidden, lengths, mode, skipped) for mode in self.modules.modes]
         vectors = torch.cat(pooled, dim=1)
         for stage in self.modules.stages:

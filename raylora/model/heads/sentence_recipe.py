@@ -29,6 +29,7 @@ _MODE_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_STAGE_KINDS = {"Dense", "LayerNorm", "Normalize"}
 
 
 @dataclass(frozen=True)
@@ -92,11 +93,7 @@ def _parse(read_file: ReadFile) -> SentenceRecipe | None:
     model, kinds = read_json(read_file, SENTENCE_CONFIG_FILE), [kind for kind, _ in modules]
     if model.get("model_type") == "CrossEncoder":
         raise AdapterError("it is a CrossEncoder, which gives no embedding; run score or classify")
-    if kinds[:2] != ["Transformer", "Pooling"] or {*kinds[2:]} - {
-        "Dense",
-        "LayerNorm",
-        "Normalize",
-    }:
+    if kinds[:2] != ["Transformer", "Pooling"] or not _STAGE_KINDS.issuperset(kinds[2:]):
         raise AdapterError(
             f"its sentence-transformers modules are {', '.join(kinds):.200}; raylora runs "
             "Transformer and Pooling, then any of Dense, LayerNorm and Normalize"

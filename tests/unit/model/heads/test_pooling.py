@@ -1,12 +1,18 @@
 """embed against sentence-transformers itself; classify and score against transformers + PEFT."""
 
+import json
+import logging
+
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer
 
-from raylora import LLM, LoRARequest, PoolingParams, RequestError
+from raylora import LLM, ConfigError, LoRARequest, PoolingParams, RequestError
+from raylora.model.description import describe
+from raylora.model.heads.lookup import Heads
+from raylora.tasks import TASKS
 from tests.support.parity import assert_exact
 from tests.support.tiny import make_adapter, tiny_model
 
@@ -21,13 +27,19 @@ def embeddings(llm, params=None, request=None):
     return torch.stack([output.outputs.data for output in llm.encode(TEXTS, params, request)])
 
 
-def sentence_model(mode, *, dense=False, normalise=False, chat=False, **options):
+def their_embeddings(model, **options):
+    return model.encode(TEXTS, convert_to_tensor=True, **options)
+
+
+def sentence_model(
+    mode, *, dense=False, normalise=False, chat=False, include_prompt=True, **options
+):
     torch.manual_seed(0)
     body = modules.Transformer(tiny_model("bert"), max_seq_length=40)
     if not chat:
         del body.modality_config["message"]
     width = body.auto_model.config.hidden_size
-    stack = [body, modules.Pooling(width, mode)]
+    stack = [body, modules.Pooling(width, mode, include_prompt=include_prompt)]
     width *= 1 if isinstance(mode, str) else len(mode)
     if dense:
         stack += [modules.Dense(width, 12), modules.LayerNorm(12)]
@@ -53,6 +65,76 @@ def test_embed_equals_sentence_transformers(mode, options, tmp_path):
         assert llm.stats().kv_blocks == 0
 
 
+@pytest.mark.parametrize("default", [None, "query"])
+def test_a_prompt_that_is_left_out_of_pooling(default, tmp_path, caplog):
+    modes = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+    prompts = {"query": "query: ", "passage": f"the passage ({default}): "}
+    model = sentence_model(
+        modes, include_prompt=False, prompts=prompts, default_prompt_name=default
+    )
+    model.save(str(tmp_path), create_model_card=False)
+    names = (None, "query", "passage")
+    params = [PoolingParams(prompt_name=name) for name in names for _ in TEXTS]
+    with LLM(tmp_path, task_type="embed") as llm, caplog.at_level(logging.WARNING, "raylora"):
+        actual = torch.stack([output.outputs.data for output in llm.encode(TEXTS * 3, params)])
+        llm.encode([prompts["passage"] + "Hello"] * 2)
+        with pytest.raises(RequestError, match="did you mean 'query'"):
+            llm.encode("Hello", PoolingParams(prompt_name="qeury"))
+        with pytest.raises(RequestError, match="not to messages or token ids"):
+            llm.encode({"prompt_token_ids": [5]}, PoolingParams(prompt_name="query"))
+    assert_close(actual, torch.cat([their_embeddings(model, prompt_name=name) for name in names]))
+    model[1].include_prompt = True
+    assert (actual[3:6] - their_embeddings(model, prompt_name="query")).abs().max() > 1e-2
+    assert sum("prompt_name='passage'" in line for line in caplog.messages) == (default is None)
+
+
+def test_a_chat_gets_the_embedders_prompt_as_its_system_turn(tmp_path):
+    model = sentence_model(
+        "mean", chat=True, prompts={"query": "Find"}, default_prompt_name="query"
+    )
+    model.save(str(tmp_path), create_model_card=False)
+    messages = [{"role": "user", "content": "Hi"}]
+    with LLM(tmp_path, task_type="embed") as llm:
+        (output,) = llm.encode({"messages": messages})
+    assert_close(output.outputs.data, model.encode([messages], convert_to_tensor=True)[0])
+
+
+def test_dense_modules_go_to_the_device_once(tmp_path):
+    sentence_model("mean", dense=True).save(str(tmp_path), create_model_card=False)
+    on_host = Heads(describe(str(tmp_path), TASKS["embed"])).base
+    device = torch.device("meta")
+    head = on_host.to(device)
+    dense, _ = head.modules.stages
+    assert dense(torch.zeros(2, 64, device=device)).shape == (2, 12)
+    assert {tensor.device for each in head.modules.stages for tensor in each.tensors.values()} == {
+        device
+    }
+    assert (
+        head.to(device).modules.stages[0].tensors["linear.weight"] is dense.tensors["linear.weight"]
+    )
+    assert on_host.modules.stages[0].tensors["linear.weight"].is_cpu
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "cause"),
+    [
+        ("sentence_bert_config.json", {"config_args": {"is_causal": False}}, "'is_causal'"),
+        (
+            "sentence_bert_config.json",
+            {"modality_config": {"text": {"method_output_name": "pooler_output"}}},
+            "pooler_output",
+        ),
+        ("2_Dense/config.json", {"activation_function": "mine.Tanh"}, "mine.Tanh"),
+        ("config_sentence_transformers.json", {"model_type": "CrossEncoder"}, "run score"),
+    ],
+)
+def test_an_embedder_that_asks_for_more_is_refused(name, values, cause, tmp_path):
+    sentence_model("mean", dense=True).save(str(tmp_path), create_model_card=False)
+    (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | values))
+    with pytest.raises(ConfigError, match=cause):
+        LLM(tmp_path, task_type="embed")
+
+
 def test_an_adapter_saved_by_sentence_transformers_brings_its_own_pooling(tmp_path):
     from peft import LoraConfig
 
@@ -65,6 +147,8 @@ def test_an_adapter_saved_by_sentence_transformers_brings_its_own_pooling(tmp_pa
         assert_close(embeddings(llm, request=LoRARequest("own", 1, str(tmp_path))), expected)
         with pytest.raises(RequestError, match="512"):
             embeddings(llm)
+        with pytest.raises(RequestError, match="prompt_name needs"):
+            llm.encode("Hello", PoolingParams(prompt_name="query"))
     assert (expected - base).abs().max() > 1e-2
 
 
