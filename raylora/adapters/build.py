@@ -47,12 +47,7 @@ def load_adapter(
     builder = AdapterBuilder(layout, base, parsed.vocab_size)
     for name, delta in deltas.items():
         builder.add(name, delta)
-    weights = builder.packer.pack(dtype)
-    if not is_finite(weights):
-        raise AdapterError(
-            f"its weights, once scaled, are not finite in {str(dtype).removeprefix('torch.')}; "
-            "check lora_alpha, or run with dtype bfloat16 or float32"
-        )
+    adapter = _finish(files, parsed, builder, dtype)
 
     for warning in parsed.warnings:
         _warn_once(warning, f"adapter {files.location}: {warning}")
@@ -62,17 +57,36 @@ def load_adapter(
             f"adapter {files.location} changes nothing, so its rows equal the base model's: its "
             "B matrices are zero, as they are before training",
         )
-    adapter = without_weights(files, parsed)
-    return replace(adapter, weights=weights, table=builder.table, patches=builder.patches)
+    return adapter
 
 
-def without_weights(files: AdapterFiles, parsed: ParsedAdapter) -> Adapter:
-    """All of an adapter that its tokenizer and its head are made from."""
+def load_without_base(files: AdapterFiles, parsed: ParsedAdapter, layout: ModelLayout) -> Adapter:
+    """To be judged and never run: it lacks all that would take the base's weights to build."""
+
+    def no_weights(module: str, parameter: str) -> torch.Tensor:
+        raise AssertionError(f"plain LoRA read the base's {module}.{parameter}")
+
+    builder = AdapterBuilder(layout, no_weights, layout.vocab_size)
+    for name, delta in parsed.deltas.items():
+        if name in layout.slices:
+            builder.add(name, ModuleDelta(a=delta.a, b=delta.b, scale=delta.scale))
+    return _finish(files, parsed, builder, torch.float32)
+
+
+def _finish(
+    files: AdapterFiles, parsed: ParsedAdapter, builder: "AdapterBuilder", dtype: torch.dtype
+) -> Adapter:
+    weights = builder.packer.pack(dtype)
+    if not is_finite(weights):
+        raise AdapterError(
+            f"its weights, once scaled, are not finite in {str(dtype).removeprefix('torch.')}; "
+            "check lora_alpha, or run with dtype bfloat16 or float32"
+        )
     return Adapter(
         digest=files.digest,
-        weights=torch.empty(0),
-        table=np.empty((0, len(Column)), dtype=np.int64),
-        patches={},
+        weights=weights,
+        table=builder.table,
+        patches=builder.patches,
         vocab_size=parsed.vocab_size,
         label_names=parsed.label_names,
         num_labels=parsed.num_labels,

@@ -3,24 +3,34 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal
+from functools import partial
+from types import SimpleNamespace
+from typing import Literal, cast
 
-from raylora.adapters.adapter import ModuleDelta
-from raylora.adapters.files import AdapterFiles, bears_on_text
+from raylora.adapters.adapter import Adapter, ModuleDelta
+from raylora.adapters.build import load_without_base
+from raylora.adapters.cache.host import Hold
 from raylora.adapters.layout import LM_HEAD, ModelLayout
+from raylora.adapters.naming import AdapterNames
 from raylora.adapters.peft.format import ParsedAdapter, parse_adapter
 from raylora.adapters.sources import AdapterSources, fetch_model
-from raylora.errors import AdapterError
+from raylora.config import EngineConfig
+from raylora.engine.prepare import Preparer
+from raylora.engine.request import Request
+from raylora.errors import AdapterError, RequestError
 from raylora.model.description import describe
-from raylora.model.heads.sentence_recipe import SentenceRecipe
+from raylora.model.heads.lookup import Heads
 from raylora.model.loading import eos_token_ids
+from raylora.model.rope import rope_rule
+from raylora.requests import Prompt
 from raylora.storage.uris import redact
-from raylora.tasks import TASKS
 from raylora.text.prompt_processor import PromptProcessor
 
 # Reading is what takes time, in an object store above all.
 _READERS = 4
+_USER = {"role": "user", "content": "Hello"}
+# Some templates insist on a system turn, and some forbid one.
+_CHATS = ([_USER], [{"role": "system", "content": "Be brief."}, _USER])
 
 
 @dataclass
@@ -38,8 +48,16 @@ class Finding:
 
 
 class Checker:
+    """Takes each adapter, and a row for it, down a job's own path as far as the first step."""
+
     def __init__(self, model: str, task: str, revision: str | None = None) -> None:
-        self._description = describe(fetch_model(model, weights=False), TASKS[task], revision)
+        self._config = config = EngineConfig.from_kwargs(model, task, {"revision": revision})
+        source = fetch_model(model, revision=revision, weights=False)
+        self._description = base = describe(source, config.task, revision)
+        rope_rule(base)
+        self._heads = Heads(base)
+        self._processor = PromptProcessor.load(source, revision, False, eos_token_ids(base))
+        self._prepare = Preparer(config, base, self._heads, self._processor, base.max_positions)
         self._sources = AdapterSources()
 
     def check(self, roots: Sequence[str]) -> Iterator[Finding]:
@@ -52,14 +70,17 @@ class Checker:
                 except AdapterError as error:
                     yield Finding(redact(root), redact(root), reason=str(error))
                     continue
-                yield from pool.map(lambda pair: self._check_one(*pair), found)
+                yield from pool.map(partial(self._check_one, root), found)
         finally:
             pool.shutdown(cancel_futures=True)
+            self._prepare.close()
 
-    def _check_one(self, name: str, location: str) -> Finding:
-        layout = self._description.layout
-        finding = Finding(name, redact(location))
+    def _check_one(self, root: str, found: tuple[str, str]) -> Finding:
+        name, location = found
+        layout, finding = self._description.layout, Finding(name, redact(location))
         try:
+            if location != root and not AdapterNames(self._config.model, root, None).resolve(name):
+                raise AdapterError("a row with this name would get the base model; rename it")
             files = self._sources.read(location)
             finding.digest = files.digest
             parsed = parse_adapter(files, layout)
@@ -67,50 +88,64 @@ class Checker:
             finding.modules = list(dict.fromkeys(map(_short_name, _trained(parsed))))
             finding.features = _features(parsed, layout)
             finding.warnings = list(parsed.warnings)
-            self._check_side_files(files, parsed, finding)
-        except AdapterError as error:
-            finding.reason = error.reason or str(error)
+            adapter = load_without_base(files, parsed, layout)
+            self._try_rows(self._prepare.with_tokenizer(adapter, 0), finding)
+        except (AdapterError, RequestError) as error:
+            finding.reason = getattr(error, "reason", None) or str(error)
             return finding
 
         finding.verdict = "ok"
         deltas = parsed.deltas.values()
         if not any(delta.lora_has_effect for delta in deltas):
-            zero = "its alpha or its B matrices are zero, as they are before training"
+            zero = "its B matrices are zero, as they are before training"
             if parsed.vocab_size != layout.vocab_size or any(map(_replaces, deltas)):
                 finding.warnings.append(f"only its saved weights can have an effect: {zero}")
             else:
                 finding.verdict, finding.reason = "no effect", f"it changes nothing: {zero}"
         return finding
 
-    def _check_side_files(
-        self, files: AdapterFiles, parsed: ParsedAdapter, finding: Finding
-    ) -> None:
-        if any(map(bears_on_text, files.contents)):
-            base = self._processor
-            own = base.for_adapter(files.contents)
-            differences = {
-                "own tokenizer": own.tokenizer is not base.tokenizer,
-                "own chat template": own.template != base.template,
-                "own EOS": own.eos_token_ids != base.eos_token_ids,
-            }
-            finding.features += [feature for feature, differs in differences.items() if differs]
-            if own.tokenizer is not None and own.tokenizer is not base.tokenizer:
-                added = own.tokenizer.added_tokens
-                if lost := [text for token, text in added.items() if token >= parsed.vocab_size]:
-                    finding.warnings.append(
-                        f"no embedding was saved for {len(lost)} added token(s), such as "
-                        f"{lost[0]!r:.40}; a prompt that has one fails"
-                    )
-        if self._description.layout.task.head == "embedding" and (
-            recipe := SentenceRecipe.read(files.contents.get)
-        ):
-            recipe.width(self._description.config.hidden_size)
-            finding.features.append(f"{'+'.join(recipe.modes)} pooling")
+    def _try_rows(self, adapter: Adapter, finding: Finding) -> None:
+        task, base = self._config.task, self._processor
+        own = self._prepared(adapter, {"prompt_token_ids": [0]})
+        differences = {
+            "own tokenizer": own.tokenizer is not base.tokenizer,
+            "own chat template": own.template != base.template,
+            "own EOS": own.eos_token_ids != base.eos_token_ids,
+        }
+        finding.features += [feature for feature, differs in differences.items() if differs]
+        if task.head == "embedding" and (head := self._heads.of(adapter)) is not self._heads.base:
+            finding.features.append(f"{'+'.join(head.modules.modes)} pooling")
+        if own.tokenizer is None:
+            return
+        self._prepared(adapter, ("Hello", "there") if task.scores_pairs else "Hello")
+        if own.tokenizer is not base.tokenizer:
+            added = own.tokenizer.added_tokens
+            if lost := [text for token, text in added.items() if token >= adapter.vocab_size]:
+                finding.warnings.append(
+                    f"no embedding was saved for {len(lost)} added token(s), such as "
+                    f"{lost[0]!r:.40}; a prompt that has one fails"
+                )
+        if own.template != base.template and (failure := self._chat_failure(adapter)):
+            if task.generates:
+                raise AdapterError(failure)
+            finding.warnings.append(failure)
 
-    @cached_property
-    def _processor(self) -> PromptProcessor:
-        base = self._description
-        return PromptProcessor.load(base.source, base.revision, False, eos_token_ids(base))
+    def _chat_failure(self, adapter: Adapter) -> str | None:
+        failures = []
+        for messages in _CHATS:
+            try:
+                self._prepared(adapter, {"messages": messages})
+            except RequestError as error:
+                failures.append(f"its rows with messages fail: {error}")
+            else:
+                return None
+        return failures[0]
+
+    def _prepared(self, adapter: Adapter, prompt: Prompt) -> PromptProcessor:
+        """Raises what a row with this prompt would. Returns the row's processor."""
+        request = Request("check", prompt, self._config.task.params_type(), None, None)
+        hold = cast(Hold, SimpleNamespace(adapter=adapter))
+        return self._prepare(request, hold, quick=False).processor
 
 
 def _replaces(delta: ModuleDelta) -> bool:

@@ -6,9 +6,11 @@ import shutil
 import pytest
 import transformers
 
+from raylora import LLM, RayLoRAError
+from raylora.adapters.naming import AdapterNames
 from raylora.adapters.sources import AdapterSources
 from raylora.cli.main import main
-from tests.support.adapter_files import WEIGHTS, copy, edit_config, train, zero_b
+from tests.support.adapter_files import WEIGHTS, copy, edit_config, edit_tensors, train, zero_b
 from tests.support.tiny import VOCAB_SIZE, make_adapter, tiny_model
 
 MODEL = tiny_model("qwen2")
@@ -48,7 +50,7 @@ def test_a_root_is_judged_without_the_bases_weights(base, root, capsys):
         "plain": "ok",
         "run/checkpoint-9": "ok",
         "untrained": "no effect",
-        "no-alpha": "no effect",
+        "no-alpha": "refused",
         "pissa [red]": "refused",
         "cut": "refused",
     }
@@ -81,7 +83,7 @@ def test_table(base, root, capsys):
     row = next(line for line in lines if line.startswith("run/checkpoint-9"))
     assert all(part in row for part in ("8-32", "DoRA", "ok"))
     assert any(line.startswith("pissa [red]: ") and "convert" in line for line in lines)
-    assert "2 refused" in lines[-1]
+    assert "3 refused" in lines[-1]
 
 
 def test_shapes_decide_which_base_fits(root, tmp_path, capsys):
@@ -101,6 +103,63 @@ def test_tokenizer_files(base, root, tmp_path, capsys):
     assert found["added"]["features"] == ["own tokenizer"]
     assert "<tool>" in found["added"]["warnings"][0]
     assert found["broken"]["verdict"] == "refused"
+
+
+def written(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def linked_from_outside(folder):
+    (folder / WEIGHTS).rename(outside := folder.parents[1] / WEIGHTS)
+    (folder / WEIGHTS).symlink_to(outside)
+
+
+def overflowing(folder):
+    edit_tensors(edit_config(folder, lora_alpha=1e29), lambda t: {k: t[k] * 1e15 for k in t})
+
+
+DAMAGE = {
+    "generate": {
+        "sound": lambda folder: None,
+        "link": linked_from_outside,
+        "back\\slash": lambda folder: None,
+        "overflow": overflowing,
+        "template": written("chat_template.jinja", "{% for %}"),
+        "eos": written("generation_config.json", '{"eos_token_id": "x"}'),
+    },
+    "score": {
+        "sound": lambda folder: None,
+        "tagger": lambda folder: edit_config(folder, task_type="TOKEN_CLS"),
+        "problem": written("config.json", '{"problem_type": []}'),
+        "activation": written("config_sentence_transformers.json", '{"activation_fn": "a.B"}'),
+    },
+}
+
+
+@pytest.mark.parametrize("task", DAMAGE)
+def test_check_refuses_what_a_job_refuses_with_its_cause(task, base, tmp_path, capsys):
+    sound, root = make_adapter(MODEL, tmp_path / "sound", task=task), tmp_path / "root"
+    for name, damage in DAMAGE[task].items():
+        damage(copy(sound, root / name))
+    _, found = check(capsys, base, root, "--task", task)
+    assert found.pop("sound")["verdict"] == "ok"
+    assert len(found) == len(DAMAGE[task]) - 1
+
+    names, chat = AdapterNames(MODEL, root, None), {"messages": [{"role": "user", "content": "Hi"}]}
+    with LLM(MODEL, task) as llm:
+        run = llm.generate if task == "generate" else llm.encode
+        for name, finding in found.items():
+            with pytest.raises(RayLoRAError) as refusal:
+                run([chat], None, names.resolve(name))
+            assert finding["verdict"] == "refused"
+            assert finding["reason"][-40:] in str(refusal.value)
+
+
+def test_a_base_that_a_job_refuses_is_status_2(root, tmp_path, capsys):
+    base = weightless(MODEL, tmp_path / "base")
+    (base / "modules.json").write_text('[{"type": "own.Pooling", "path": ""}]')
+    assert main(["check", "--model", str(base), "--task", "embed", str(root)]) == 2
+    assert "own.Pooling" in capsys.readouterr().err
 
 
 def test_heads_and_pooling(tmp_path, capsys):
