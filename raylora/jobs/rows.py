@@ -13,9 +13,8 @@ import pyarrow.compute as pc
 from raylora.errors import RequestError
 from raylora.jobs.inputs.reading import READ_ERROR, ROW, Chunk, Source
 from raylora.stage.schema import ERROR_COLUMN, output_schema, renamed_inputs
+from raylora.stage.stage import TOKEN_BYTES, TOKEN_BYTES_COLUMN
 
-TOKEN_BYTES_COLUMN = "__token_bytes__"
-TOKEN_BYTES = pa.list_(pa.struct({"token_id": pa.int32(), "bytes": pa.binary()}))
 _PREFIX = "input:"
 # The summary reads these by name, whatever the task.
 _ALWAYS_RESERVED = {ROW, "outputs", "num_generated_tokens"}

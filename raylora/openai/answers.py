@@ -12,6 +12,7 @@ import numpy as np
 from raylora.errors import AdapterError, parse_error
 from raylora.openai.requests import CHAT, EMBEDDINGS
 from raylora.stage.schema import ERROR_COLUMN
+from raylora.stage.stage import TOKEN_BYTES_COLUMN
 
 Row = dict[str, Any]
 
@@ -72,25 +73,27 @@ def _embeddings(inputs: list[Row]) -> Row:
 
 def _choices(inputs: list[Row], key: str, created: int) -> Row:
     is_chat = inputs[0]["url"] == CHAT
-    samples = [sample for row in inputs for sample in _samples(row)]
+    samples = [(row, sample) for row in inputs for sample in _samples(row)]
     choices = []
-    for index, sample in enumerate(samples):
+    for index, (row, sample) in enumerate(samples):
         choice: Row = {"index": index}
         positions = sample["logprobs"]
         if is_chat:
             choice["message"] = {"role": "assistant", "content": sample["text"], "refusal": None}
-            choice["logprobs"] = positions and _chat_logprobs(positions, inputs[0]["top_logprobs"])
+            choice["logprobs"] = positions and _chat_logprobs(positions, row)
         else:
             choice["text"] = sample["text"]
             choice["logprobs"] = positions and _completion_logprobs(positions)
+            choice |= _prompt_logprobs(row)
         choices.append({**choice, "finish_reason": sample["finish_reason"]})
     prompt = sum(row["num_input_tokens"] for row in inputs)
-    generated = sum(len(sample["token_ids"]) for sample in samples)
+    generated = sum(len(sample["token_ids"]) for _, sample in samples)
     return {
         "id": f"chatcmpl-{key}" if is_chat else f"cmpl-{key}",
         "object": "chat.completion" if is_chat else "text_completion",
         "created": created,
         "choices": choices,
+        **(_prompt_logprobs(inputs[0]) if is_chat else {}),
         "usage": {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
@@ -109,10 +112,17 @@ def _samples(row: Row) -> list[Row]:
     return row["outputs"] or [only]
 
 
-def _chat_logprobs(positions: list[list[Row]], top: int | None) -> Row:
+def _chat_logprobs(positions: list[list[Row]], row: Row) -> Row:
+    top = row["top_logprobs"]
+    # Of the tokens that hold part of a character. A job that 0.1.0 began has no record of them.
+    recorded = row.get(TOKEN_BYTES_COLUMN)
+    partial = {each["token_id"]: each["bytes"] for each in recorded or ()}
+
     def entry(candidate: Row) -> Row:
         token = candidate["decoded_token"]
-        return {"token": token, "logprob": _logprob(candidate), "bytes": list(token.encode())}
+        is_known = recorded is not None or "\ufffd" not in token
+        own = list(partial.get(candidate["token_id"], token.encode())) if is_known else None
+        return {"token": token, "logprob": _logprob(candidate), "bytes": own}
 
     content = [
         {
@@ -137,6 +147,19 @@ def _completion_logprobs(positions: list[list[Row]]) -> Row:
         ],
         "text_offset": list(accumulate(map(len, tokens), initial=0))[:-1],
     }
+
+
+def _prompt_logprobs(row: Row) -> Row:
+    """vLLM's addition to the format, in its shape."""
+    if row["prompt_logprobs"] is None:
+        return {}
+
+    def entry(candidate: Row) -> Row:
+        token, rank = candidate["decoded_token"], candidate["rank"]
+        return {"logprob": _logprob(candidate), "rank": rank, "decoded_token": token}
+
+    positions = [at and {c["token_id"]: entry(c) for c in at} for at in row["prompt_logprobs"]]
+    return {"prompt_logprobs": positions}
 
 
 def _logprob(candidate: Row) -> float:
