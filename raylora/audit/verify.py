@@ -98,7 +98,7 @@ class _Judge:
         random = {
             key.rpartition(".")[0].removeprefix(f"{layout.prefix}.") for key in base.untrained
         }
-        whole_texts = type(base.model).__name__.endswith("ForSequenceClassification")
+        whole_texts = type(base.model).__name__.endswith(("SequenceClassification", "Choice"))
         headless = layout.classifier and not (whole_texts and random.isdisjoint(layout.classifier))
         return None if headless else base
 

@@ -19,21 +19,21 @@ class Chat:
         self._tokenizer = tokenizer
         opens_turn = generating and not options.get("continue_final_message")
         self._roles = [message["role"] for message in messages]
-        self._turns = [_plain(message) for message in messages]
+        self.turns = [_plain(message) for message in messages]
         template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
-        self._options = {"add_generation_prompt": opens_turn, **options, "chat_template": template}
+        self.options = {"add_generation_prompt": opens_turn, **options, "chat_template": template}
         if "'developer'" not in template and '"developer"' not in template:
-            for turn in self._turns:
+            for turn in self.turns:
                 turn["role"] = "system" if turn["role"] == "developer" else turn["role"]
-        self.text = self._render(self._turns, self._options)
+        self.text = self._render(self.turns, self.options)
 
     def token_ids(self) -> list[int]:
-        return self._tokenizer.apply_chat_template(self._turns, return_dict=False, **self._options)
+        return self._tokenizer.apply_chat_template(self.turns, return_dict=False, **self.options)
 
     def left_out(self) -> Iterator[str]:
         """The parts of the row that can be changed without changing the prompt."""
         for index, role in enumerate(self._roles):
-            turn = self._turns[index]
+            turn = self.turns[index]
             # Many formats have no place for text beside tool calls. The calls are that turn.
             if calls := copy.deepcopy(turn.get("tool_calls")):
                 for call in calls:
@@ -43,12 +43,12 @@ class Chat:
             elif turn["content"] and self._ignores(index, content=_MARK):
                 yield f"messages[{index}] ({role})"
         for name in ("tools", "documents"):
-            if self._options.get(name) and self._same(self._turns, self._options | {name: None}):
+            if self.options.get(name) and self._same(self.turns, self.options | {name: None}):
                 yield name
 
     def _ignores(self, index: int, **changes: Any) -> bool:
-        turns = [turn | changes if at == index else turn for at, turn in enumerate(self._turns)]
-        return self._same(turns, self._options)
+        turns = [turn | changes if at == index else turn for at, turn in enumerate(self.turns)]
+        return self._same(turns, self.options)
 
     def _same(self, turns: list[dict[str, Any]], options: Mapping[str, Any]) -> bool:
         try:

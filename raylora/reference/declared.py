@@ -1,5 +1,6 @@
 """What an adapter's folder, and under it the base's, declare about the trained model."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ _HEADS = {
     "ForMultipleChoice": None,
     "ForSequenceClassification": "SEQ_CLS",
 }
+_STOCK_LIBRARIES = ("transformers", "sentence_transformers", "peft", "torch", "unsloth")
+_MODERNBERT_KEYS = ("classifier_pooling", "classifier_activation")
 _ACTIVATION_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
 
 
@@ -36,19 +39,32 @@ class Declared:
     def auto_class(self) -> Any:
         """Raises if the model was trained as a class that transformers does not have."""
         name = _USUAL_CLASSES.get(self.task) or f"AutoModel{self._head()}"
-        auto = getattr(transformers, name)
+        if custom := next(self._custom_classes(name), None):
+            raise ConfigError(
+                f"the files declare a class of their own, {custom}, whose code is never run; "
+                "transformers' stock class could be another model"
+            )
+        return getattr(transformers, name)
+
+    def _custom_classes(self, auto_name: str) -> Iterator[str]:
         for config in (self.own("config.json"), self.base.json("config.json")):
-            custom = config.get("auto_map", {}).get(name)
-            # Models that began with their own code still name it, under transformers' name. An
-            # embedder's may share the name, and yet attend both ways.
-            if custom and (
-                self.task == "embed" or not hasattr(transformers, custom.split(".")[-1])
-            ):
-                raise ConfigError(
-                    f"the model's auto_map gives {name} as its own class, {custom}, whose code is "
-                    "never run; transformers' stock class would be another model"
-                )
-        return auto
+            classes = config.get("auto_map") or {}
+            if self.task != "generate":
+                # Even under a stock name, it may attend both ways or pool otherwise.
+                yield from filter(None, (classes.get(auto_name), classes.get("AutoModel")))
+            # A causal LM that began with its own code goes on naming it once transformers has it.
+            elif (own := classes.get(auto_name)) and not hasattr(transformers, own.split(".")[-1]):
+                yield own
+        saved_from = self.own("adapter_config.json").get("auto_mapping") or {}
+        library = saved_from.get("parent_library") or "transformers"
+        if self.task != "generate" and library.split(".")[0] not in _STOCK_LIBRARIES:
+            yield f"{library}.{saved_from.get('base_model_class')}"
+
+    def head_settings(self) -> dict[str, Any]:
+        """What the trainer set on the model's config, where the adapter's folder records it."""
+        own, base = self.own("config.json"), self.base.json("config.json")
+        keys = ["problem_type", *(key for key in _MODERNBERT_KEYS if key in base)]
+        return {key: own[key] for key in keys if self.classifies and own.get(key)}
 
     def _head(self) -> str:
         settings = self.own("adapter_config.json")

@@ -10,11 +10,11 @@ from torch.nn import functional
 
 from raylora.reference.declared import Declared
 from raylora.reference.folder import Folder
-from raylora.reference.peft_loading import apply_adapter, loading_options, quietly, read_tensors
+from raylora.reference.peft_loading import apply_adapter, head_size, quietly, read_tensors
 from raylora.reference.prompts import Prompt, Truncation, encode_row
 from raylora.reference.rows import Row
 from raylora.reference.sentence import SentenceModel
-from raylora.reference.tokenizer import has_tokenizer, load_tokenizer
+from raylora.reference.tokenizer import load_tokenizer
 
 _ENCODERS = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
 
@@ -42,13 +42,17 @@ class Reference:
         declared = self.declared = Declared(base, own, task)
         self._tokenizer_source = (Folder(tokenizer) if tokenizer else base, own, trust_remote_code)
         tensors = {} if adapter is None else read_tensors(Path(adapter))
-        auto, options = declared.auto_class(), loading_options(tensors, declared.classifies, dtype)
+        auto, settings = declared.auto_class(), declared.head_settings()
+        # Of the attention implementations, only the eager one applies Gemma 2's softcap.
+        options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager"}
+        if declared.classifies and (labels := head_size(tensors)):
+            settings["num_labels"], options["ignore_mismatched_sizes"] = labels, True
         self._sentence = None
         # The weights that the base's checkpoint lacks.
         self.untrained: set[str] = set()
         with quietly():
             if saved := declared.sentence_folder():
-                self._sentence = SentenceModel(declared, saved, self.tokenizer, options)
+                self._sentence = SentenceModel(declared, saved, self.tokenizer, options, settings)
                 self.model = self._sentence.library.to(self.device).transformers_model
             else:
                 self.model, report = auto.from_pretrained(
@@ -56,7 +60,7 @@ class Reference:
                     revision=revision,
                     output_loading_info=True,
                     trust_remote_code=False,
-                    **options,
+                    **options | settings,
                 )
                 self.untrained = set(report["missing_keys"])
             self.base_vocab_size = self.model.config.vocab_size
@@ -65,17 +69,16 @@ class Reference:
         self.model.to(self.device).eval()
         self.model.config.use_cache = False
         if declared.classifies and own is not None:
-            self._restore_head_settings(own)
+            self._restore_pad_token(own)
 
-    def _restore_head_settings(self, own: Folder) -> None:
-        """Trainers set these on the model's config, which PEFT does not save."""
-        config, saved = self.model.config, own.json("config.json")
-        config.problem_type = saved.get("problem_type") or config.problem_type
-        pad = saved.get("pad_token_id")
-        if pad is None and has_tokenizer(own):
+    def _restore_pad_token(self, own: Folder) -> None:
+        """Trainers set the model's from the tokenizer's, and may save only the tokenizer."""
+        pad = own.json("config.json").get("pad_token_id")
+        files = map(own.json, ("tokenizer_config.json", "special_tokens_map.json"))
+        if pad is None and any(settings.get("pad_token") for settings in files):
             pad = self.tokenizer.pad_token_id
         if pad is not None:
-            config.pad_token_id = pad
+            self.model.config.pad_token_id = pad
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -97,9 +100,9 @@ class Reference:
             max_len = min(max_len, sentence.library.max_seq_length or max_len)
         cut = Truncation.read(row.tokenization_kwargs, max_len, sentence is not None, generating)
         with quietly():
-            if sentence is not None and row.texts:
+            if sentence is not None and sentence.reads(row):
                 return sentence.encode(row, cut)
-            return encode_row(self.tokenizer, row, cut, generating)
+            return encode_row(self.tokenizer, row, cut, self.eos_token_ids if generating else None)
 
     @torch.no_grad()
     def logprobs(self, token_ids: Sequence[int], last: int = 0) -> torch.Tensor:
@@ -168,6 +171,8 @@ class Reference:
             inputs["token_type_ids"] = torch.tensor([prompt.token_type_ids], device=self.device)
         if self._sentence is not None:
             return self._sentence.run(inputs, prompt.prompt_length)
+        if type(self.model).__name__.endswith("ForMultipleChoice"):  # As a question's one choice.
+            inputs = {name: tensor[None] for name, tensor in inputs.items()}
         output = self.model(**inputs)
         if self.task != "embed":
             return output[0][0]

@@ -52,14 +52,9 @@ def quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def loading_options(tensors: Tensors, classifies: bool, dtype: torch.dtype) -> dict[str, Any]:
-    """For `from_pretrained`, so that the adapter's tensors will fit the model."""
-    # Of the attention implementations, only the eager one applies Gemma 2's softcap.
-    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager"}
-    labels = [len(tensor) for key, tensor in tensors.items() if _LABEL_WEIGHT.search(key)]
-    if classifies and labels:
-        options |= {"num_labels": labels[0], "ignore_mismatched_sizes": True}
-    return options
+def head_size(tensors: Tensors) -> int | None:
+    """How many labels the adapter's own classification head has."""
+    return next((len(t) for key, t in tensors.items() if _LABEL_WEIGHT.search(key)), None)
 
 
 def read_tensors(folder: Path) -> Tensors:
@@ -116,7 +111,7 @@ def apply_adapter(model: Any, settings: dict[str, Any], saved: Tensors) -> None:
 
 def _own_name(path: str, modules: dict[str, Any], prefix: str) -> str | None:
     """The model's name for the longest tail of `path` that it has."""
-    parts = path.split(".")
+    parts = path.replace("unembed_tokens", "lm_head").split(".")  # Tinker's name for it.
     for start in range(len(parts)):
         tail = ".".join(parts[start:])
         for name in (tail, f"{prefix}.{tail}"):

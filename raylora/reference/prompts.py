@@ -1,6 +1,6 @@
 """A row's tokens, from transformers' own tokenizer by the rules of docs/generation.md."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -51,8 +51,11 @@ class Truncation:
         return token_ids[:opening] + token_ids[start : start + room] + token_ids[end:]
 
 
-def encode_row(tokenizer: Any, row: Row, cut: Truncation, generating: bool) -> Prompt:
-    """`tokenizer` may be None for a row of token ids."""
+def encode_row(
+    tokenizer: Any, row: Row, cut: Truncation, eos_token_ids: Collection[int] | None
+) -> Prompt:
+    """`tokenizer` may be None for token ids. `eos_token_ids` is None unless the row generates."""
+    generating, eos = eos_token_ids is not None, eos_token_ids or ()
     special = row.tokenization_kwargs.get("add_special_tokens", row.messages is None)
     if cut.side is None and tokenizer is not None:
         cut = replace(cut, side=tokenizer.truncation_side)
@@ -60,10 +63,10 @@ def encode_row(tokenizer: Any, row: Row, cut: Truncation, generating: bool) -> P
         closed = not generating and row.token_ids[-1:] == _closing(tokenizer)
         return Prompt(cut.apply(row.token_ids, closing=closed))
     if row.messages is None:
-        return _encode_texts(tokenizer, row.texts, special, cut, generating)
+        return _encode_texts(tokenizer, row.texts, special, cut, eos)
     chat = Chat(tokenizer, row.messages, row.chat_template_kwargs, generating)
     if special:
-        prompt = _encode_texts(tokenizer, (chat.text,), True, cut, generating)
+        prompt = _encode_texts(tokenizer, (chat.text,), True, cut, eos)
     else:
         token_ids = chat.token_ids()
         prompt = Prompt(cut.apply(token_ids, opening=token_ids[0] == tokenizer.bos_token_id))
@@ -71,7 +74,7 @@ def encode_row(tokenizer: Any, row: Row, cut: Truncation, generating: bool) -> P
 
 
 def _encode_texts(
-    tokenizer: Any, texts: tuple[str, ...], special: bool, cut: Truncation, generating: bool
+    tokenizer: Any, texts: tuple[str, ...], special: bool, cut: Truncation, eos: Collection[int]
 ) -> Prompt:
     def encode(**truncation: Any) -> Prompt:
         encoded = tokenizer(
@@ -80,7 +83,7 @@ def _encode_texts(
         ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
         # An encoder's first token is its CLS, which is added whatever the text holds.
         doubled = added[0] and ids[:2] == [tokenizer.bos_token_id] * 2 and not tokenizer.cls_token
-        closed = generating and added[-1] and ids[-1] == tokenizer.eos_token_id and len(ids) > 1
+        closed = added[-1] and ids[-1] in eos
         kept = slice(bool(doubled), len(ids) - bool(closed))
         types = encoded.get("token_type_ids")
         return Prompt(ids[kept], types and types[kept])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from raylora.errors import ConfigError
+from raylora.reference.chat import Chat
 from raylora.reference.declared import Declared, cross_encoder_settings
 from raylora.reference.folder import Folder
 from raylora.reference.prompts import Prompt, Truncation, truncating
@@ -24,9 +25,14 @@ class SentenceModel:
     """A SentenceTransformer or a CrossEncoder on the base's weights, with no adapter yet."""
 
     def __init__(
-        self, declared: Declared, saved: Folder, tokenizer: Any, options: Mapping[str, Any]
+        self,
+        declared: Declared,
+        saved: Folder,
+        tokenizer: Any,
+        model_kwargs: Mapping[str, Any],
+        config_kwargs: Mapping[str, Any],
     ) -> None:
-        """`saved` is the folder that the library wrote. `options` are for `from_pretrained`."""
+        """`saved` is the folder that the library wrote."""
         try:
             from sentence_transformers import CrossEncoder, SentenceTransformer
         except ImportError as error:
@@ -34,16 +40,14 @@ class SentenceModel:
                 "the reference needs sentence-transformers for this model, and it is not "
                 "installed: pip install 'raylora[verify]'"
             ) from error
-        model_kwargs = dict(options)
-        labels = {"num_labels": model_kwargs.pop("num_labels")} if "num_labels" in options else {}
         with _with_weights(saved, declared.base, tokenizer) as folder:
             self.library = (CrossEncoder if declared.classifies else SentenceTransformer)(
                 folder.source,
                 revision=folder.revision,
                 device="cpu",
                 local_files_only=folder.is_local,
-                model_kwargs=model_kwargs,
-                config_kwargs=labels,
+                model_kwargs=dict(model_kwargs),
+                config_kwargs=dict(config_kwargs),
             ).eval()
         body = self.library[0]
         if not saved.has("modules.json"):
@@ -62,20 +66,30 @@ class SentenceModel:
     def normalises(self) -> bool:
         return type(self.library[-1]).__name__ == "Normalize"
 
+    def reads(self, row: Row) -> bool:
+        """Whether the library takes such a row. It takes no token ids."""
+        return bool(row.texts or (row.messages and self.library.supports("message")))
+
     def encode(self, row: Row, cut: Truncation) -> Prompt:
         library, options = self.library, row.tokenization_kwargs
         name = row.pooling_params.get("prompt_name", library.default_prompt_name)
-        text = {"truncation": cut.strategy, "max_length": cut.limit}
-        if "add_special_tokens" in options:
-            text["add_special_tokens"] = options["add_special_tokens"]
+        processing = {"text": {"truncation": cut.strategy, "max_length": cut.limit}}
+        given: Any
+        if row.messages is None:
+            given, left_out = row.texts if len(row.texts) == 2 else row.texts[0], []
+            if "add_special_tokens" in options and not library.supports("message"):
+                processing["text"]["add_special_tokens"] = options["add_special_tokens"]
+        else:
+            chat = Chat(library.tokenizer, row.messages, row.chat_template_kwargs, False)
+            given, left_out = chat.turns, list(chat.left_out())
+            processing["chat_template"] = dict(row.chat_template_kwargs)
         with truncating(library.tokenizer, cut.side):
             features = library.preprocess(
-                [row.texts if len(row.texts) == 2 else row.texts[0]],
-                prompt=library.prompts[name] if name else None,
-                processing_kwargs={"text": text},
+                [given], library.prompts[name] if name else None, processing_kwargs=processing
             )
+        ids = features["input_ids"][0].tolist()
         types = features["token_type_ids"][0].tolist() if "token_type_ids" in features else None
-        return Prompt(features["input_ids"][0].tolist(), types, features.get("prompt_length"))
+        return Prompt(ids, types, features.get("prompt_length"), left_out)
 
     def run(self, inputs: dict[str, torch.Tensor], prompt_length: int | None) -> torch.Tensor:
         """Logits, or an embedding that a last Normalize module has yet to scale."""
