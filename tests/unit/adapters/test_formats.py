@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 from raylora import LLM, SamplingParams
 from raylora.adapters.build import load_adapter
@@ -95,6 +96,8 @@ SPELLINGS = {
     "sparse config": sparse,
     "null fields": with_nulls,
     "old config": lambda f: edit_config(f, merge_weights=False, enable_lora=None),
+    "Unsloth Studio's notes": lambda f: edit_config(f, unsloth_training_method="lora"),
+    "a tagger's task_type, and no head": lambda f: edit_config(f, task_type="TOKEN_CLS"),
     "wrong task_type": lambda f: edit_config(f, task_type="SEQ_2_SEQ_LM"),
     "all-linear left in the config": lambda f: edit_config(f, target_modules="all-linear"),
     "unknown options, off": lambda f: edit_config(f, use_next=False, next_config=None),
@@ -242,7 +245,7 @@ def test_rows_keep_their_order(llm, original, tmp_path):
 @pytest.mark.parametrize(
     ("options", "neutralise"),
     [
-        ({}, lambda folder: edit_config(folder, lora_alpha=0)),
+        ({}, lambda folder: edit_config(zero_b(folder), lora_alpha=0)),
         ({}, zero_b),
         ({"target_modules": ["embed_tokens", "lm_head"]}, zero_b),
     ],
@@ -259,6 +262,39 @@ def test_adapter_that_changes_nothing_runs_with_one_warning(options, neutralise,
     assert first.lora_digest is not None
     (warning,) = [message for message in caplog.messages if "changes nothing" in message]
     assert str(folder) in warning
+
+
+@pytest.mark.parametrize("targets", ["all-linear", "listed"])
+def test_tinkers_unembed_tokens_is_lm_head(targets, llm, tmp_path):
+    """The base ties its embeddings, and only the output side may change."""
+    linears = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    trained = train(MODEL, tmp_path / "peft", target_modules=[*linears, "lm_head"])
+    save_adapter(trained, tmp_path / "tinker", save_embedding_layers=False)
+    folder = rename_keys(tmp_path / "tinker", "lm_head", "model.unembed_tokens")
+    listed = [*linears, "unembed_tokens"]
+    edit_config(folder, target_modules=listed if targets == "listed" else targets)
+    assert_exact(generate(llm, folder), MODEL, tmp_path / "peft")
+
+
+def test_alpha_zero_for_some_modules_switches_them_off(llm, original, tmp_path, caplog):
+    folder = edit_config(copy(original, tmp_path / "a"), alpha_pattern={"o_proj": 0})
+    with caplog.at_level(logging.WARNING, "raylora"):
+        assert_exact(generate(llm, folder), MODEL, folder)
+    assert "alpha is 0 for layers.0.self_attn.o_proj" in caplog.text
+
+
+def test_added_rows_without_a_tokenizer_warn(llm, tmp_path, caplog):
+    bare = tmp_path / "bare"
+    train(MODEL, bare, vocab=VOCAB_SIZE + 17, modules_to_save=["embed_tokens", "lm_head"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.save_pretrained(whole := copy(bare, tmp_path / "whole"))
+    with caplog.at_level(logging.WARNING, "raylora"):
+        assert generate(llm, whole, "<tool>").prompt_token_ids[-1] >= VOCAB_SIZE
+        assert not caplog.messages
+        assert_exact(generate(llm, bare, "<tool>"), MODEL, bare)
+    (warning,) = caplog.messages
+    assert "17 more token(s) than the base but no tokenizer" in warning
 
 
 def test_another_base_name_only_warns(llm, original, tmp_path, caplog):

@@ -111,6 +111,12 @@ FAULTS = {
     "unknown part": (put({f"{Q}.lora_E": torch.ones(8)}), "leftover.*lora_E"),
     "bias where none is": (put({f"{ROOT}lm_head.bias": ONES[:, 0]}), "leftover.*lm_head.bias"),
     "stray magnitude": (put({f"{Q}.lora_magnitude_vector": ONES[0]}), "leftover.*magnitude"),
+    "DoRA unset": (put({f"{Q}.lora_magnitude_vector": ONES[0]}), '"use_dora": true'),
+    "lora_bias unset": (put({f"{Q}.lora_B.bias": ONES[0]}), '"lora_bias": true'),
+    "token rows unset": (
+        put({f"{ROOT}model.embed_tokens.token_adapter.trainable_tokens_delta": ONES[:1]}),
+        "no trainable_token_indices",
+    ),
     "stray training state": (put({f"{Q}.lora_velora_embed": ONES[0]}), "leftover.*velora"),
     "half a pair": (lambda f: drop_tensors(f, B), r"q_proj\.lora_B\.weight is missing"),
     "a missing layer": (lambda f: drop_tensors(f, "layers.1."), r"missing.*layers\.1\."),
@@ -170,6 +176,8 @@ FAULTS = {
     "text rank": (config(r="8"), "r must be a whole number"),
     "text switch": (config(use_rslora="false"), "use_rslora must be true or false"),
     "null alpha": (config(lora_alpha=None), "lora_alpha is null"),
+    "zero alpha": (config(lora_alpha=0), "set lora_alpha .* to the value trained with"),
+    "zero alphas": (config(alpha_pattern={"q_proj": 0, "v_proj": 0}), "alpha_pattern is 0"),
     "NaN alpha": (config(lora_alpha=float("nan")), "lora_alpha must be a finite number"),
     "a repeated token": (config(trainable_token_indices=[5, 5]), "distinct token ids"),
     "a bad pattern": (config(alpha_pattern={"q_(": 1}), "not a valid regular expression"),
@@ -177,6 +185,7 @@ FAULTS = {
     "nested repeats": (config(target_modules="((a{999}){999}){999}"), "repeats more than"),
     "a slow pattern": (config(target_modules=r"(.|.|.)*\d\d"), "took over 1 s"),
     # Methods and options.
+    "two-sided attention": (write("config.json", b'{"is_causal": false}'), "is_causal=False"),
     "IA3": (config(peft_type="IA3"), "method is 'IA3'"),
     "AdaLoRA": (config(peft_type="ADALORA"), "only LoRA"),
     **{
