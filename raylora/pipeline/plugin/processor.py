@@ -11,7 +11,6 @@ from raylora.pipeline import ray_internals
 from raylora.pipeline.infer import add_stage
 from raylora.pipeline.plugin.rows import (
     LoRAEngineProcessorActor,
-    PlainPromptActor,
     RowFunction,
     with_postprocess,
     with_preprocess,
@@ -42,8 +41,10 @@ class LoRAEngineProcessor(Processor):
         postprocess_map_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self._stage, self._pipeline = read_config(config, chat_template_kwargs)
-        chat = stage_options(config, "chat_template_stage") is not None
-        self._actor = LoRAEngineProcessorActor if chat else PlainPromptActor
+        self._switches = {
+            name: stage_options(config, name) is not None
+            for name in ("chat_template_stage", "detokenize_stage")
+        }
         super().__init__(config, [], None, None, preprocess_map_kwargs, postprocess_map_kwargs)
         # Ray's own wrappers nest each row in one column. Here columns stay columns.
         self.preprocess = preprocess and with_preprocess(preprocess)
@@ -52,11 +53,15 @@ class LoRAEngineProcessor(Processor):
         )
 
     def __call__(self, dataset: Dataset) -> Dataset:
+        # Ray's builder starts Ray in the config's environment, so these functions count on it.
+        shared = {"runtime_env": self.config.runtime_env} if self.config.runtime_env else {}
         if self.preprocess is not None:
-            dataset = dataset.map(self.preprocess, **self.preprocess_map_kwargs)
-        dataset = add_stage(dataset, self._actor, self._stage, self._pipeline)
+            dataset = dataset.map(self.preprocess, **shared | self.preprocess_map_kwargs)
+        dataset = add_stage(
+            dataset, LoRAEngineProcessorActor, self._stage, self._pipeline, **self._switches
+        )
         if self.postprocess is not None:
-            dataset = dataset.map(self.postprocess, **self.postprocess_map_kwargs)
+            dataset = dataset.map(self.postprocess, **shared | self.postprocess_map_kwargs)
         return dataset
 
     def log_input_column_names(self) -> None:

@@ -9,29 +9,30 @@ import numpy as np
 import pyarrow as pa
 
 from raylora.pipeline.actor import LoRAEngineActor
+from raylora.pipeline.plugin.requests import RayRowReader
+from raylora.pipeline.stage import LoRAEngineStage
 from raylora.stage.batch import Batch
-from raylora.stage.results import column, vector
-from raylora.stage.rows import RowRequest
+from raylora.stage.results import activated, column
 from raylora.stage.schema import ERROR_COLUMN, TOKEN_IDS, VECTOR
 from raylora.stage.stage import Row
 
 RowFunction = Callable[[dict[str, Any]], dict[str, Any]]
 
 # Ray's stage writes no such column, so to `postprocess` one of these in the input is the user's.
-_NOT_RAYS = ("finish_reason", "outputs", "probs", "label", "score")
+_NOT_RAYS = ("finish_reason", "outputs", "probs", "label", "score", "logits")
 _request_ids = itertools.count()
 
 
-class LoRAEngineProcessorActor(LoRAEngineActor):
-    """Adds the columns of Ray's vLLM stage to raylora's own."""
+class LoRAEngineProcessorStage(LoRAEngineStage):
+    """Reads rows as Ray's stages do, and adds the columns of its vLLM stage to raylora's own."""
+
+    def __init__(self, chat_template_stage: bool, detokenize_stage: bool, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._reader = RayRowReader(self._settings, chat_template_stage, detokenize_stage)
 
     def _new_rows(self, batch: Batch) -> list[Row]:
         # A row that failed in an earlier processor keeps that error and is not computed.
         return [Row(error=error or "") for error in batch.cells(ERROR_COLUMN)]
-
-    def _requests(self, batch: Batch) -> Callable[[int], RowRequest]:
-        read = super()._requests(batch)
-        return lambda index: _continuing_open_turn(read(index))
 
     def _results(self, batch: Batch, rows: list[Row]) -> pa.Table:
         results = super()._results(batch, rows)
@@ -50,7 +51,7 @@ class LoRAEngineProcessorActor(LoRAEngineActor):
             "time_taken_llm": column(done, lambda row: row.seconds, pa.float64()),
         }
         if self._settings.task.head == "classifier":
-            added["embeddings"] = column(outputs, vector, VECTOR)
+            added["embeddings"] = column(outputs, activated, VECTOR)
         for name, values in added.items():
             results = results.append_column(name, values)
         return results
@@ -61,24 +62,8 @@ class LoRAEngineProcessorActor(LoRAEngineActor):
         return rays | super()._replaced(batch, results)
 
 
-class PlainPromptActor(LoRAEngineProcessorActor):
-    """For `chat_template_stage=False`, where a `messages` column is only passed through."""
-
-    def _requests(self, batch: Batch) -> Callable[[int], RowRequest]:
-        return self._reader.over(batch, ignore=("messages",))
-
-
-def _continuing_open_turn(request: RowRequest) -> RowRequest:
-    """As in Ray's stage, a chat that ends on the assistant's turn goes on with that turn."""
-    prompt = request.prompt
-    turns = prompt.get("messages") if isinstance(prompt, dict) else None
-    last = turns[-1] if isinstance(turns, list) and turns else None
-    if not (
-        isinstance(prompt, dict) and isinstance(last, dict) and last.get("role") == "assistant"
-    ):
-        return request
-    options = {"continue_final_message": True, **(prompt["chat_template_kwargs"] or {})}
-    return request._replace(prompt={**prompt, "chat_template_kwargs": options})
+class LoRAEngineProcessorActor(LoRAEngineActor, LoRAEngineProcessorStage):
+    """That stage, as `infer` runs its own."""
 
 
 def _prompt_text(output: Any, given: Any) -> str | None:

@@ -1,5 +1,6 @@
 """Reads a `vLLMEngineProcessorConfig`'s fields as raylora's settings, or refuses one by name."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -16,6 +17,9 @@ from raylora.config import EngineConfig
 from raylora.errors import ConfigError, unknown_name
 from raylora.pipeline.infer import PipelineSettings
 from raylora.stage.settings import StageSettings
+from raylora.vllm_arguments import ONE_GPU, own_arguments, refusal
+
+logger = logging.getLogger("raylora")
 
 _STAGE_CONFIGS = {
     "chat_template_stage": ChatTemplateStageConfig,
@@ -30,24 +34,6 @@ RAYS_FIELDS = {
     *("concurrency", "max_concurrent_batches", "max_tasks_in_flight_per_actor", "runtime_env"),
     *("accelerator_type", "placement_group_config"),
 }
-_CONVERSIONS = {"generate": "none", "embed": "embed", "classify": "classify", "score": "classify"}
-_ONE_GPU = "an engine runs on one GPU; use concurrency for more engines"
-# vLLM's arguments that raylora lacks: the values that describe what it does anyway, and the rest.
-_FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "tensor_parallel_size": ((1,), _ONE_GPU),
-    "pipeline_parallel_size": ((1,), _ONE_GPU),
-    "data_parallel_size": ((1,), _ONE_GPU),
-    "distributed_executor_backend": (("uni", "mp", "ray"), _ONE_GPU),
-    "quantization": ((), "quantized models are not supported"),
-    "kv_cache_dtype": (("auto",), "the KV cache has the model's dtype"),
-    "load_format": (("auto", "safetensors"), "weights load from the model's own files"),
-    "tokenizer_mode": (("auto",), "the model's own tokenizer is used"),
-    "speculative_config": ((), "there is no speculative decoding"),
-    "cpu_offload_gb": ((0,), "weights stay on the device"),
-    "fully_sharded_loras": ((False,), _ONE_GPU),
-    "enable_log_requests": ((False,), "requests are not logged"),
-    "disable_log_stats": ((True, False), "it is True or False"),
-}
 
 
 def read_config(
@@ -55,10 +41,10 @@ def read_config(
 ) -> tuple[StageSettings, PipelineSettings]:
     for name in config.model_fields_set & vLLMEngineProcessorConfig.model_fields.keys():
         if name not in RAYS_FIELDS:
-            raise _refusal(name, "this version of raylora does not know it")
+            raise refusal(name, "this version of raylora does not know it")
     stages = {name: stage_options(config, name) for name in _STAGE_CONFIGS}
     if stages["prepare_multimodal_stage"] is not None:
-        raise _refusal("prepare_multimodal_stage", "only text is supported")
+        raise refusal("prepare_multimodal_stage", "only text is supported")
     chat = stages["chat_template_stage"] or {}
     template = dict(chat.get("chat_template_kwargs", chat_template_kwargs) or {})
     if "chat_template" in chat:
@@ -94,7 +80,10 @@ def read_config(
 
 
 def stage_options(config: Any, name: str) -> dict[str, Any] | None:
-    """What the config sets for one of Ray's CPU stages. None if that stage is off."""
+    """What the config sets for one of Ray's CPU stages. None if that stage is off.
+
+    The engine's actor does that stage's work, so what sizes the stage's own actors has no effect.
+    """
     value = getattr(config, name)
     if isinstance(value, bool):
         return {} if value else None
@@ -110,31 +99,17 @@ def stage_options(config: Any, name: str) -> dict[str, Any] | None:
         if key not in known:
             raise ConfigError(unknown_name(f"{name} field", key, known))
         if key == "model_source" and item != config.model_source:
-            raise _refusal(f"{name}.model_source", "set engine_kwargs['tokenizer'] instead")
-        if key in ("batch_size", "concurrency", "num_cpus", "memory", "runtime_env"):
-            raise _refusal(f"{name}.{key}", "that work runs in the engine's actor; remove it")
+            raise refusal(f"{name}.model_source", "set engine_kwargs['tokenizer'] instead")
     return options
 
 
 def _engine_kwargs(config: Any) -> dict[str, Any]:
+    given = dict(config.engine_kwargs)
     # Ray's own validator copies the task in.
-    given = {name: value for name, value in config.engine_kwargs.items() if name != "task_type"}
-    generating = config.task_type == "generate"
-    fixed = _FIXED | {
-        "runner": (("auto", "generate" if generating else "pooling"), "task_type decides it"),
-        "convert": (("auto", _CONVERSIONS[config.task_type]), "task_type decides it"),
-        "task": (("auto", config.task_type), "task_type decides it"),
-    }
-    known = {field.name for field in fields(EngineConfig)}
-    for name in given.keys() - known:
-        value = given.pop(name)
-        if name not in fixed:
-            raise _refusal(
-                f"engine_kwargs[{name!r}]", unknown_name("engine argument", name, known | {*fixed})
-            )
-        harmless, reason = fixed[name]
-        if value is not None and value not in harmless:
-            raise _refusal(f"engine_kwargs[{name!r}]={value!r}", reason)
+    given.pop("task_type", None)
+    if given.pop("model", None) not in (None, config.model_source):
+        logger.warning("engine_kwargs['model'] is ignored, as in Ray: the model is model_source")
+    given = own_arguments(given, config.task_type, [field.name for field in fields(EngineConfig)])
     if config.max_pending_requests is not None:
         # As in Ray's stage, a number below 1 lifts the limit.
         limit = config.max_pending_requests
@@ -148,14 +123,10 @@ def _bundle(placement_group: Mapping[str, Any] | None) -> dict[str, Any]:
         return {}
     bundles = placement_group.get("bundles") or [placement_group["bundle_per_worker"]]
     if len(bundles) > 1:
-        raise _refusal(f"placement_group_config with {len(bundles)} bundles", _ONE_GPU)
+        raise refusal(f"placement_group_config with {len(bundles)} bundles", ONE_GPU)
     resources = dict(bundles[0])
     return {
         "num_cpus": resources.pop("CPU", 0) or None,
         "num_gpus": resources.pop("GPU", 0),
         "resources": resources or None,
     }
-
-
-def _refusal(setting: str, reason: str) -> ConfigError:
-    return ConfigError(f"{setting} cannot be honoured: {reason}")
