@@ -18,10 +18,12 @@ from raylora.adapters.sources.local import LocalFolder
 from raylora.adapters.sources.selection import adapter_paths
 from raylora.errors import AdapterError, ConfigError, unknown_name
 from raylora.requests import LoRARequest
-from raylora.storage.uris import LocalPath, is_uri, join, parse, redact
+from raylora.storage.uris import Either, LocalPath, is_uri, join, parse, redact
 
 MAX_NAME_LENGTH = 4096
 _LISTED_NAMES = 200
+# How pandas writes a whole number to text when its column also has nulls.
+_WHOLE_FLOAT = re.compile(r"-?(0|[1-9][0-9]*)\.0")
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]")
 
 
@@ -42,21 +44,34 @@ class AdapterNames:
         name = name_in(value)
         if name in ("", self._model):
             return None
+        if name not in self._modules and _WHOLE_FLOAT.fullmatch(name):
+            if self._root is not None and is_uri(self._root):
+                # Only the store can tell whether it has such a folder, and no row waits here.
+                either = Either(self._locate(name))
+                either.otherwise = self._locate(name_in(float(name)))
+                return _request(name, either)
+            if (self.configured and self._root is None) or not os.path.isdir(self._locate(name)):
+                name = name_in(float(name))
+        return _request(name, self._locate(name))
+
+    def _locate(self, name: str) -> str:
         if name in self._modules:
-            location = self._modules[name]
-        elif self._root is not None:
-            location = _under_root(self._root, name)
-        elif self.configured:
+            return self._modules[name]
+        if self._root is not None:
+            return _under_root(self._root, name)
+        if self.configured:
             raise AdapterError(self._not_a_module(name))
-        else:
-            location = name
-        label = redact(name)
-        return LoRARequest(label, zlib.crc32(label.encode(errors="replace")) + 1, location)
+        return name
 
     def _not_a_module(self, name: str) -> str:
         if 0 < len(self._modules) <= _LISTED_NAMES:
             return unknown_name("adapter", name, self._modules)
         return f"unknown adapter {name!r}; it is none of the {len(self._modules)} in lora_modules"
+
+
+def _request(name: str, location: str) -> LoRARequest:
+    label = redact(name)
+    return LoRARequest(label, zlib.crc32(label.encode(errors="replace")) + 1, location)
 
 
 def name_in(value: object) -> str:
@@ -164,11 +179,13 @@ def _link_leaving(root: str, name: str) -> str | None:
     real_folder = Path(os.path.realpath(real_root / name))
     if not real_folder.is_relative_to(real_root):
         return "its folder"
-    # The Hub's cache keeps a repository's files as links from snapshots/ into blobs/.
+    # The Hub's cache keeps a repository's files as links from snapshots/ into its blobs/, and
+    # those may link on into the blobs/ that all its repositories share.
     allowed = [real_root] + [
-        snapshots.with_name("blobs")
+        blobs
         for snapshots in (real_root, *real_root.parents)
         if snapshots.name == "snapshots" and snapshots.parent.name.startswith("models--")
+        for blobs in (snapshots.with_name("blobs"), snapshots.parent.with_name("blobs"))
     ]
     folder = LocalFolder(str(real_folder))
 

@@ -14,7 +14,8 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raylora.errors import ConfigError
-from raylora.storage.uris import is_uri, public_name
+from raylora.storage.stores import open_store
+from raylora.storage.uris import is_uri, public_name, redact
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class StoragePath:
             path = os.path.abspath(os.path.expanduser(text))
             return cls(fs.LocalFileSystem(), path, os.path.normpath(text))
         try:
-            filesystem, path = fs.FileSystem.from_uri(text)
-        except (pa.ArrowException, OSError, ImportError) as error:
-            cause = str(error).replace(text, public_name(text))
+            filesystem, path = open_store(text)
+        except (pa.ArrowException, OSError, ValueError, ImportError) as error:
+            cause = redact(str(error).replace(text, public_name(text)))
             raise ConfigError(f"cannot open {public_name(text)}: {cause}") from None
         return cls(filesystem, path.rstrip("/"), public_name(text))
 

@@ -45,6 +45,12 @@ class StorePath:
 Location = LocalPath | HubPath | StorePath
 
 
+class Either(str):
+    """A location that stands for `otherwise` if it turns out to be no folder."""
+
+    otherwise: str
+
+
 def is_uri(location: str) -> bool:
     return _URI.fullmatch(location) is not None
 

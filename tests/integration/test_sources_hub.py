@@ -1,37 +1,15 @@
+import threading
+
 import pytest
 from huggingface_hub import constants
-from huggingface_hub.utils import get_session
 
 from raylora import AdapterError
 from raylora.adapters import files
 from raylora.adapters.naming import AdapterNames
-from raylora.adapters.sources import AdapterSources, folder
-from raylora.adapters.sources.hub import _files_at
+from raylora.adapters.sources import AdapterSources
+from raylora.adapters.sources.hub_client import tree_at
 from tests.support.folders import CONFIG, WEIGHTS, adapter_contents, cached_bytes, write_folder
-from tests.support.hub_server import HubServer
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    server = HubServer()
-
-    def stay_on_loopback(request):
-        own = f"{server.endpoint}/", f"{server.large_files_endpoint}/"
-        assert str(request.url).startswith(own)
-
-    monkeypatch.setitem(get_session().event_hooks, "request", [stay_on_loopback])
-    # What HF_ENDPOINT sets, had it been set before huggingface_hub was imported.
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", server.endpoint)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(folder, "RETRY_DELAYS_S", (0, 0, 0))
-    _files_at.cache_clear()
-    yield server
-    server.stop()
+from tests.support.hub_server import hub as hub
 
 
 @pytest.fixture
@@ -76,9 +54,8 @@ def test_a_push_is_seen_and_a_check_costs_one_request_or_none(hub, sources):
     commit = hub.push("org/repo", adapter_contents(b"1"))
     first = sources.open("org/repo").version()
     hub.requests.clear()
-    assert (
-        sources.open("org/repo").version() == sources.open(f"org/repo@{commit}").version() == first
-    )
+    assert sources.open("org/repo").version() == first
+    assert sources.open(f"org/repo@{commit}").version().stamps == first.stamps
     assert hub.requests == [("HEAD", f"/org/repo/resolve/main/{CONFIG}")]
 
     hub.push("org/repo", adapter_contents(b"1", extra={"README.md": b"notes"}))
@@ -110,6 +87,50 @@ def test_busy_answers_and_cut_or_damaged_downloads_are_retried(hub, sources):
     assert not any(faults.values())
 
 
+@pytest.mark.parametrize("route", ["/resolve/main/", "/tree/", "/lfs/"])
+def test_a_rate_limit_is_waited_out_once(hub, sources, route):
+    limited = (429, {"RateLimit": '"api";r=0;t=120'}, b"")
+    hub.intercept = lambda _, path: limited if route in path and sum(hub.pauses) < 120 else None
+    for name in "abc":
+        hub.push(f"org/{name}", adapter_contents(name.encode()))
+        assert sources.read(f"org/{name}").contents[WEIGHTS] == name.encode()
+    assert hub.pauses == [121]
+
+
+@pytest.mark.parametrize("route", ["/resolve/main/", "/tree/", "/lfs/"])
+def test_a_hub_that_never_answers_is_given_up(hub, sources, monkeypatch, route):
+    hub.push("org/repo", adapter_contents())
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.1)
+    over = threading.Event()
+    hub.intercept = lambda _, path: (over.wait(60) and None) if route in path else None
+    with pytest.raises(AdapterError, match="no answer from the Hub"):
+        sources.read("org/repo")
+    over.set()
+
+
+def test_a_file_that_always_arrives_damaged_is_refused(hub, sources):
+    hub.push("org/repo", adapter_contents(b"weights"))
+    hub.intercept = lambda _, path: (200, {}, b"wEights") if path.startswith("/lfs/") else None
+    with pytest.raises(AdapterError, match="arrived damaged"):
+        sources.read("org/repo")
+
+
+def test_a_repository_of_thousands_of_files_is_listed_whole_and_once(hub, sources):
+    hub.push("org/repo", nested(**{str(number): b"%d" % number for number in range(1200)}))
+    assert len(sources.find("org/repo")) == 1200
+    names = AdapterNames("base", "hf://org/repo", None)
+    assert sources.read(names.resolve("1199.0").lora_path).contents[WEIGHTS] == b"1199"
+    assert sum(path.startswith("/api/") for _, path in hub.requests) == 3
+
+
+def test_over_1024_pinned_repositories_are_listed_once_each(hub):
+    pinned = [(f"org/r{n}", hub.push(f"org/r{n}", adapter_contents())) for n in range(1030)]
+    for repo, commit in pinned * 2:
+        assert tree_at(repo, commit).entries("").files == {CONFIG, WEIGHTS}
+    assert len(hub.requests) == len(pinned)
+
+
 def test_refusals_name_their_cause(hub, sources):
     hub.push("org/repo", nested(alice=b"a"))
     hub.push("org/model", {"config.json": b"{}", "model.safetensors": b"w"})
@@ -125,7 +146,7 @@ def test_refusals_name_their_cause(hub, sources):
         "org/model": "a full model",
         "org/big": "the limit is 4 MiB",
         "org/gated": "gated.*HF_TOKEN",
-        "org/down": "gave up after 4 attempts.*500",
+        "org/down": "kept answering with status 500",
         "org/a--b": "not a Hub id",
     }.items():
         with pytest.raises(AdapterError, match=message) as caught:

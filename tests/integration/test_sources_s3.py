@@ -7,13 +7,14 @@ import pytest
 from raylora import AdapterError, ConfigError
 from raylora.adapters import files
 from raylora.adapters.naming import AdapterNames
-from raylora.adapters.sources import AdapterSources, fetch_model, folder
+from raylora.adapters.sources import AdapterSources, fetch_model
+from raylora.storage import stores
+from raylora.storage.paths import StoragePath
 from tests.support.folders import CONFIG, WEIGHTS, adapter_contents, read_folder, write_folder
 
 
 @pytest.fixture
-def sources(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "RETRY_DELAYS_S", (0, 0, 0))
+def sources(tmp_path):
     return AdapterSources(str(tmp_path / "cache"), None)
 
 
@@ -77,17 +78,40 @@ def test_the_processes_of_a_machine_share_one_download(sources, bucket, tmp_path
     assert bucket.downloads(WEIGHTS) == 1
 
 
-def test_passing_faults_are_retried_and_lasting_ones_reported(sources, bucket):
-    # The AWS client does not retry this one itself, and so adds no delays of its own.
-    fault = (400, "IncompleteBody")
-    faults = [fault] * 3
+def test_passing_faults_are_retried_and_lasting_ones_reported(sources, bucket, monkeypatch):
+    monkeypatch.setattr(stores, "S3_ATTEMPTS", 2)
+    fault = (503, "SlowDown")
+    faults = [fault]
     on_weights_download(bucket, lambda: faults.pop() if faults else None)
     assert sources.read(bucket.put("a", adapter_contents())).contents == adapter_contents()
     assert not faults
 
     on_weights_download(bucket, lambda: fault)
-    with pytest.raises(AdapterError, match=r"gave up after 4 attempts.*GetObject"):
+    with pytest.raises(AdapterError, match=r"unreachable or busy.*GetObject"):
         sources.read(bucket.put("b", adapter_contents()))
+    assert bucket.downloads(WEIGHTS) == 4
+
+
+def test_anonymous_access_signs_nothing(sources, bucket, tmp_path):
+    contents = adapter_contents(extra={"config.json": b"{}"})
+    bucket.put("a/alice", contents, public=True)
+    root = bucket.uri("a").replace("s3://", "s3://anonymous@")
+    bucket.server.authorizations.clear()
+    location = AdapterNames("base", root, None).resolve("alice").lora_path
+    assert sources.read(location).contents == contents
+    assert (StoragePath.parse(location) / CONFIG).read() == contents[CONFIG]
+    assert read_folder(fetch_model(location, str(tmp_path)))["config.json"] == b"{}"
+    assert set(bucket.server.authorizations) == {None}
+
+
+def test_a_float_that_pandas_wrote_is_its_tenant_unless_a_folder_has_that_name(sources, bucket):
+    for name in ("7", "8", "8.0", "elsewhere"):
+        bucket.put(f"a/{name}", adapter_contents(name.encode()))
+    names = AdapterNames("base", bucket.uri("a"), {9: bucket.uri("a/elsewhere")})
+    for cell, weights in {"7.0": b"7", "8.0": b"8.0", "9.0": b"elsewhere"}.items():
+        assert sources.read(names.resolve(cell).lora_path).contents[WEIGHTS] == weights
+    with pytest.raises(AdapterError, match="no such folder"):
+        sources.read(names.resolve("10.0").lora_path)
 
 
 def test_denied_access_is_not_retried_and_shows_no_secret(sources, bucket):

@@ -19,6 +19,7 @@ class S3Server:
 
         self._moto = create_backend_app("s3")
         self.requests = []
+        self.authorizations = []
         # Called with (method, path) before each request. It may return (status, S3 error code).
         self.intercept = lambda method, path: None
         self._server = make_server("127.0.0.1", 0, self._app, threaded=True, request_handler=Quiet)
@@ -28,6 +29,7 @@ class S3Server:
     def _app(self, environ, start_response):
         request = (environ["REQUEST_METHOD"], environ["PATH_INFO"])
         self.requests.append(request)
+        self.authorizations.append(environ.get("HTTP_AUTHORIZATION"))
         if fault := self.intercept(*request):
             status, code = fault
             start_response(f"{status} {code}", [("Content-Type", "application/xml")])
@@ -53,9 +55,13 @@ class Bucket:
         options = f"endpoint_override={self.server.address}&scheme=http&region=us-east-1"
         return f"s3://{self.name}/{path}?{options}"
 
-    def put(self, folder, contents):
+    def put(self, folder, contents, public=False):
+        from moto.s3.models import get_canned_acl
+
         for path, content in contents.items():
-            self._backend.put_object(self.name, f"{folder}/{path}".lstrip("/"), content)
+            key = self._backend.put_object(self.name, f"{folder}/{path}".lstrip("/"), content)
+            if public:
+                key.set_acl(get_canned_acl("public-read"))
         return self.uri(folder)
 
     def downloads(self, suffix):

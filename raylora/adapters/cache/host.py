@@ -14,16 +14,18 @@ from contextlib import contextmanager
 from functools import partial
 
 from raylora.adapters.adapter import Adapter
+from raylora.adapters.cache.lanes import MAX_STORES
 from raylora.adapters.cache.memory import HostMemory
 from raylora.adapters.cache.queues import MAX_CHECKS, MAX_LOADS, Group, HostQueues
 from raylora.adapters.files import AdapterFiles
-from raylora.adapters.sources.source import AdapterChangedError, AdapterSource, Fingerprint
+from raylora.adapters.sources.folder import StoreDownError
+from raylora.adapters.sources.source import AdapterChangedError, AdapterSource
 from raylora.errors import AdapterError, EngineDeadError, RayLoRAError
 from raylora.host import trim_allocator
 from raylora.storage.uris import redact
 
 # One more than can be stuck in storage, so that a release is always acted on.
-_WORKERS = MAX_CHECKS + MAX_LOADS + 1
+_WORKERS = (MAX_STORES + 1) * (MAX_CHECKS + MAX_LOADS) + 1
 _CLOSE_WAIT_S = 5.0
 
 
@@ -57,7 +59,7 @@ class HostCache:
     ) -> None:
         self._load = load
         self._memory = HostMemory(max_bytes, max_count)
-        self._queues: HostQueues[Future[Hold]] = HostQueues(self._memory)
+        self._queues: HostQueues[Future[Hold]] = HostQueues(self._memory, refresh_seconds)
         self._changed = threading.Condition()
         self._workers: list[threading.Thread] = []
         # Those in a call to a source, which nothing can interrupt.
@@ -75,15 +77,15 @@ class HostCache:
         return self._memory.holds
 
     def acquire(self, source: AdapterSource) -> Future[Hold]:
-        """A hold on the files as they are now or later, never as they were before this call."""
+        """A hold on the files as they are now or later, or as a trusted check found them."""
         future: Future[Hold] = Future()
         future.add_done_callback(self._withdraw_if_cancelled)
         with self._changed:
             if self._closed:
                 future.set_exception(_closed_error())
             else:
-                self._queues.add(future, source)
-                self._wake_a_worker()
+                # Nobody else has the future yet, so telling it here runs no callback of theirs.
+                self._record(partial(self._queues.add, future, source))
         return future
 
     def settled(self) -> bool:
@@ -179,24 +181,28 @@ class HostCache:
                     raise _closed_error()
 
     def _check(self, group: Group[Future[Hold]]) -> None:
-        result: Fingerprint | AdapterError
+        queues = self._queues
         try:
             with self._storage():
-                result = group.source.version()
+                step = partial(queues.finish_check, group, group.source.version())
+        except StoreDownError as error:
+            step = partial(queues.give_up_check, group, error.reason or str(error))
         except BaseException as error:
-            result = AdapterError(_message(group.source, error))
-        self._record(partial(self._queues.finish_check, group, result))
+            step = partial(queues.fail_check, group, _message(group.source, error))
+        self._record(step)
 
     def _read_and_load(self, group: Group[Future[Hold]]) -> None:
         queues, files = self._queues, None
         try:
             with self._storage():
-                files = group.source.read(group.fingerprint)
+                files = _read(group)
             step = partial(queues.finish_load, group, self._adapter_in(files))
         except AdapterChangedError as error:
             step = partial(queues.check_again, group, str(error))
+        except StoreDownError as error:
+            step = partial(queues.give_up_load, group, error.reason or str(error))
         except BaseException as error:  # A Rust extension's panic is not an Exception.
-            lasting = files is not None and not isinstance(error, MemoryError | OSError)
+            lasting = files is not None and not _may_pass(error)
             step = partial(queues.fail_load, group, _message(group.source, error), lasting=lasting)
         del files
         self._record(step)
@@ -244,6 +250,22 @@ class HostCache:
             future.set_result(Hold(outcome, self))
         else:
             Hold(outcome, self).release()
+
+
+def _read(group: Group[Future[Hold]]) -> AdapterFiles:
+    if group.outage is None:
+        return group.source.read(group.fingerprint)
+    if (files := group.source.read_downloaded(group.fingerprint)) is None:
+        raise AdapterError(group.outage)
+    return files
+
+
+def _may_pass(error: BaseException) -> bool:
+    # A parser may have taken a lack of memory for damage. torch's CPU allocator has no error class.
+    cause = error.__cause__
+    starved = isinstance(cause, MemoryError) or "can't allocate memory" in str(cause)
+    # RuntimeError: torch.OutOfMemoryError, and a device's other faults.
+    return starved or isinstance(error, MemoryError | OSError | RuntimeError)
 
 
 def _closed_error() -> EngineDeadError:

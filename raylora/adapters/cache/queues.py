@@ -5,6 +5,8 @@ Requests for one source move together, as a group:
     unchecked -> (check) -> hit ------------------------------------> granted
                          -> miss -> (read, load) -> waiting for room -> granted
 
+A request whose source has a trusted check is a hit or a miss at once.
+
 While a loaded adapter waits for room, nothing more is loaded, and only so many later hits are
 granted. The rest wait, so the holds that fill the cache run out and the room does come.
 """
@@ -19,13 +21,17 @@ from cachetools import LRUCache
 from sortedcontainers import SortedSet
 
 from raylora.adapters.adapter import Adapter
+from raylora.adapters.cache.lanes import Lanes
 from raylora.adapters.cache.memory import HostMemory
+from raylora.adapters.cache.trust import Trust
 from raylora.adapters.sources.source import READ_ATTEMPTS, AdapterSource, Fingerprint
 from raylora.errors import AdapterError, RayLoRAError
 
 Waiter = TypeVar("Waiter", bound=Hashable)
+# For each store.
 MAX_CHECKS = 6
 MAX_LOADS = 4
+
 MAX_PASSES = 256
 REMEMBERED_SOURCES = 1 << 15
 _ByVersion = MutableMapping[AdapterSource, tuple[Fingerprint, str]]
@@ -34,26 +40,31 @@ _ByVersion = MutableMapping[AdapterSource, tuple[Fingerprint, str]]
 @dataclass(eq=False)
 class Group(Generic[Waiter]):
     source: AdapterSource
+    store: str | None
     arrival: int
     # Each waiter, with the number of times that its files changed under a read.
     waiters: dict[Waiter, int] = field(default_factory=dict)
     fingerprint: Fingerprint = field(default=Fingerprint(()))
     loaded: Adapter | None = None
+    # Why its store is not to be asked: it was found down while this waited to be read.
+    outage: str | None = None
 
 
 class HostQueues(Generic[Waiter]):
-    def __init__(self, memory: HostMemory) -> None:
+    def __init__(self, memory: HostMemory, refresh_seconds: float) -> None:
         self._memory = memory
+        self._trust = Trust(refresh_seconds, REMEMBERED_SOURCES)
         self._arrivals = count()
         self._group_of: dict[Waiter, Group[Waiter]] = {}
         # A request joins a group only before its check starts, or by a check of its own.
         self._unchecked: dict[AdapterSource, Group[Waiter]] = {}
         self._checked: dict[tuple[AdapterSource, Fingerprint], Group[Waiter]] = {}
+        self._checks: Lanes[Group[Waiter]] = Lanes(MAX_CHECKS)
+        self._loads: Lanes[Group[Waiter]] = Lanes(MAX_LOADS, self._fits_in_flight)
         # Of groups, oldest first.
-        self._queues = [SortedSet(key=attrgetter("arrival")) for _ in range(4)]
-        self._to_check, self._to_load, self._need_room, self._held_back = self._queues
+        self._need_room = SortedSet(key=attrgetter("arrival"))
+        self._held_back = SortedSet(key=attrgetter("arrival"))
         self._checking: set[AdapterSource] = set()
-        self._loading: set[Group[Waiter]] = set()
         self._passes = 0
         # What each source's last version gave: a digest, or the message of a lasting failure.
         self._digests: _ByVersion = LRUCache(REMEMBERED_SOURCES)
@@ -62,13 +73,18 @@ class HostQueues(Generic[Waiter]):
         self.outcomes: list[tuple[Waiter, Adapter | RayLoRAError]] = []
 
     def add(self, waiter: Waiter, source: AdapterSource) -> None:
-        self._await_check(source, next(self._arrivals), {waiter: 0})
+        if check := self._trust.recall(source):
+            group = Group(source, check.store, next(self._arrivals), {waiter: 0})
+            self._group_of[waiter] = group
+            self._proceed(group, check.fingerprint)
+        else:
+            self._await_check(source, next(self._arrivals), {waiter: 0})
 
     def withdraw(self, waiter: Waiter) -> None:
         group = self._group_of.pop(waiter, None)
         if group is not None:
             del group.waiters[waiter]
-            if not group.waiters and group not in self._loading:
+            if not group.waiters and group not in self._loads.running:
                 self._retire(group)
 
     def withdraw_all(self) -> list[Waiter]:
@@ -78,41 +94,43 @@ class HostQueues(Generic[Waiter]):
         return waiters
 
     def can_check(self) -> bool:
-        return bool(self._to_check) and len(self._checking) < MAX_CHECKS
+        return self._checks.can_start()
 
     def start_check(self) -> Group[Waiter]:
-        group = self._to_check.pop(0)
+        group = self._checks.start()
         del self._unchecked[group.source]
         self._checking.add(group.source)
         return group
 
-    def finish_check(self, group: Group[Waiter], result: Fingerprint | AdapterError) -> None:
-        self._checking.remove(group.source)
-        if later := self._unchecked.get(group.source):
-            self._to_check.add(later)
-        if isinstance(result, AdapterError):
-            self._fail(group, str(result))
-        elif earlier := self._checked.get((group.source, result)):
-            self._join(earlier, group.waiters)
-        elif group.waiters:
-            group.fingerprint = result
-            self._checked[group.source, result] = group
-            self._route(group)
+    def finish_check(self, group: Group[Waiter], fingerprint: Fingerprint) -> None:
+        self._end_check(group, answered=True)
+        self._trust.remember(group.source, group.store, fingerprint)
+        self._proceed(group, fingerprint)
+
+    def fail_check(self, group: Group[Waiter], message: str) -> None:
+        self._end_check(group, answered=True)
+        self._trust.forget(group.source)
+        self._fail(group, message)
+
+    def give_up_check(self, group: Group[Waiter], reason: str) -> None:
+        """Its store is down. If it answered nobody meanwhile, those behind are spared the wait."""
+        answered = self._end_check(group, answered=False)
+        self._extend_trust(group, reason)
+        for each in (group, *(() if answered else self._checks.waiting(group.store))):
+            self._leave_checks(each)
+            if check := self._trust.recall(each.source):
+                self._proceed(each, check.fingerprint)
+            else:
+                self._fail(each, _named(reason, each))
 
     def can_load(self) -> bool:
-        if not self._to_load or self._need_room or len(self._loading) >= MAX_LOADS:
-            return False
-        # Files being loaded are outside the budget, so large ones go one at a time.
-        in_flight = sum(group.fingerprint.size for group in (self._to_load[0], *self._loading))
-        return not self._loading or in_flight <= self._memory.max_bytes
+        return not self._need_room and self._loads.can_start()
 
     def start_load(self) -> Group[Waiter]:
-        group = self._to_load.pop(0)
-        self._loading.add(group)
-        return group
+        return self._loads.start()
 
     def finish_load(self, group: Group[Waiter], adapter: Adapter) -> None:
-        self._loading.remove(group)
+        self._loads.finish(group, answered=group.outage is None)
         self._digests[group.source] = (group.fingerprint, adapter.digest)
         if group.waiters:
             group.loaded = adapter
@@ -123,14 +141,23 @@ class HostQueues(Generic[Waiter]):
 
     def fail_load(self, group: Group[Waiter], message: str, *, lasting: bool) -> None:
         """`lasting`: these files will fail again. A fault of the network or of memory may not."""
-        self._loading.remove(group)
+        self._loads.finish(group, answered=group.outage is None)
         if lasting:
             self._failures[group.source] = (group.fingerprint, message)
         self._fail(group, message)
 
+    def give_up_load(self, group: Group[Waiter], reason: str) -> None:
+        """As `give_up_check`, but those behind still get their turn: some may be on the disk."""
+        if not self._loads.finish(group, answered=False):
+            for each in self._loads.waiting(group.store):
+                each.outage = reason
+        self._extend_trust(group, reason)
+        self._fail(group, _named(reason, group))
+
     def check_again(self, group: Group[Waiter], message: str) -> None:
         """The files changed between their check and the end of their read."""
-        self._loading.remove(group)
+        self._loads.finish(group, answered=True)
+        self._trust.forget(group.source)
         again = {each: n + 1 for each, n in group.waiters.items() if n + 1 < READ_ATTEMPTS}
         group.waiters = {each: n for each, n in group.waiters.items() if each not in again}
         self._fail(group, message)
@@ -152,6 +179,29 @@ class HostQueues(Generic[Waiter]):
             else:
                 self._route(self._held_back.pop(0))
 
+    def _fits_in_flight(self, group: Group[Waiter]) -> bool:
+        # Files being loaded are outside the budget, so a store's large ones go one at a time.
+        in_flight = sum(each.fingerprint.size for each in (group, *self._loads.running))
+        return in_flight <= self._memory.max_bytes
+
+    def _end_check(self, group: Group[Waiter], *, answered: bool) -> bool:
+        self._checking.remove(group.source)
+        if later := self._unchecked.get(group.source):
+            self._checks.add(later)
+        return self._checks.finish(group, answered=answered)
+
+    def _extend_trust(self, group: Group[Waiter], reason: str) -> None:
+        if group.store is not None:
+            self._trust.extend(group.store, _named(reason, group))
+
+    def _proceed(self, group: Group[Waiter], fingerprint: Fingerprint) -> None:
+        if earlier := self._checked.get((group.source, fingerprint)):
+            self._join(earlier, group.waiters)
+        elif group.waiters:
+            group.fingerprint = fingerprint
+            self._checked[group.source, fingerprint] = group
+            self._route(group)
+
     def _has_room(self) -> bool:
         loaded = self._need_room[0].loaded if self._need_room else None
         return loaded is not None and self._memory.can_add(loaded)
@@ -167,7 +217,7 @@ class HostQueues(Generic[Waiter]):
         if (message := _recall(self._failures, group)) is not None:
             self._fail(group, message)
         elif digest is None or digest not in self._memory:
-            self._to_load.add(group)
+            self._loads.add(group)
         elif not self._may_go(group):
             self._held_back.add(group)
         else:
@@ -176,9 +226,9 @@ class HostQueues(Generic[Waiter]):
 
     def _await_check(self, source: AdapterSource, arrival: int, waiters: dict[Waiter, int]) -> None:
         if source not in self._unchecked:
-            self._unchecked[source] = Group(source, arrival)
+            self._unchecked[source] = Group(source, source.store, arrival)
             if source not in self._checking:
-                self._to_check.add(self._unchecked[source])
+                self._checks.add(self._unchecked[source])
         self._join(self._unchecked[source], waiters)
 
     def _join(self, group: Group[Waiter], waiters: dict[Waiter, int]) -> None:
@@ -197,12 +247,20 @@ class HostQueues(Generic[Waiter]):
     def _retire(self, group: Group[Waiter]) -> None:
         for waiter in group.waiters:
             del self._group_of[waiter]
-        for queue in self._queues:
+        for queue in (self._loads, self._need_room, self._held_back):
             queue.discard(group)
-        if self._unchecked.get(group.source) is group:
-            del self._unchecked[group.source]
+        self._leave_checks(group)
         if self._checked.get((group.source, group.fingerprint)) is group:
             del self._checked[group.source, group.fingerprint]
+
+    def _leave_checks(self, group: Group[Waiter]) -> None:
+        self._checks.discard(group)
+        if self._unchecked.get(group.source) is group:
+            del self._unchecked[group.source]
+
+
+def _named(reason: str, group: Group[Waiter]) -> str:
+    return str(AdapterError(reason).naming(group.source.name))
 
 
 def _recall(table: _ByVersion, group: Group[Waiter]) -> str | None:

@@ -1,18 +1,19 @@
-"""Copies a base model out of an object store, once per machine and version."""
+"""Makes a base model a local folder. One in an object store is copied once per version."""
 
 from __future__ import annotations
 
 import hashlib
+import os
 import shutil
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from raylora.adapters.files import MODULES_FILE, TEMPLATES_FOLDER, check_sizes, module_folders
+from raylora.adapters.files import check_sizes
 from raylora.adapters.sources.disk_cache import cache_root
 from raylora.adapters.sources.folder import Stamp, wait_out_tick
+from raylora.adapters.sources.model_files import model_paths
 from raylora.adapters.sources.selection import list_top
 from raylora.errors import AdapterError, ConfigError
 from raylora.storage.uris import LocalPath, StorePath, is_uri, parse, redact
@@ -22,19 +23,20 @@ if TYPE_CHECKING:
 
 _FOLDER = "models-v1"
 _ATTEMPTS = 3
-_SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
 
 def fetch_model(
     model: str, cache_dir: str | None = None, *, revision: str | None = None, weights: bool = True
 ) -> str:
-    """A URI becomes a local folder. A folder or a Hub id is returned as it is.
+    """A folder with every file of the model, so that nothing later asks the Hub or a store.
 
-    `weights=False` copies only configs and the tokenizer: enough to describe the model.
+    `weights=False` leaves out the checkpoint: the rest is enough to describe the model.
     """
-    if not is_uri(model):
+    if os.path.exists(model):
         return model
     try:
+        if not is_uri(model):
+            return _from_hub(model, revision, weights)
         place = parse(model)
         if isinstance(place, LocalPath):
             return place.path
@@ -42,9 +44,15 @@ def fetch_model(
             return str(_copy_once(place, cache_root(cache_dir) / _FOLDER, weights))
         if place.revision or place.subfolder:
             raise AdapterError("give it as org/repo, and a revision as the `revision` argument")
-        return place.repo
+        return _from_hub(place.repo, revision, weights)
     except (AdapterError, OSError) as error:
-        raise ConfigError(redact(f"base model {model}: {error}")) from None
+        raise ConfigError(redact(f"cannot read the base model {model}: {error}")) from None
+
+
+def _from_hub(repo: str, revision: str | None, weights: bool) -> str:
+    from raylora.adapters.sources.hub_model import hub_snapshot
+
+    return str(hub_snapshot(repo, revision, weights))
 
 
 def _copy_once(place: StorePath, models: Path, weights: bool) -> Path:
@@ -88,30 +96,15 @@ def _stamp_files(folder: StoreFolder, weights: bool) -> dict[str, Stamp]:
     top = list_top(folder)
     if not top.files & {"config.json", "tokenizer_config.json"}:
         raise AdapterError("it has no config.json; name the folder that save_pretrained() wrote")
-    subfolders = [TEMPLATES_FOLDER] if TEMPLATES_FOLDER in top.folders else []
-    if MODULES_FILE in top.files:
-        stamp = folder.stamp(MODULES_FILE)
-        check_sizes({MODULES_FILE: stamp.size})
-        subfolders += module_folders(folder.read(MODULES_FILE, stamp))
-    paths = _model_files(top.files)
-    for subfolder in subfolders:
-        with suppress(FileNotFoundError):
-            paths += [
-                f"{subfolder}/{name}" for name in _model_files(folder.entries(subfolder).files)
-            ]
-    stamps = {
-        path: folder.stamp(path) for path in sorted(paths) if weights or path.endswith(_SMALL_FILES)
-    }
+
+    def read(path: str) -> bytes:
+        stamp = folder.stamp(path)
+        check_sizes({path: stamp.size})
+        return folder.read(path, stamp)
+
+    stamps = {path: folder.stamp(path) for path in model_paths(folder.entries, read, weights)}
     wait_out_tick(stamps.values())
     return stamps
-
-
-def _model_files(names: frozenset[str]) -> list[str]:
-    """Leaves out optimizer state, exports to other formats, and weights saved twice."""
-    weights = [name for name in names if name.endswith(".safetensors")] or [
-        name for name in names if PurePosixPath(name).match("pytorch_model*.bin")
-    ]
-    return weights + [name for name in names if name.endswith(_SMALL_FILES)]
 
 
 def _short_hash(value: object) -> str:

@@ -41,7 +41,7 @@ class DiskCache:
 
     def fetch(self, key: str, download: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
         """The files stored under `key`. Of all who ask at once, only one calls `download`."""
-        entry = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()}.zip"
+        entry = self._entry(key)
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self._folder / "locks").mkdir(exist_ok=True)
@@ -58,6 +58,13 @@ class DiskCache:
                 except OSError as error:
                     self._warn(error)
             return contents
+
+    def get(self, key: str) -> dict[str, bytes] | None:
+        """Waits for no download, and so takes no lock: an entry is whole or absent."""
+        return _read(self._entry(key))
+
+    def _entry(self, key: str) -> Path:
+        return self._folder / f"{hashlib.sha256(key.encode()).hexdigest()}.zip"
 
     def _lock_of(self, entry: Path) -> FileLock:
         return FileLock(self._folder / "locks" / entry.name[:_LOCK_NAME_DIGITS])

@@ -1,16 +1,12 @@
-"""What every kind of source offers, and the rules that they share for time and faults."""
+"""What every kind of source offers, and the rules that they share for time."""
 
-import random
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from raylora.errors import AdapterError
 
-T = TypeVar("T")
-
-RETRY_DELAYS_S = (0.25, 1.0, 4.0)
 # Kernels stamp files from a clock that ticks every 1 to 16 ms; some stores keep whole seconds.
 _FINE_TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_000_000_000
@@ -45,20 +41,12 @@ class Folder(Protocol):
         """Every file, at any depth."""
 
 
-class PassingFault(Exception):
-    """A fault of the network or the server, which a later attempt may not meet."""
+class NoFolderError(AdapterError):
+    """The store answered, and has nothing at that location."""
 
 
-def with_retries(attempt: Callable[[], T]) -> T:
-    for delay in RETRY_DELAYS_S:
-        try:
-            return attempt()
-        except PassingFault:
-            time.sleep(delay * random.SystemRandom().uniform(0.5, 1.5))
-    try:
-        return attempt()
-    except PassingFault as fault:
-        raise AdapterError(f"gave up after {len(RETRY_DELAYS_S) + 1} attempts: {fault}") from fault
+class StoreDownError(AdapterError):
+    """The store gave no answer, or said that it was busy, for as long as its client retried."""
 
 
 def wait_out_tick(stamps: Iterable[Stamp]) -> None:

@@ -2,19 +2,18 @@
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
-from raylora.adapters.sources.folder import Entries, PassingFault, Stamp, with_retries
+from raylora.adapters.sources.folder import Entries, Stamp, StoreDownError
 from raylora.errors import AdapterError
+from raylora.storage.stores import open_store
 from raylora.storage.uris import StorePath
-
-T = TypeVar("T")
 
 # pyarrow reports every store's faults as a plain OSError, so its text is all there is to go by.
 _MISSING = re.compile(r"NO_SUCH_(BUCKET|KEY)|NOT_FOUND|HTTP status 404|Bucket '.*' not found")
@@ -22,64 +21,91 @@ _DENIED = re.compile(
     r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT_MATCH|PERMISSION_DENIED|UNAUTHENTICATED"
     r"|Authorization\w*(Failure|Mismatch)|AuthenticationFailed|ExpiredToken|HTTP status 40[13]"
 )
+_DOWN = re.compile(
+    r"NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT"
+    r"|HTTP status (408|429|5\d\d)|Retry policy exhausted|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED"
+    r"|ServerBusy|InternalError|OperationTimedOut|get a new connection"
+)
 _VERSION_HEADERS = ("etag", "versionid", "generation")
 _COPY_CHUNK_BYTES = 32 << 20
 
 
+@contextmanager
+def _store_errors() -> Iterator[None]:
+    """The client has done its own retrying by the time that it raises."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise
+    except OSError as error:
+        if _DENIED.search(str(error)):
+            raise AdapterError(
+                f"access was denied; it takes credentials that can list and read ({error})"
+            ) from error
+        if _MISSING.search(str(error)):
+            raise FileNotFoundError(str(error)) from error
+        if _DOWN.search(str(error)) or isinstance(error, ConnectionError | TimeoutError):
+            raise StoreDownError(f"its store is unreachable or busy ({error})") from error
+        raise
+    except (pa.ArrowException, ValueError, ImportError) as error:
+        raise AdapterError(f"pyarrow cannot open it: {error}") from error
+
+
 class StoreFolder:
+    @_store_errors()
     def __init__(self, location: StorePath) -> None:
-        self._store, top = _call(lambda: _open_store(location.store))
+        self._store, top = _open_store(location.store)
         self._path = f"{top.rstrip('/')}/{location.path}".rstrip("/") if top else location.path
 
+    @_store_errors()
     def entries(self, subfolder: str) -> Entries:
         path = self._full(subfolder)
-        try:
-            listed = _call(lambda: self._store.get_file_info(fs.FileSelector(path)))
-        except FileNotFoundError:
-            if _call(lambda: self._store.get_file_info(path)).is_file:
-                raise NotADirectoryError(path) from None
-            raise
+        # Each client has its own error for a missing folder, so none is asked to raise one.
+        listed = self._store.get_file_info(fs.FileSelector(path, allow_not_found=True))
+        if not listed and (kind := self._store.get_file_info(path).type) != fs.FileType.Directory:
+            raise (NotADirectoryError if kind == fs.FileType.File else FileNotFoundError)(path)
         return Entries(
             files=frozenset(info.base_name for info in listed if info.is_file),
             folders=frozenset(info.base_name for info in listed if not info.is_file),
         )
 
+    @_store_errors()
     def stamp(self, path: str) -> Stamp:
-        return _call(lambda: self._stamp(self._full(path)))
-
-    def _stamp(self, path: str) -> Stamp:
-        # Listings give times in whole seconds. The ETag takes a request of its own.
-        with self._store.open_input_file(path) as file:
-            size, version = file.size(), _tagged_version(file)
-        if version:
-            return Stamp(size, version)
-        changed_ns = self._store.get_file_info(path).mtime_ns
-        if changed_ns is None:
+        # GCS gives times in milliseconds. And pyarrow starts a download, with the GIL held, when
+        # it closes a seekable GCS file: that would stop every thread for as long as it takes.
+        if self._store.type_name != "gcs":
+            # Listings give times in whole seconds. The ETag takes a request of its own.
+            with self._store.open_input_file(self._full(path)) as file:
+                if version := _tagged_version(file):
+                    return Stamp(file.size(), version)
+        info = self._store.get_file_info(self._full(path))
+        if not info.is_file:
+            raise FileNotFoundError(path)
+        if info.mtime_ns is None:
             raise AdapterError(
                 "this store gives neither ETags nor times, so changes would not show"
             )
-        return Stamp(size, str(changed_ns), changed_ns)
+        return Stamp(info.size, str(info.mtime_ns), info.mtime_ns)
 
+    @_store_errors()
     def read(self, path: str, stamp: Stamp) -> bytes:
-        def attempt() -> bytes:
-            with self._store.open_input_file(self._full(path)) as file:
-                if _tagged_version(file) not in ("", stamp.version):
-                    raise FileNotFoundError(path)
-                return file.read(min(stamp.size, file.size()))
+        with self._stream(path) as file:
+            if stamp.changed_ns is None and _tagged_version(file) != stamp.version:
+                raise FileNotFoundError(path)
+            return file.read(stamp.size)
 
-        return _call(attempt)
-
+    @_store_errors()
     def copy(self, path: str, target: Path) -> None:
-        def attempt() -> None:
-            with self._store.open_input_file(self._full(path)) as file, target.open("wb") as copy:
-                shutil.copyfileobj(file, copy, _COPY_CHUNK_BYTES)
+        with self._stream(path) as file, target.open("wb") as copy:
+            shutil.copyfileobj(file, copy, _COPY_CHUNK_BYTES)
 
-        _call(attempt)
-
+    @_store_errors()
     def walk(self) -> list[str]:
-        selector = fs.FileSelector(self._path, recursive=True)
-        listed = _call(lambda: self._store.get_file_info(selector))
+        listed = self._store.get_file_info(fs.FileSelector(self._path, recursive=True))
         return [info.path.removeprefix(self._path).lstrip("/") for info in listed if info.is_file]
+
+    def _stream(self, path: str) -> pa.NativeFile:
+        return self._store.open_input_stream(self._full(path), compression=None)
 
     def _full(self, path: str) -> str:
         return f"{self._path}/{path}" if path else self._path
@@ -94,27 +120,7 @@ def _tagged_version(file: pa.NativeFile) -> str:
     return ":".join([*tags, headers.get("last-modified", "")]) if tags else ""
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _open_store(uri: str) -> tuple[fs.FileSystem, str]:
     """Kept, because a new client looks up its region and credentials and has no connections."""
-    return fs.FileSystem.from_uri(uri)
-
-
-def _call(operation: Callable[[], T]) -> T:
-    def attempt() -> T:
-        try:
-            return operation()
-        except OSError as error:
-            if _DENIED.search(str(error)):
-                raise AdapterError(
-                    f"access was denied; it takes credentials that can list and read ({error})"
-                ) from error
-            if _MISSING.search(str(error)):
-                raise FileNotFoundError(str(error)) from error
-            if type(error) is not OSError and not isinstance(error, ConnectionError | TimeoutError):
-                raise
-            raise PassingFault(str(error)) from error
-        except (pa.ArrowException, ValueError, ImportError) as error:
-            raise AdapterError(f"pyarrow cannot open it: {error}") from error
-
-    return with_retries(attempt)
+    return open_store(uri)

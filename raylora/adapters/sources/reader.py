@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from cachetools import LRUCache, cached
 
@@ -11,11 +12,21 @@ from raylora.adapters import files
 from raylora.adapters.files import MODULES_FILE, AdapterFiles
 from raylora.adapters.sources import selection
 from raylora.adapters.sources.disk_cache import DiskCache
-from raylora.adapters.sources.folder import Folder, Stamp, wait_out_tick
+from raylora.adapters.sources.folder import Folder, NoFolderError, Stamp, wait_out_tick
 from raylora.adapters.sources.local import LocalFolder
-from raylora.adapters.sources.source import READ_ATTEMPTS, AdapterChangedError, Fingerprint
+from raylora.adapters.sources.source import READ_ATTEMPTS, AdapterChangedError, Fingerprint, Stamps
 from raylora.errors import AdapterError
-from raylora.storage.uris import HubPath, LocalPath, Location, join, last_name, parse, redact
+from raylora.storage.uris import (
+    Either,
+    HubPath,
+    LocalPath,
+    Location,
+    StorePath,
+    join,
+    last_name,
+    parse,
+    redact,
+)
 
 
 @dataclass(frozen=True)
@@ -24,31 +35,41 @@ class FolderSource:
 
     location: str
     disk: DiskCache
+    otherwise: str | None = None
 
     @property
     def name(self) -> str:
         return redact(self.location)
 
+    @property
+    def store(self) -> str | None:
+        with suppress(AdapterError):  # Its check says what is wrong.
+            match parse(self.location):
+                case StorePath(store):
+                    return store
+                case HubPath():
+                    return "hf://"
+        return None
+
     def version(self) -> Fingerprint:
-        with _errors_name(self.location):
-            place = parse(self.location)
-            for _ in range(READ_ATTEMPTS):
-                with suppress(FileNotFoundError):
-                    fingerprint = _stamp_files(place, _open(place))
-                    wait_out_tick(stamp for _, stamp in fingerprint.stamps)
-                    return fingerprint
-            raise AdapterChangedError
+        try:
+            return _version_at(self.location)
+        except NoFolderError:
+            if self.otherwise is None:
+                raise
+            return _version_at(self.otherwise)
 
     def read(self, version: Fingerprint) -> AdapterFiles:
-        with _errors_name(self.location):
-            place = parse(self.location)
-            if isinstance(place, LocalPath):
-                contents = _read_files(place, version)
-            else:
-                contents = self.disk.fetch(
-                    repr((place, version)), lambda: _read_files(place, version)
-                )
-        return AdapterFiles(self.name, contents)
+        with _errors_name(version.location):
+            place = parse(version.location)
+            read = partial(_read_files, place, version.stamps)
+            local = isinstance(place, LocalPath)
+            contents = read() if local else self.disk.fetch(_disk_key(version), read)
+        return AdapterFiles(redact(version.location), contents)
+
+    def read_downloaded(self, version: Fingerprint) -> AdapterFiles | None:
+        contents = self.disk.get(_disk_key(version))
+        return None if contents is None else AdapterFiles(redact(version.location), contents)
 
 
 class AdapterSources:
@@ -58,7 +79,8 @@ class AdapterSources:
         self._disk = DiskCache(cache_dir, max_disk_bytes)
 
     def open(self, location: str) -> FolderSource:
-        return FolderSource(location, self._disk)
+        otherwise = location.otherwise if isinstance(location, Either) else None
+        return FolderSource(location, self._disk, otherwise)
 
     def read(self, location: str) -> AdapterFiles:
         source = self.open(location)
@@ -71,12 +93,10 @@ class AdapterSources:
         return self.read(location).digest
 
     def find(self, root: str) -> list[tuple[str, str]]:
-        """(name, location) of the root if it is an adapter, or else of every adapter under it."""
+        """(name, location) of the root if it is an adapter, and of every adapter under it."""
         with _errors_name(root):
             folder = _open(parse(root))
             top = selection.list_top(folder)
-            if any(map(selection.marks_an_adapter, top.files)):
-                return [(last_name(root), root)]
             paths = (path.rpartition("/") for path in folder.walk())
             names = {parent for parent, _, name in paths if selection.marks_an_adapter(name)}
             shown = sorted(name for name in names if "/." not in f"/{name}")
@@ -84,10 +104,26 @@ class AdapterSources:
                 raise AdapterError(
                     f"no {files.CONFIG_FILE} in it or under it: {selection.what_is_there(top)}"
                 )
-            return [(name, join(root, name)) for name in shown]
+            return [(name, join(root, name)) if name else (last_name(root), root) for name in shown]
 
 
-def _stamp_files(place: Location, folder: Folder) -> Fingerprint:
+def _version_at(location: str) -> Fingerprint:
+    with _errors_name(location):
+        place = parse(location)
+        for _ in range(READ_ATTEMPTS):
+            with suppress(FileNotFoundError):
+                stamps = _stamp_files(place, _open(place))
+                wait_out_tick(stamp for _, stamp in stamps)
+                return Fingerprint(stamps, location)
+        raise AdapterChangedError
+
+
+def _disk_key(version: Fingerprint) -> str:
+    # Spelt as the released version spelt it, whose downloads are then still found.
+    return f"({parse(version.location)!r}, Fingerprint(stamps={version.stamps!r}))"
+
+
+def _stamp_files(place: Location, folder: Folder) -> Stamps:
     top = selection.list_top(folder)
     selection.require_adapter(top)
     paths = selection.adapter_paths(
@@ -95,7 +131,7 @@ def _stamp_files(place: Location, folder: Folder) -> Fingerprint:
     )
     stamps = tuple((path, folder.stamp(path)) for path in paths)
     files.check_sizes({path: stamp.size for path, stamp in stamps})
-    return Fingerprint(stamps)
+    return stamps
 
 
 @cached(LRUCache(4096), key=lambda _, place, stamp: (place, stamp), lock=threading.Lock())
@@ -108,12 +144,12 @@ def _module_folders(folder: Folder, place: Location, stamp: Stamp) -> tuple[str,
     return folders
 
 
-def _read_files(place: Location, fingerprint: Fingerprint) -> dict[str, bytes]:
+def _read_files(place: Location, stamps: Stamps) -> dict[str, bytes]:
     folder = _open(place)
     with suppress(FileNotFoundError):
-        contents = {path: folder.read(path, stamp) for path, stamp in fingerprint.stamps}
-        whole = all(len(contents[path]) == stamp.size for path, stamp in fingerprint.stamps)
-        if whole and _stamp_files(place, folder) == fingerprint:
+        contents = {path: folder.read(path, stamp) for path, stamp in stamps}
+        whole = all(len(contents[path]) == stamp.size for path, stamp in stamps)
+        if whole and _stamp_files(place, folder) == stamps:
             return contents
     raise AdapterChangedError
 

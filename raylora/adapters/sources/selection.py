@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from raylora.adapters import files
 from raylora.adapters.files import CONFIG_FILE, MODULES_FILE, TEMPLATES_FOLDER, WEIGHTS_FILES
-from raylora.adapters.sources.folder import Entries, Folder
+from raylora.adapters.sources.folder import Entries, Folder, NoFolderError
 from raylora.errors import AdapterError, some_of
 
 
@@ -13,7 +13,7 @@ def list_top(folder: Folder) -> Entries:
     try:
         return folder.entries("")
     except FileNotFoundError:
-        raise AdapterError("no such folder") from None
+        raise NoFolderError("no such folder") from None
     except NotADirectoryError:
         raise AdapterError("it is a file; name the folder that holds it") from None
 

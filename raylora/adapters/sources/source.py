@@ -8,6 +8,7 @@ from raylora.adapters.sources.folder import Stamp
 from raylora.errors import AdapterError
 
 READ_ATTEMPTS = 5
+Stamps = tuple[tuple[str, Stamp], ...]
 
 
 class AdapterChangedError(AdapterError):
@@ -21,7 +22,9 @@ class AdapterChangedError(AdapterError):
 class Fingerprint:
     """One version of the files at a location, known without reading them."""
 
-    stamps: tuple[tuple[str, Stamp], ...]
+    stamps: Stamps
+    # Where they are, which for an `Either` only the check can tell.
+    location: str = ""
 
     @property
     def size(self) -> int:
@@ -35,8 +38,15 @@ class AdapterSource(Protocol):
     def name(self) -> str:
         """For messages, so with no credentials."""
 
+    @property
+    def store(self) -> str | None:
+        """The same for all the sources that an outage takes together. None is this machine."""
+
     def version(self) -> Fingerprint:
         """Once this has returned, any write to the adapter changes it."""
 
     def read(self, version: Fingerprint) -> AdapterFiles:
         """Exactly that version, or AdapterChangedError if it is no longer to be had."""
+
+    def read_downloaded(self, version: Fingerprint) -> AdapterFiles | None:
+        """That version without asking the store, if this machine has a copy."""

@@ -147,6 +147,42 @@ def test_a_snapshot_in_the_hubs_cache_may_link_to_its_own_blobs(tmp_path):
         names.resolve("other")
 
 
+def test_a_snapshots_blobs_may_link_on_to_those_that_the_cache_shares(tmp_path):
+    repository = tmp_path / "models--org--a"
+    snapshot = repository / "snapshots" / "abc"
+    for folder in (repository / "blobs", snapshot / "alice", tmp_path / "plain" / "alice"):
+        folder.mkdir(parents=True)
+    write_folder(tmp_path / "blobs" / "0f", adapter_contents())
+    for file in (CONFIG, WEIGHTS):
+        (repository / "blobs" / file).symlink_to(f"../../blobs/0f/{file}")
+        (snapshot / "alice" / file).symlink_to(f"../../../blobs/{file}")
+        (tmp_path / "plain" / "alice" / file).symlink_to(f"../../blobs/0f/{file}")
+    names = AdapterNames("base", snapshot, None)
+    assert AdapterSources().read(names.resolve("alice").lora_path).contents == adapter_contents()
+
+    write_folder(tmp_path, {"private.txt": b"private"})
+    (snapshot / "alice" / "vocab.txt").symlink_to(tmp_path / "private.txt")
+    for root in (snapshot, tmp_path / "plain"):
+        with pytest.raises(AdapterError, match="link to outside"):
+            AdapterNames("base", root, None).resolve("alice")
+
+
+def test_a_float_that_pandas_wrote_is_its_tenant_unless_that_name_exists(tmp_path, monkeypatch):
+    for name in ("7", "8", "8.0"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path)
+    modules = {7: tmp_path / "7", 8: tmp_path / "8", "8.0": tmp_path / "8.0"}
+    for settings in ((tmp_path, None), (None, modules), (tmp_path, {7: "7"}), (None, None)):
+        names = AdapterNames("base", *settings)
+        assert names.resolve("7.0") == names.resolve(b"7.0") == names.resolve(7)
+        assert names.resolve("8.0").lora_path.endswith("8.0")
+        with pytest.raises(AdapterError, match="too large to be exact"):
+            names.resolve(f"{2**53}.0")
+    names = AdapterNames("base", tmp_path, None)
+    for other in ("07.0", "7.00", "7.5", "v7.0"):
+        assert names.resolve(other).lora_name == other
+
+
 def test_relative_settings_do_not_depend_on_a_later_working_folder(root, monkeypatch):
     monkeypatch.chdir(root.parent)
     names = AdapterNames("base", "root", {"bob": "root/alice"})

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 
 from raylora import AdapterError, EngineDeadError
 from raylora.adapters.cache import host, queues
@@ -46,6 +47,7 @@ class Watched:
 
     rig: "Rig"
     name: str
+    store = None
 
     def version(self):
         self.rig.checks += 1
@@ -63,7 +65,7 @@ class Rig:
     def __init__(self, root, max_bytes, max_count):
         self.sources = AdapterSources()
         self.root = root
-        self.checks, self.loads, self.read_faults = 0, [], []
+        self.checks, self.loads, self.read_faults, self.load_faults = 0, [], [], []
         self.after_check, self.before_load = Gate(), Gate()
         self.cache = HostCache(self.load, max_bytes, max_count)
 
@@ -73,6 +75,8 @@ class Rig:
     def load(self, files):
         self.before_load.pass_through()
         self.loads.append(Path(files.location).name)
+        if self.load_faults:
+            raise self.load_faults.pop()
         weights = files.contents[WEIGHTS]
         if weights.startswith(b"bad"):
             raise KeyError("lora_A")
@@ -241,6 +245,32 @@ def test_a_fault_of_storage_is_not_held_against_the_adapter(make_rig):
         rig.cache.acquire(rig.source("a")).result(WAIT_S)
     rig.read_faults = [unplug]
     with pytest.raises(AdapterError, match=f"{rig.root}/a: the store is down"):
+        rig.hold("a")
+    assert rig.hold("a").adapter.weights.strip() == b"a"
+
+
+def refusal_from(cause):
+    error = AdapterError("it is damaged")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        torch.OutOfMemoryError("CUDA out of memory"),
+        MemoryError(),
+        OSError("too many open files"),
+        RuntimeError("CUDA error: device busy"),
+        refusal_from(MemoryError()),
+        refusal_from(RuntimeError("DefaultCPUAllocator: can't allocate memory")),
+    ],
+    ids=repr,
+)
+def test_a_passing_fault_of_a_load_is_not_remembered(make_rig, fault):
+    rig = make_rig()
+    rig.load_faults = [fault]
+    with pytest.raises(AdapterError):
         rig.hold("a")
     assert rig.hold("a").adapter.weights.strip() == b"a"
 

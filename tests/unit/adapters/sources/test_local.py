@@ -201,9 +201,19 @@ def test_find_lists_a_root_or_the_adapter_itself(sources, tmp_path):
 
     names = ["bob", "bob/checkpoint-2", "broken", "latest", "run/checkpoint-1"]
     assert sources.find(str(root)) == [(name, str(root / name)) for name in names]
-    assert sources.find(f"{root}/bob/") == [("bob", f"{root}/bob/")]
+    assert sources.find(f"{root}/bob/") == [
+        ("bob", f"{root}/bob/"),
+        ("checkpoint-2", f"{root}/bob/checkpoint-2"),
+    ]
     with pytest.raises(AdapterError, match="in it or under it"):
         sources.find(str(root / "logs"))
+
+
+def test_a_run_that_is_an_adapter_is_found_with_all_its_checkpoints(sources, tmp_path):
+    checkpoints = [f"checkpoint-{step}" for step in range(1, 5)]
+    for name in ("", *checkpoints):
+        write_folder(tmp_path / "run" / name, adapter_contents())
+    assert [name for name, _ in sources.find(str(tmp_path / "run"))] == ["run", *checkpoints]
 
 
 def test_locations_are_told_apart(tmp_path, monkeypatch):
@@ -241,6 +251,5 @@ def test_malformed_uris_are_refused(text, message):
         parse(text)
 
 
-def test_base_models_outside_object_stores_are_not_copied():
-    assert fetch_model("org/model", None) == fetch_model("hf://org/model", None) == "org/model"
-    assert fetch_model("/models/a", None) == fetch_model("file:///models/a", None) == "/models/a"
+def test_a_local_base_model_is_not_copied(tmp_path):
+    assert fetch_model(str(tmp_path)) == fetch_model(tmp_path.as_uri()) == str(tmp_path)

@@ -1,0 +1,120 @@
+"""Asks the Hub for commits, listings and files.
+
+Each call goes through the backoff of `huggingface_hub`, which also waits out a rate limit.
+"""
+
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from cachetools import LRUCache, cached
+from huggingface_hub import HfApi, RepoFile, constants, errors, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, paginate
+
+from raylora.adapters.sources.folder import Entries, Stamp, StoreDownError
+from raylora.errors import AdapterError
+
+SHA256 = "sha256:"
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_LISTED_FILES = 1 << 18
+
+
+class Tree:
+    """The files of one commit, by their paths in the repository."""
+
+    def __init__(self, stamps: Mapping[str, Stamp]) -> None:
+        self.stamps = stamps
+        files, folders = defaultdict(set), defaultdict(set)
+        for path in stamps:
+            parent, _, name = path.rpartition("/")
+            files[parent].add(name)
+            while parent:
+                parent, _, name = parent.rpartition("/")
+                folders[parent].add(name)
+        self._entries = {
+            path: Entries(frozenset(files[path]), frozenset(folders[path]))
+            for path in {"", *files, *folders}
+        }
+
+    def entries(self, folder: str) -> Entries:
+        if folder in self._entries:
+            return self._entries[folder]
+        raise (NotADirectoryError if folder in self.stamps else FileNotFoundError)(folder)
+
+
+def current_commit(repo: str, revision: str | None, likely_file: str) -> str:
+    """Asks about a file, which spares the API's much lower rate limit."""
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    with hub_errors():
+        try:
+            url = hf_hub_url(repo, likely_file, revision=revision)
+            commit = get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True).commit_hash
+        except errors.RemoteEntryNotFoundError as error:
+            commit = error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+        return commit or str(HfApi().model_info(repo, revision=revision, timeout=timeout).sha)
+
+
+@cached(
+    LRUCache(_LISTED_FILES, getsizeof=lambda tree: len(tree.stamps) + 1),
+    condition=threading.Condition(),
+)
+def tree_at(repo: str, commit: str) -> Tree:
+    # This is `list_repo_tree`, which takes no timeout.
+    url = f"{constants.ENDPOINT}/api/models/{repo}/tree/{commit}"
+    with hub_errors():
+        listed = paginate(
+            url, {"recursive": True}, build_hf_headers(), timeout=constants.HF_HUB_ETAG_TIMEOUT
+        )
+        files = (RepoFile(**entry) for entry in listed if entry["type"] == "file")
+        return Tree({file.path: stamp_of(file) for file in files})
+
+
+def stamp_of(file: RepoFile) -> Stamp:
+    return Stamp(file.size, SHA256 + file.lfs.sha256 if file.lfs else file.blob_id)
+
+
+def download(repo: str, commit: str, path: str) -> bytes:
+    """Into memory: `hf_hub_download` fills a cache that has no bound."""
+    with hub_errors():
+        response = http_backoff(
+            "GET",
+            hf_hub_url(repo, path, revision=commit),
+            headers=build_hf_headers(),
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        )
+        hf_raise_for_status(response)
+        return response.content
+
+
+@contextmanager
+def hub_errors() -> Iterator[None]:
+    try:
+        yield
+    except errors.LocalEntryNotFoundError as error:
+        raise _explained(error.__cause__ or error) from error
+    except (errors.HTTPError, errors.HFValidationError) as error:
+        raise _explained(error) from error
+
+
+def _explained(error: BaseException) -> AdapterError:
+    match error:
+        case errors.GatedRepoError():
+            return AdapterError("the Hub repository is gated; accept its terms and set HF_TOKEN")
+        case errors.RepositoryNotFoundError():
+            return AdapterError(
+                "no such folder, and no such Hub repository (a private one needs HF_TOKEN)"
+            )
+        case errors.RevisionNotFoundError():
+            return AdapterError("the Hub repository has no such branch, tag or commit")
+        case errors.HFValidationError():
+            return AdapterError(f"no such folder, and not a Hub id: {error}")
+        case errors.HfHubHTTPError():
+            status = error.response.status_code
+            if status in (408, 429) or status >= 500:
+                return StoreDownError(f"the Hub kept answering with status {status}; try later")
+            return AdapterError(f"no such folder, and the Hub refused it with status {status}")
+    return StoreDownError(f"no such folder, and no answer from the Hub ({error})")
