@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from raylora.adapters.adapter import Adapter
+from raylora.model.heads.head import Pooling
 from raylora.model.step import Spans
 from raylora.outputs import PoolingOutput
-from raylora.params import PoolingParams
 
 # A sample's parameters, as a row of an array. A temperature of 0 is greedy, and `stream` names its
 # random numbers. `logprobs` is -1 if none are wanted.
@@ -84,7 +84,7 @@ class StepPlan:
     sampling: SamplingPlan | None
     prompt_scoring: list[PromptScoring]
     # For each span, if the task pools.
-    pooling: list[PoolingParams]
+    pooling: list[Pooling]
     # Whether the next step cannot be planned without this one's output.
     read_at_once: bool
 

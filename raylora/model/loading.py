@@ -3,14 +3,12 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers.utils import cached_file, logging
-from transformers.utils.hub import cached_files
+from transformers.utils import logging
 
 from raylora.errors import ConfigError, some_of
 from raylora.model.attention import ATTENTION_NAME
@@ -33,7 +31,6 @@ def load_checkpoint(
             model, report = auto_class(layout.task).from_pretrained(
                 description.source,
                 config=description.config,
-                revision=description.revision,
                 dtype=_stored_dtype(description) or dtype,
                 attn_implementation=ATTENTION_NAME,
                 output_loading_info=True,
@@ -53,14 +50,9 @@ def load_checkpoint(
 
 
 def read_model_file(description: ModelDescription, name: str) -> bytes | None:
-    """A file of the model's folder or repository, or None if it has none of that name."""
-    path = cached_file(
-        description.source,
-        name,
-        revision=description.revision,
-        _raise_exceptions_for_missing_entries=False,
-    )
-    return None if path is None else Path(path).read_bytes()
+    """A file of the model's folder, or None if it has none of that name."""
+    path = Path(description.source, name)
+    return path.read_bytes() if path.is_file() else None
 
 
 def eos_token_ids(description: ModelDescription) -> list[int]:
@@ -71,14 +63,13 @@ def eos_token_ids(description: ModelDescription) -> list[int]:
 
 def _stored_dtype(description: ModelDescription) -> torch.dtype | None:
     """From the files' headers. The config may name a narrower type, which would round them."""
-    find = partial(cached_files, description.source, revision=description.revision)
-    if not (paths := find(["model.safetensors"], _raise_exceptions_for_missing_entries=False)):
-        if (index := read_model_file(description, "model.safetensors.index.json")) is None:
-            return None
-        paths = find(sorted(set(json.loads(index)["weight_map"].values())))
+    folder, names = Path(description.source), {"model.safetensors"}
+    if not (folder / "model.safetensors").is_file():
+        index = read_model_file(description, "model.safetensors.index.json")
+        names = set(json.loads(index)["weight_map"].values()) if index else set()
     stored = set()
-    for path in paths:
-        with safe_open(path, "pt") as file:
+    for shard in names:
+        with safe_open(folder / shard, "pt") as file:
             stored |= {file.get_slice(name).get_dtype() for name in file.offset_keys()}
     floats = {name for name in stored if name.startswith(("F", "BF"))}
     return _FLOAT_TYPES.get(floats.pop()) if len(floats) == 1 else None

@@ -25,6 +25,10 @@ logger = logging.getLogger("raylora")
 _WAVE_FACTOR = 4
 # A lone prompt this long may itself be why memory ran out; a shorter one is not to blame.
 _LONG_PROMPT = 256
+_NOT_FINITE = (
+    "the model's output is NaN or infinite; the weights hold NaN or overflow this dtype (try "
+    "bfloat16 or float32)"
+)
 
 
 class _Planned(NamedTuple):
@@ -127,7 +131,7 @@ class Scheduler:
             if not (sequence := step.sequences[span]).finished:
                 sequence.pooled = pooled
                 if pooled is None:
-                    sequence.error = RequestError("the model's output is NaN or infinite")
+                    sequence.error = RequestError(_NOT_FINITE)
                 self.finish(sequence)
                 news.append(span)
         for span in news:
