@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from raylora import LLM, LoRARequest, SamplingParams
+from raylora.engine import sizing
 from raylora.reference import Reference
 from tests.support.parity import assert_exact
 from tests.support.tiny import VOCAB_SIZE, make_adapter, tiny_model
@@ -11,6 +12,13 @@ from tests.support.tiny import VOCAB_SIZE, make_adapter, tiny_model
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=8)
 # In a 16-bit type we may be this many times as far from float32 as PEFT is in that type.
 ROUNDING_ALLOWANCE = 3
+# The interpreter's time goes by layers and heads.
+SMALL = {
+    "num_hidden_layers": 1,
+    "hidden_size": 32,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+}
 
 
 def triton_engine(model, device, dtype, task="generate", **engine_kwargs):
@@ -109,6 +117,28 @@ def check_shrinking_batch(folder, device, dtype, rows):
         stats = llm.stats()
     assert stats.graph_replays > 0 and stats.adapter_evictions > 0
     for output, adapter in zip(outputs, adapters, strict=True):
+        assert_parity(output, model, adapter, device, dtype)
+
+
+def check_borrowing(folder, device, dtype, monkeypatch):
+    """Base rows fill the adapters' room with KV. Adapters then take it, and all rows are right."""
+    model = tiny_model("llama", **SMALL | {"num_hidden_layers": 2})
+    adapters = [None, None, *(make_adapter(model, folder / str(i), seed=i) for i in range(2))]
+    block_bytes = 16 * 2 * 2 * 32 * dtype.itemsize
+    spare = sizing._UNMEASURED_BYTES + 24 * block_bytes
+    card = sizing.Card(1 << 30, spare, 0, step_bytes=lambda tokens, seats: 0)
+    monkeypatch.setattr("raylora.engine.build.measure_card", lambda model: card)
+    settings = {"lora_device_bytes": None, "max_model_len": 100, "max_lora_rank": 8}
+    with triton_engine(model, device, dtype, **settings) as llm:
+        before = llm.stats().kv_blocks
+        prompts = prompts_of([88] * 4)
+        first = llm.generate(prompts, GREEDY)
+        assert before == 24 and not llm.stats().preemptions
+        second = llm.generate(prompts, GREEDY, requests_for(adapters))
+        stats = llm.stats()
+    assert before - stats.kv_blocks == -(-stats.device_adapter_bytes // block_bytes) > 0
+    assert stats.graph_replays and stats.prefix_hit_tokens
+    for output, adapter in zip(first + second, [None] * 4 + adapters, strict=True):
         assert_parity(output, model, adapter, device, dtype)
 
 

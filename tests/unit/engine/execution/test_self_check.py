@@ -1,27 +1,22 @@
 """The GPU's start-up checks, run on the interpreter with faults planted for them to find."""
 
 import logging
+from functools import partial
 
 import pytest
 import torch
 
 from raylora import LLM
+from raylora.errors import ConfigError
 from raylora.kernels import select
-from raylora.kernels.interface import AttentionShape, LayerSizes, Segments
+from raylora.kernels.interface import AttentionOptions, AttentionShape, LayerSizes, Segments
 from raylora.kernels.self_check import kernel_fault
 from raylora.kernels.triton import backend as triton_backend
 from raylora.kernels.triton.graphs import DecodeGraphs
 from raylora.kernels.triton.interpreter import interpret
-from tests.support.device_cases import GREEDY, prompts_of, requests_for
+from tests.support.device_cases import GREEDY, SMALL, prompts_of, requests_for
 from tests.support.parity import assert_exact
 from tests.support.tiny import make_adapter, tiny_model
-
-SMALL = {
-    "num_hidden_layers": 1,
-    "hidden_size": 32,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-}
 
 
 def skipping(name):
@@ -34,6 +29,20 @@ def skipping(name):
             args[0].fill_(1)
 
     return launch
+
+
+def ignoring(flag):
+    """A launcher on which attention has no window, or no softcap."""
+
+    def launch(kernel, grid, *args, **named):
+        interpret(kernel, grid, *args, **named | {flag: 0} if flag in named else named)
+
+    return launch
+
+
+def layer_with(block_size=16, window=0, softcap=0.0):
+    options = AttentionOptions(32**-0.5, True, window, softcap)
+    return LayerSizes(32, AttentionShape(1, 1, 32), options, decoder=True, block_size=block_size)
 
 
 @pytest.fixture
@@ -49,7 +58,7 @@ def run_checked(tmp_path, monkeypatch, caplog):
             replays = llm.stats().graph_replays
         for output, adapter in zip(outputs, adapters, strict=True):
             assert_exact(output, model, adapter)
-        loud = [record for record in caplog.records if record.levelno >= logging.ERROR]
+        loud = [r for r in caplog.records if r.name == "raylora" and r.levelno >= logging.WARNING]
         return " ".join(record.getMessage() for record in loud), replays
 
     return run
@@ -92,5 +101,46 @@ def test_a_replay_that_drops_adapters_gives_way_to_eager_steps(run_checked, monk
 def test_the_check_reaches_the_later_kernels(kernel, named):
     kernels = triton_backend.TritonKernels("cpu", torch.float16)
     kernels.launch = skipping(kernel)
-    layer = LayerSizes(32, AttentionShape(1, 1, 32), decoder=True, block_size=16)
-    assert kernel_fault(kernels, layer).startswith(f"{named} is off by")
+    assert kernel_fault(kernels, layer_with()).startswith(f"{named} is off by")
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "flag", "settings"),
+    [
+        ("mistral", "generate", "WINDOW", {}),
+        ("gemma2", "generate", "SOFTCAP", {"layer_types": ["full_attention"]}),
+        ("modernbert", "embed", "WINDOW", {"layer_types": ["sliding_attention"]}),
+    ],
+)
+def test_the_check_covers_the_attention_that_the_model_runs(
+    monkeypatch, caplog, tmp_path, family, task, flag, settings
+):
+    monkeypatch.setattr(select, "CHECKED_DEVICES", ("cpu",))
+    monkeypatch.setattr(triton_backend, "launcher", lambda device: ignoring(flag))
+    model = tiny_model(family, **SMALL, **settings)
+    adapter = make_adapter(model, tmp_path, task=task)
+    with LLM(model, task, device="cpu", kernel_backend="triton") as llm:
+        run = partial(llm.generate, sampling_params=GREEDY) if task == "generate" else llm.encode
+        (output,) = run(prompts_of([30]), lora_request=requests_for([adapter]))
+    assert "attention is off by" in caplog.text
+    assert_exact(output, model, adapter, task)
+
+
+@pytest.mark.parametrize(
+    ("flag", "real"), [("WINDOW", {"window": 1024}), ("SOFTCAP", {"softcap": 50})]
+)
+def test_the_check_reaches_a_real_models_window_and_softcap(flag, real):
+    kernels, layer = triton_backend.TritonKernels("cpu", torch.float16), layer_with(0, **real)
+    assert kernel_fault(kernels, layer) is None
+    kernels.launch = ignoring(flag)
+    assert kernel_fault(kernels, layer).startswith("attention is off by")
+
+
+def test_a_fault_that_spoils_the_context_stops_the_start(run_checked, monkeypatch):
+    def illegal_address(*args, **named):
+        monkeypatch.setattr(torch.cpu, "synchronize", illegal_address)
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(triton_backend, "launcher", lambda device: illegal_address)
+    with pytest.raises(ConfigError, match=r"illegal memory access.*no fallback.*new process"):
+        run_checked()

@@ -19,13 +19,15 @@ from raylora.engine.scheduling.blocks import BlockManager
 from raylora.engine.scheduling.limits import StepLimits
 from raylora.engine.scheduling.scheduler import Scheduler
 from raylora.engine.scheduling.sequence import Sequence
-from raylora.engine.scheduling.slots import AdapterSlots
+from raylora.engine.scheduling.slots import AdapterSlots, SharedArena
 from raylora.kernels.interface import BANK_ALIGNMENT, BASE_SLOT
 from raylora.model.rope import RopeRule
 from tests.support.sampling import completion
 
 BLOCK = 2
 BUDGET = 8 * BANK_ALIGNMENT
+# In a shared arena. Blocks and adapters do not end at the same places.
+BLOCK_BYTES = 3 * BANK_ALIGNMENT // 4
 VARIANTS = [BASE] + [
     Adapter(f"adapter-{size}", weights, np.zeros((0, 5), np.int64), {}, 2, None, {})
     for size in (1, 2, 3, 4, 5)
@@ -47,11 +49,28 @@ def next_token(digest, tokens):
     return (sum(tokens) + len(tokens) // 3 + int((digest or "0")[-1])) % 2
 
 
+def borrowing_scheduler(seats, tokens, chunked, blocks, slots, rope):
+    """One whose KV cache has the adapters' room too, and the size of their arena."""
+    size = blocks * BLOCK_BYTES + -blocks * BLOCK_BYTES % BANK_ALIGNMENT + BUDGET
+    manager = BlockManager(size // BLOCK_BYTES, BLOCK, max_idle=size)
+    adapters = AdapterSlots(slots, BUDGET, SharedArena(size, BLOCK_BYTES, manager.shrink))
+    limits = StepLimits(seats, tokens, chunked)
+    return Scheduler(limits, adapters, manager, RopeRule(rope, threshold=6)), size
+
+
 class Device:
     """Each KV entry is modelled as (what wrote it, its token)."""
 
-    def __init__(self):
+    def __init__(self, shared_bytes=0):
         self.loads, self.kv, self.sampled = {}, {}, []
+        self.shared_bytes = shared_bytes
+        self.size = shared_bytes or BUDGET
+
+    def under_an_adapter(self, block):
+        return self.shared_bytes and any(
+            at < (block + 1) * BLOCK_BYTES and block * BLOCK_BYTES < at + each.weights.nbytes
+            for _, at, each in self.loads.values()
+        )
 
     def move(self, moves):
         for move in moves:
@@ -61,8 +80,9 @@ class Device:
             assert move.slot not in self.loads and move.offset % BANK_ALIGNMENT == 0
             self.loads[move.slot] = move
             taken = sorted((at, at + each.weights.nbytes) for _, at, each in self.loads.values())
-            edges = [0, *(edge for extent in taken for edge in extent), BUDGET]
+            edges = [self.size - BUDGET, *(edge for extent in taken for edge in extent), self.size]
             assert edges == sorted(edges), "adapters overlap, or pass the budget"
+            self.kv = {at: kv for at, kv in self.kv.items() if not self.under_an_adapter(at[0])}
 
     def launch(self, plan, fails=False):
         plan = pickle.loads(pickle.dumps(plan))
@@ -82,6 +102,7 @@ class Device:
                 spans.block_tables.tolist(), spans.cached_lens, spans.query_lens, strict=True
             )
         ]
+        assert not any(self.under_an_adapter(block) for places in rows for block, _ in places)
         writers = list(zip(digests, spans.rope_lengths.tolist(), strict=True))
         for places, cached, writer in zip(rows, spans.cached_lens, writers, strict=True):
             self.kv.update({place: (writer, next(ids)) for place in places[cached:]})
@@ -177,10 +198,30 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert not getattr(self, "expected", ()), "work is waiting, and is never done"
 
 
+class BorrowingMachine(SchedulerMachine):
+    @initialize(
+        seats=st.integers(3, 8),
+        tokens=st.integers(8, 24),
+        chunked=st.booleans(),
+        blocks=st.integers(8, 10),
+        slots=st.integers(1, 3),
+        rope=st.sampled_from(["fixed", "longrope", "dynamic"]),
+        first=st.lists(st.lists(st.integers(0, 1), min_size=5, max_size=9), max_size=5),
+    )
+    def start(self, first, **sizes):
+        self.scheduler, size = borrowing_scheduler(**sizes)
+        self.device, self.expected, self.launched = Device(size), {}, deque()
+        for prompt in first:  # These spread into the adapters' room.
+            self.arrive(BASE, prompt, new=7, copies=1)
+        self.step(extra_steps=1, ahead=True)
+
+
 TestScheduler = SchedulerMachine.TestCase
+TestBorrowing = BorrowingMachine.TestCase
 TestScheduler.settings = settings(
     max_examples=150, stateful_step_count=40, derandomize=True, deadline=None, database=None
 )
+TestBorrowing.settings = settings(TestScheduler.settings, max_examples=80, stateful_step_count=20)
 
 
 def test_a_rare_adapter_is_served_while_a_popular_one_keeps_arriving():
