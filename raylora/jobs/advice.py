@@ -8,14 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from raylora.adapters.files import ReadFile, json_object
-from raylora.adapters.sources import AdapterSources
+from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.errors import RayLoRAError
 from raylora.jobs.inputs.reading import Source
 from raylora.jobs.resume.summary import Summary
 from raylora.params import SamplingParams
 from raylora.stage.settings import StageSettings
-from raylora.storage.paths import StoragePath
-from raylora.storage.uris import is_uri
 
 # Each is read whole to look for a template, so only the busiest are.
 _ADAPTERS_LOOKED_AT = 3
@@ -80,9 +78,11 @@ def _has_template(read: ReadFile) -> bool:
 def _folders(summary: Summary, settings: StageSettings) -> Iterator[ReadFile]:
     """The base's. Where answers look wrong, also adapters', which may bring their own template."""
     engine = settings.engine_config()
-    base = os.fspath(engine.tokenizer or engine.model)
-    is_folder = is_uri(base) or os.path.isdir(base)
-    yield partial(_stored_file, base) if is_folder else partial(_hub_file, base, engine.revision)
+    model, revision = (
+        (engine.tokenizer, None) if engine.tokenizer else (engine.model, engine.revision)
+    )
+    base = fetch_model(os.fspath(model), engine.lora_cache_dir, revision=revision, weights=False)
+    yield partial(_contents, Path(base))
     if summary.empty_answers or summary.cut_off_answers:
         sources = AdapterSources(engine.lora_cache_dir, engine.lora_disk_bytes)
         for (name, _), _ in summary.adapters.most_common(_ADAPTERS_LOOKED_AT):
@@ -90,15 +90,5 @@ def _folders(summary: Summary, settings: StageSettings) -> Iterator[ReadFile]:
                 yield sources.read(request.lora_path).contents.get
 
 
-def _stored_file(folder: str, name: str) -> bytes | None:
-    file = StoragePath.parse(folder) / name
-    return file.read() if file.exists() else None
-
-
-def _hub_file(repo: str, revision: str | None, name: str) -> bytes | None:
-    from huggingface_hub import hf_hub_download
-
-    # The client's errors share no base class.
-    with suppress(Exception):
-        return Path(hf_hub_download(repo, name, revision=revision)).read_bytes()
-    return None
+def _contents(folder: Path, name: str) -> bytes | None:
+    return (folder / name).read_bytes() if (folder / name).is_file() else None

@@ -30,6 +30,8 @@ from raylora.storage.paths import StoragePath
 from raylora.storage.uris import absolute, public_name
 from raylora.tasks import TASKS
 
+_GO_ON = "run the same command to go on"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -76,6 +78,15 @@ def run_job(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
 
     Whatever stops the job while it computes or publishes gets a note of how many rows are saved.
     """
+    try:
+        return _run(job, connect, watcher)
+    except KeyboardInterrupt as error:
+        if not hasattr(error, "__notes__"):
+            error.add_note(f"This run had not begun to compute; {_GO_ON}")
+        raise
+
+
+def _run(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
     output = Output(job.output)
     _check_apart(StoragePath.parse(job.input), output.location)
     if job.task:
@@ -148,8 +159,7 @@ class _Saved:
         except BaseException as error:
             # A fault before the first row, such as a mistyped model, needs another command.
             if self.rows or not isinstance(error, Exception):
-                count = f"{self.rows:,} of {self.total:,} rows are saved"
-                error.add_note(f"{count}; run the same command to go on")
+                error.add_note(f"{self.rows:,} of {self.total:,} rows are saved; {_GO_ON}")
             raise
 
 

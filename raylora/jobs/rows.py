@@ -12,8 +12,13 @@ import pyarrow.compute as pc
 
 from raylora.errors import RequestError
 from raylora.jobs.inputs.reading import READ_ERROR, ROW, Chunk, Source
-from raylora.stage.schema import ERROR_COLUMN, output_schema, renamed_inputs
-from raylora.stage.stage import TOKEN_BYTES, TOKEN_BYTES_COLUMN
+from raylora.stage.schema import (
+    ERROR_COLUMN,
+    TOKEN_BYTES,
+    TOKEN_BYTES_COLUMN,
+    output_schema,
+    renamed_inputs,
+)
 
 _PREFIX = "input:"
 # The summary reads these by name, whatever the task.

@@ -11,8 +11,7 @@ import numpy as np
 
 from raylora.errors import AdapterError, parse_error
 from raylora.openai.requests import CHAT, EMBEDDINGS
-from raylora.stage.schema import ERROR_COLUMN
-from raylora.stage.stage import TOKEN_BYTES_COLUMN
+from raylora.stage.schema import ERROR_COLUMN, TOKEN_BYTES_COLUMN
 
 Row = dict[str, Any]
 

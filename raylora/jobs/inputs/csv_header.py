@@ -18,6 +18,8 @@ NO_DELIMITER = "\ud800"
 _DELIMITERS = (",", "\t", ";", "|")
 _ROWS_TO_FIT = 5
 _QUOTED = re.compile(r'"[^"]*"')
+# A column's name rather than a piece of a sentence: up to three words.
+_NAME = re.compile(r"[^\s:?!]*( [^\s:?!]+){0,2}")
 
 # The file's first lines. None is one over the limit.
 Head = list[str | None]
@@ -69,7 +71,7 @@ def find_header(
         if later.rank > header.rank and _fits(later, head):
             if _is_title(header, later, head):
                 header = later
-            elif later.delimiter == header.delimiter:
+            elif header.delimiter in (later.delimiter, NO_DELIMITER):
                 note(
                     f"{file.location}: line {header.line} is the header, and line {later.line} a "
                     "row; if that is the header, remove the lines above it"
@@ -111,14 +113,14 @@ def _readings(file: InputFile, number: int, line: str, options: ReadOptions) -> 
 
 
 def _is_title(first: Header, later: Header, head: Head) -> bool:
-    is_next = all(map(_is_blank, head[first.line : later.line - 1]))
+    are_names = all(_NAME.fullmatch(cell.strip()) for cell in later.cells)
+    stands_apart = _is_blank(head[first.line]) or (later.line == first.line + 1 and are_names)
     if first.width == 1:
         # Any line fits a header of one column, and a title can be the one word "Prompt".
-        return is_next or _is_blank(head[first.line])
+        return stands_apart
     if not _fits(first, head, unless_most_differ=True):
         return True
     # The lines below are its rows, and what they hold says nothing unless it is split as they are.
-    stands_apart = is_next or _is_blank(head[first.line])
     return stands_apart and later.delimiter == first.delimiter and later.known > first.known
 
 

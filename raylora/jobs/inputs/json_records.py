@@ -23,6 +23,7 @@ ROW_TO_A_LINE = (
 )
 
 _CHUNK = 1 << 18
+_SHOWN_CHARS = 20
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _GAP = re.compile(r"[\s,\ufeff]*")
@@ -75,8 +76,9 @@ def _parse(file: InputFile, line: int, text: str) -> Record:
     try:
         value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at")
-        return Record(line, {}, f"not valid JSON: {cause} at character {error.pos + 1}")
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        found = text[error.pos : error.pos + _SHOWN_CHARS]
+        return Record(line, {}, f"not valid JSON: {cause}" + (f", {found!r}" if found else ""))
     except RecursionError:
         return Record(line, {}, _TOO_DEEP)
     except ValueError as error:

@@ -1,7 +1,10 @@
 """Input columns that are only passed through, though their names suggest that they are applied."""
 
-from collections.abc import Callable, Iterable, Iterator
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,6 +29,18 @@ _NO_SUCH_COLUMN = {
     **dict.fromkeys(("system", "system_prompt", "system_message"), _SYSTEM_TURN),
     "tools": "tools belong in `chat_template_kwargs`",
 }
+_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+def turns_note(values: Mapping[str, Any], options: ReadOptions) -> str | None:
+    """A conversational data set has turns in `prompt`, and a CSV makes text of them."""
+    name = options.sources.get("prompt", "")
+    if not isinstance(text := values.get(name), str) or not _TURNS.match(text):
+        return None
+    return (
+        f"{name!r} looks like chat turns, and goes to the model as plain text; to apply the chat "
+        f"template, pass --column {_pair('messages', name)}"
+    )
 
 
 def lookalike_notes(
@@ -53,11 +68,11 @@ def lookalike_notes(
         elif meant in schema.names:
             beside[name] = meant
         else:
-            yield f"{passed}; if it means {meant!r}, pass --column {meant}={name}"
+            yield f"{passed}; if it means {meant!r}, pass --column {_pair(meant, name)}"
     first = 0
     for table in tables() if beside else ():
         for name, meant in list(beside.items()):
-            instead = pc.and_(table[name].is_valid(), table[meant].is_null())
+            instead = pc.and_not(_is_filled(table[name]), _is_filled(table[meant]))
             if (at := pc.index(instead, True).as_py()) >= 0:
                 del beside[name]
                 result = ", so it runs on the base model" if meant == "model" else ""
@@ -68,3 +83,13 @@ def lookalike_notes(
         if not beside:
             return
         first += len(table)
+
+
+def _is_filled(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        return pc.not_equal(column, "").fill_null(False)
+    return pc.invert(column.is_null(nan_is_null=True))
+
+
+def _pair(stage_column: str, name: str) -> str:
+    return shlex.quote(f"{stage_column}={name}")

@@ -22,7 +22,7 @@ from raylora.jobs.inputs.csv_records import csv_records
 from raylora.jobs.inputs.json_records import ROW_TO_A_LINE, json_records
 from raylora.jobs.inputs.json_tables import unwrapped
 from raylora.jobs.inputs.listing import InputFile, list_files
-from raylora.jobs.inputs.lookalikes import lookalike_notes
+from raylora.jobs.inputs.lookalikes import lookalike_notes, turns_note
 from raylora.jobs.inputs.openai_rows import BatchSurvey, openai_rows
 from raylora.jobs.inputs.options import ReadOptions, named_twice
 from raylora.jobs.inputs.parquet_rows import common_schema, parquet_shape, parquet_tables
@@ -237,13 +237,15 @@ def _survey_text(
 ) -> tuple[list[str], int]:
     """The file's column names and its number of rows."""
     names: dict[str, Any] = {}
-    count, first_failed = 0, None
+    count, first_failed, turns = 0, None, None
     for record in _records(file, options, note):
         count += 1
         types.add(record.values)
         names.update(record.values)
         if record.error and first_failed is None:
             first_failed = record
+        if not turns and (turns := turns_note(record.values, options)):
+            note(f"{file.location}, line {record.line}: {turns}")
     if first_failed and not names:
         cause = f"{first_failed.error}. No row of this file can be read"
         remedy = "" if file.format in _TABLE_FORMATS else f". {ROW_TO_A_LINE}"
@@ -261,9 +263,12 @@ def _check_columns(source: Source, names: Sequence[list[str]], note: Note) -> No
     for file, count, columns in zip(source.files, source.counts, names, strict=True):
         has = f"its columns are {', '.join(map(repr, columns[:50])) or 'none'}"
         if count and not set(columns) & set(options.prompt_sources):
+            may_wrap = count == 1 and file.format in ("json", "jsonl")
             raise ConfigError(
                 f"{file.location} has no column named {' or '.join(options.prompt_sources)}; "
                 f"{has}. Name the one to use with --prompt-column"
+                + may_wrap
+                * f". Does this one object hold all the rows? {ROW_TO_A_LINE}"
             )
         for name in required:
             if count and name not in columns:

@@ -73,6 +73,8 @@ def typed(row: Mapping[str, Any]) -> dict[str, Any]:
 def _parse_cell(param: str, cell: str) -> Any:
     """What cannot be read stays text, and the parameter's own check then names it."""
     text = cell.strip()
+    if param == "prompt_name":
+        return text or None
     if param == "stop" and text.startswith("['") and text.endswith("']"):
         raise RequestError(f"stop is {shown(text)}, which may be a list or one string; {_AS_JSON}")
     if param == "stop" and not text.startswith('["'):

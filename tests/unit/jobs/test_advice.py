@@ -99,3 +99,14 @@ def test_a_stopped_run_says_how_many_rows_are_saved(capsys, monkeypatch, error, 
     assert ray.endswith("2/6 rows, starting Ray") and "the engines: loading model" in engines
     assert last == f"raylora run: {cause}. 5 of 6 rows are saved; run the same command to go on"
     assert committed() == [0, 1, 2, 3, 4]
+
+
+def test_ctrl_c_while_the_input_is_read_says_how_to_go_on(capsys, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    commit("out", [0, 1])
+    monkeypatch.setattr("raylora.jobs.job.survey", interrupted)
+    assert run() == 130
+    assert capsys.readouterr().err.endswith("not begun to compute; run the same command to go on\n")
+    assert committed() == [0, 1]

@@ -81,6 +81,18 @@ def test_a_column_that_looks_applied_and_is_not_is_named(tmp_path, kind, name, r
     assert note.startswith(f"the column {name!r} is only passed through") and remedy in note
 
 
+@KINDS
+def test_an_empty_model_beside_its_lookalike_is_named(tmp_path, kind):
+    rows = [{"model": "", "adapter": name, "prompt": "x"} for name in ("", "b")]
+    [note] = notes_on(save_table(tmp_path, kind, rows))
+    assert note.startswith("row 1 has 'adapter'")
+
+
+def test_a_remedy_can_be_pasted_into_a_shell(tmp_path):
+    [note] = notes_on(save(tmp_path, "a.csv", "# model,prompt\nalice,x\n"))
+    assert note.endswith("--column 'model=# model'")
+
+
 def test_ordinary_columns_get_no_note(tmp_path):
     path = save(tmp_path, "a.csv", "model,prompt,prompt_id,text,mode,id\na,x,1,t,fast,1\n")
     assert notes_on(path) == []
@@ -101,6 +113,9 @@ ASKS = "Explain these columns: id|model|prompt"
         (f"prompt\n{ASKS}\nhi\n", [ASKS, "hi"]),
         ("prompt\nCompare model, prompt, messages\n", ["Compare model, prompt, messages"]),
         ('id,prompt\n1,"Read this:\nmodel,prompt\na,b"\n', ["Read this:\nmodel,prompt\na,b"]),
+        (f"prompt\n{ASKS}\nIs a|b|c\n", [ASKS, "Is a|b|c"]),
+        ("prompt\nDefine: model, prompt\nHi, you\n", ["Define: model, prompt", "Hi, you"]),
+        ("Prompt,v2\nmodel,prompt\n,x\n", ["x"]),
         ("Prompt\nid,prompt\n1,x\n2,y\n", ["x", "y"]),
         ("Prompt, v2\nmodel;prompt\n;x\n;y\n", ["x", "y"]),
     ],
@@ -179,10 +194,11 @@ def test_a_file_of_one_row_is_not_a_table(tmp_path, row):
         ({"temperature": 0, "data": ROWS}, "'temperature' is beside the rows"),
         ({"train": ROWS, "test": ROWS}, "several tables, 'train', 'test'"),
         ({"model": ["a"], "prompt": ["x", "y"]}, "do not have the same rows"),
+        ({"data": [{"question": "x"}]}, "Does this one object hold all the rows"),
         ([["alice", "x"]], "must be a JSON object"),
         ({"data": [{"prompt": "x" * (MAX_ROW_CHARS // 16)}] * 16}, "longer than the limit"),
     ],
-    ids=["model", "parameter", "two", "ragged", "no-names", "too-long"],
+    ids=["model", "parameter", "two", "ragged", "no-prompt", "no-names", "too-long"],
 )
 def test_any_other_table_is_refused_with_the_remedy(tmp_path, value, cause):
     with pytest.raises(ConfigError, match=f"{cause}.*orient='records', lines=True"):
@@ -218,3 +234,24 @@ def test_turns_in_the_prompt_column_get_the_remedy(tmp_path):
     path = save_table(tmp_path, "jsonl", [{"prompt": TURNS}] * 2)
     assert "--column messages=" in read(path)[0][READ_ERROR]
     assert read(path, columns={"messages": "prompt"}) == [{"messages": json.dumps(TURNS)}] * 2
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_turns_that_a_csv_made_text_of_are_named(tmp_path, write):
+    path = save_table(tmp_path, "csv", [{"prompt": "[1] x"}, *[{"prompt": write(TURNS)}] * 2])
+    [note] = notes_on(path)
+    assert "line 3: 'prompt' looks like chat turns" in note and "messages=prompt" in note
+    assert notes_on(path, columns={"messages": "prompt"}) == []
+
+
+@pytest.mark.parametrize("stray", ["```json", "// exported today", "model,prompt"])
+def test_a_line_that_is_not_json_is_quoted(tmp_path, stray):
+    first, second = read(save(tmp_path, "a.jsonl", stray + '\n{"prompt": "x"}\n'))
+    assert first[READ_ERROR].endswith(f"at character 1, {stray!r}")
+    assert second == {"prompt": "x"}
+
+
+def test_a_prompt_name_that_looks_like_a_number_stays_text(tmp_path):
+    path = save(tmp_path, "a.csv", "prompt,kind\nx,2024\n")
+    [row] = read(path, param_columns={"prompt_name": "kind"})
+    assert json.loads(row["pooling_params"]) == {"prompt_name": "2024"}
