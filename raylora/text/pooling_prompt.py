@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any, TypeGuard
 
 from raylora.errors import RequestError
 from raylora.model.heads.head import Pooling
@@ -10,9 +11,10 @@ from raylora.params import PoolingParams
 from raylora.requests import Prompt
 from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
 from raylora.text.truncation import Tokenization
+from raylora.values import as_dict, as_list, parse_json
 
 Encode = partial[EncodedPrompt]
-# More tokens than a template writes around one letter.
+# More tokens than a template writes around a few letters.
 _PROBE_TOKENS = 1 << 16
 
 
@@ -39,14 +41,11 @@ def encode_for_pooling(
     max_len = min(max_len, recipe.max_length or max_len)
     encode = partial(encode, max_len=max_len, truncate=True)
     prefix, texts = recipe.prefix(params.prompt_name), _texts(prompt)
-    if texts is None:
-        return encode(_as_given(prompt, prefix, params, recipe)), pooling()
-    encoded = encode(recipe.read_as(prefix, texts))
-    if recipe.chat_options is not None:
-        how = Tokenization.read(encode.keywords["tokenization_kwargs"], max_len, True, False, False)
-        if len(encoded.token_ids) == how.limit:
-            encoded = _with_closing_tokens(encoded, encode, how, recipe, len(texts))
-    if recipe.pools_prefix or tokenizer is None:
+    read = recipe.read_as(prefix, texts) if texts else _as_given(prompt, prefix, params, recipe)
+    encoded = encode(read)
+    if recipe.restores_closing and _is_chat(read):
+        encoded = _with_closing_tokens(encoded, encode, read, max_len)
+    if recipe.pools_prefix or not texts or tokenizer is None:
         return encoded, pooling()
     if not prefix:
         _warn_of_written_prefix(texts[0], recipe, processor.shared.warn)
@@ -61,43 +60,62 @@ def encode_for_pooling(
     return encoded, pooling(skipped)
 
 
-def _texts(prompt: Prompt) -> tuple[str, ...] | None:
-    """A text or a pair. None for a chat or tokens, and for what `encode` is to refuse."""
+def _texts(prompt: Prompt) -> tuple[str, ...]:
+    """A text or a pair. Empty for a chat or tokens, and for what `encode` is to refuse."""
     given: object = prompt
     if isinstance(prompt, Mapping):
-        fields = [name for name, value in prompt.items() if value is not None]
-        given = prompt["prompt"] if fields == ["prompt"] else None
+        fields = {name for name, value in prompt.items() if value is not None}
+        given = prompt["prompt"] if fields - {"chat_template_kwargs"} == {"prompt"} else None
     texts = tuple(given) if isinstance(given, tuple | list) and len(given) == 2 else (given,)
-    return texts if all(isinstance(text, str) and text for text in texts) else None
+    return texts if all(isinstance(text, str) and text for text in texts) else ()
+
+
+def _is_chat(prompt: Prompt) -> TypeGuard[Mapping[str, Any]]:
+    if not isinstance(prompt, Mapping):
+        return False
+    return prompt.get("prompt_token_ids") is None and prompt.get("messages") is not None
 
 
 def _as_given(prompt: Prompt, prefix: str, params: PoolingParams, recipe: TextRecipe) -> Prompt:
     """Tokens stay as they are. So does a chat, unless the model reads all its texts as chats."""
-    if not isinstance(prompt, Mapping):
-        return prompt
-    messages = prompt.get("messages") if prompt.get("prompt_token_ids") is None else None
-    options = prompt.get("chat_template_kwargs") or {}
-    if recipe.chat_options is not None and isinstance(messages, list) and messages:
-        if isinstance(options, Mapping):
-            options = {**recipe.chat_options, **options}
-        return {**prompt, **recipe.chat(prefix, messages), "chat_template_kwargs": options}
-    if params.prompt_name is not None:
+    if recipe.chat_options is not None and _is_chat(prompt):
+        own = as_dict("chat_template_kwargs", prompt.get("chat_template_kwargs"))
+        given = prompt["messages"]
+        given = parse_json("messages", given) if isinstance(given, str) else given
+        turns = as_list("messages", given)
+        chat = recipe.chat(prefix if turns else "", turns)
+        return {**prompt, **chat, "chat_template_kwargs": {**recipe.chat_options, **own}}
+    if params.prompt_name is not None and isinstance(prompt, Mapping):
         raise RequestError("prompt_name applies to a text, and not to messages or token ids")
     return prompt
 
 
 def _with_closing_tokens(
-    cut: EncodedPrompt, encode: Encode, how: Tokenization, recipe: TextRecipe, count: int
+    encoded: EncodedPrompt, encode: Encode, chat: Mapping[str, Any], max_len: int
 ) -> EncodedPrompt:
-    """The template's closing tokens, which last-token pooling reads, survive the cut."""
-    options = {"add_special_tokens": how.add_special_tokens}
-    whole = partial(encode, tokenization_kwargs=options, max_len=_PROBE_TOKENS)
-    first, second = (whole(recipe.read_as("", (text,) * count)).token_ids for text in "a0")
-    pairs = zip(reversed(first), reversed(second), strict=False)
-    length = next((index for index, (a, b) in enumerate(pairs) if a != b), 0)
-    length = min(length, len(cut.token_ids))
-    kept = cut.token_ids[: len(cut.token_ids) - length]
-    return cut._replace(token_ids=kept + first[len(first) - length :])
+    """What the template writes last, which last-token pooling reads, survives a cut.
+
+    It is the ending that the chat keeps whatever its turns say.
+    """
+    how = Tokenization.read(encode.keywords["tokenization_kwargs"], max_len, True, False, False)
+    if len(encoded.token_ids) < how.limit:
+        return encoded
+
+    def backwards(text: str) -> list[int]:
+        turns = [
+            turn if turn["role"] == "system" else {**turn, "content": text}
+            for turn in chat["messages"]
+        ]
+        options = {"add_special_tokens": how.add_special_tokens}
+        whole = encode(
+            {**chat, "messages": turns}, tokenization_kwargs=options, max_len=_PROBE_TOKENS
+        )
+        return whole.token_ids[::-1]
+
+    first, second = backwards("0"), backwards("1 2 3 4")
+    length = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)
+    closing = first[: min(length, how.limit)][::-1]
+    return encoded._replace(token_ids=encoded.token_ids[: how.limit - len(closing)] + closing)
 
 
 def _warn_of_written_prefix(text: str, recipe: TextRecipe, warn: Callable[[str], None]) -> None:

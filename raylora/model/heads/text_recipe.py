@@ -24,6 +24,8 @@ class TextRecipe:
     lowercases: bool
     # Arguments for the chat template, if texts go through it.
     chat_options: Mapping[str, Any] | None
+    # Whether a chat that is cut keeps the template's closing tokens.
+    restores_closing: bool
     # False if the prefix's tokens are attended to, but not pooled.
     pools_prefix: bool
 
@@ -32,7 +34,8 @@ class TextRecipe:
         model = read_json(read_file, SENTENCE_CONFIG_FILE)
         transformer = read_json(read_file, "sentence_bert_config.json")
         processing = dict(transformer.get("processing_kwargs") or {})
-        chat_options = processing.pop("chat_template", {})
+        chat_options = dict(processing.pop("chat_template", None) or {})
+        restores_closing = bool(chat_options.pop("restore_suffix", True))
         if any(processing.values()):
             raise AdapterError(f"its processing_kwargs {processing} are not supported")
         for name in _LOADING_OPTIONS:
@@ -49,7 +52,8 @@ class TextRecipe:
             default_prefix=prompts[default] if default else "",
             max_length=int(length) if length else None,
             lowercases=bool(transformer.get("do_lower_case")),
-            chat_options=dict(chat_options) if chats else None,
+            chat_options=chat_options if chats else None,
+            restores_closing=chats and restores_closing,
             # sentence-transformers cannot tell where a system turn ends, and pools it.
             pools_prefix=pools_prefix or chats,
         )

@@ -88,15 +88,32 @@ def test_a_prompt_that_is_left_out_of_pooling(default, tmp_path, caplog):
     assert sum("prompt_name='passage'" in line for line in caplog.messages) == (default is None)
 
 
-def test_a_chat_gets_the_embedders_prompt_as_its_system_turn(tmp_path):
-    model = sentence_model(
-        "mean", chat=True, prompts={"query": "Find"}, default_prompt_name="query"
-    )
+@pytest.mark.parametrize("restore_suffix", [True, False])
+def test_an_embedder_that_reads_chats(restore_suffix, tmp_path):
+    """Its prompt is the system's turn, and a chat that is cut keeps the template's ending."""
+    prompts = {"prompts": {"query": "Find"}, "default_prompt_name": "query"}
+    model = sentence_model("lasttoken", chat=True, **prompts)
+    model[0].processing_kwargs = {"chat_template": {"restore_suffix": restore_suffix}}
     model.save(str(tmp_path), create_model_card=False)
-    messages = [{"role": "user", "content": "Hi"}]
+    chats = [[{"role": "user", "content": text}] for text in ("Hi", "word " * 40)]
+    given = [{"messages": form(chat)} for form in (list, json.dumps) for chat in chats]
+    given += [{"prompt": chat[0]["content"], "chat_template_kwargs": {}} for chat in chats]
     with LLM(tmp_path, task_type="embed") as llm:
-        (output,) = llm.encode({"messages": messages})
-    assert_close(output.outputs.data, model.encode([messages], convert_to_tensor=True)[0])
+        actual = torch.stack([output.outputs.data for output in llm.encode(given)])
+        shorter = llm.encode(given[1:2], tokenization_kwargs={"max_length": 30})[0].outputs.data
+    assert_close(actual, model.encode(chats * 3, convert_to_tensor=True))
+    model.max_seq_length = 30
+    assert_close(shorter, model.encode(chats[1:], convert_to_tensor=True)[0])
+
+
+def test_a_huge_text_is_embedded_from_its_start(tmp_path):
+    """It is above the most that is ever tokenised, so it cannot have been tokenised whole."""
+    prompts = {"prompts": {"query": "Find: "}, "default_prompt_name": "query"}
+    model = sentence_model("mean", include_prompt=False, **prompts)
+    model.save(str(tmp_path), create_model_card=False)
+    with LLM(tmp_path, task_type="embed") as llm:
+        (output,) = llm.encode("word " * 3_000_000)
+    assert_close(output.outputs.data, model.encode("word " * 100, convert_to_tensor=True))
 
 
 def test_dense_modules_go_to_the_device_once(tmp_path):
