@@ -70,6 +70,8 @@ class PoolingRequestOutput:
     lora_digest: str | None
     num_cached_tokens: int = 0
     finished: bool = True
+    # The text, after any chat template. None for a pair or bare token ids.
+    prompt: str | None = None
 
 
 @dataclass
