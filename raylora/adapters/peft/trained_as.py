@@ -1,6 +1,7 @@
 """Refuses an adapter whose tensors may fit, but which was trained in another kind of model."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from raylora.adapters.declared import (
@@ -27,7 +28,10 @@ _STOCK_LIBRARIES = ("transformers", "sentence_transformers", "peft", "torch", "u
 def check_trained_as(
     contents: Mapping[str, bytes], keys: Collection[str], layout: ModelLayout
 ) -> None:
-    options, config = json_object(contents, CONFIG_FILE), json_object(contents, "config.json")
+    options, config = json_object(contents, CONFIG_FILE), {}
+    # It may be a training script's own file. A classifier needs it, and reads it again.
+    with suppress(AdapterError):
+        config = json_object(contents, "config.json")
     mapping = options.get("auto_mapping")
     mapping = mapping if isinstance(mapping, dict) else {}
     # `task_type` is often wrong, so where no head is in play the tensors decide.

@@ -98,6 +98,8 @@ SPELLINGS = {
     "old config": lambda f: edit_config(f, merge_weights=False, enable_lora=None),
     "Unsloth Studio's notes": lambda f: edit_config(f, unsloth_training_method="lora"),
     "a tagger's task_type, and no head": lambda f: edit_config(f, task_type="TOKEN_CLS"),
+    "a script's own config.json": lambda f: (f / "config.json").write_text("{'lr': 0.1}"),
+    "the base's config.json": lambda f: shutil.copy(f"{MODEL}/config.json", f),
     "wrong task_type": lambda f: edit_config(f, task_type="SEQ_2_SEQ_LM"),
     "all-linear left in the config": lambda f: edit_config(f, target_modules="all-linear"),
     "unknown options, off": lambda f: edit_config(f, use_next=False, next_config=None),
