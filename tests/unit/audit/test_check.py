@@ -77,6 +77,14 @@ def test_an_unusable_base_is_status_2(root, tmp_path, capsys):
     assert "config.json" in capsys.readouterr().err
 
 
+def test_a_run_that_is_an_adapter_is_checked_with_its_checkpoints(base, root, tmp_path, capsys):
+    checkpoints = [f"checkpoint-{step}" for step in range(1, 5)]
+    for name in ("", *checkpoints):
+        copy(root / "plain", tmp_path / "run" / name)
+    status, found = check(capsys, base, tmp_path / "run")
+    assert (status, list(found)) == (0, ["run", *checkpoints])
+
+
 def test_table(base, root, capsys):
     assert main(["check", "--model", str(base), str(root)]) == 1
     lines = capsys.readouterr().out.splitlines()
@@ -125,6 +133,7 @@ DAMAGE = {
         "back\\slash": lambda folder: None,
         "overflow": overflowing,
         "template": written("chat_template.jinja", "{% for %}"),
+        "huge template": written("chat_template.jinja", "{{ 'x' * 30000000 }}"),
         "eos": written("generation_config.json", '{"eos_token_id": "x"}'),
     },
     "score": {
