@@ -113,8 +113,9 @@ def test_the_split_follows_what_the_user_asks_for(described):
     usual, long = sized(model, 24), sized(model, 24, max_model_len=20_000)
     assert long.max_model_len == 20_000 <= 16 * long.blocks
     assert RANK_64_BYTES < long.lora_device_bytes < usual.lora_device_bytes
-    assert sized(model, 24, max_lora_rank=256).lora_device_bytes > 4 * RANK_64_BYTES
-    assert sized(model, 24, max_loras=5).lora_device_bytes > 5 * RANK_64_BYTES
+    for more in ({"max_lora_rank": 256}, {"max_loras": 5}):
+        assert sized(model, 24, **more).lora_device_bytes > usual.lora_device_bytes
+    assert sized(model, 24, max_loras=1).blocks > usual.blocks
     for fixed in ({"lora_device_bytes": GIB}, {"num_gpu_blocks_override": 99}):
         assert not sized(model, 24, **fixed).borrowed_blocks
     assert not sized(model, 24, can_borrow=False).borrowed_blocks
@@ -134,6 +135,13 @@ def test_the_split_follows_what_the_user_asks_for(described):
 def test_what_cannot_fit_is_refused_with_the_remedy(described, settings, remedy):
     with pytest.raises(ConfigError, match=remedy):
         sized(described("8b"), 24, **settings)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("raylora.engine.build.choose_device", lambda config: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (CARDS[16], CARDS[16]))
+    with pytest.raises(ConfigError, match=r"take 14\.96 GiB, and the GPU has 14\.56 GiB free"):
+        LLM(save_config("8b", tmp_path), dtype="float16")
 
 
 def test_memory_that_other_processes_hold_is_left_alone(described):
