@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 # Two processes of one thread each: tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
-.PHONY: demo test test-integration lint mutants release-tests bench bench-pipeline bench-paging gpu-check gpu-wheels
+.PHONY: demo test test-integration lint mutants release-tests bench bench-pipeline bench-paging gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
 
 demo: $(VENV)/.runtime
 	@$(BIN)/raylora demo
@@ -42,9 +42,14 @@ bench-paging: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.paging
 
 # Installs nothing, so that it runs on a GPU machine with no network.
-gpu-check:
-	PYTHONPATH="$$(printf '%s:' $(abspath $(wildcard .whl/*-none-any.whl)) $(CURDIR))$$PYTHONPATH" \
+GPU_CHECK = PYTHONPATH="$$(printf '%s:' $(abspath $(wildcard .whl/*-none-any.whl)) $(CURDIR))$$PYTHONPATH" \
 	$(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
+
+gpu-check:
+	$(GPU_CHECK)
+
+gpu-check-tests gpu-check-benchmark: gpu-check-%:
+	$(GPU_CHECK) --only $* --output $@.json
 
 # The small pure-Python packages that such a machine may lack. gpu-check imports them from .whl/.
 gpu-wheels:

@@ -7,9 +7,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from xml.etree import ElementTree
 
+from benchmarks import gpu_results
 from raylora.local_only import keep_local
 
 FORMAT_VERSION = 1
@@ -20,6 +21,7 @@ SHARDS = [
     for file in ("test_kernels", "not test_kernels")
     for dtype in ("bf16", "fp16", "not bf16 and not fp16")
 ]
+# When the benchmark runs too.
 _TESTS_SHARE = 0.4
 # For the benchmark to start, and to end the case that it has begun.
 _SLACK_SECONDS = 30
@@ -54,21 +56,13 @@ def run_tests(shards: list[tuple[str, str]], folder: Path, deadline: float) -> d
         Child(
             folder / f"{index}.log",
             *("pytest", file, "-q", "--tb=short", "-k", keyword, "-p", "no:cacheprovider"),
-            *(f"--junitxml={folder}/{index}.xml", f"--basetemp={folder}/{index}"),
-            OMP_NUM_THREADS="2",
+            *("-p", gpu_results.__name__, f"--basetemp={folder}/{index}"),
+            **{"OMP_NUM_THREADS": "2", gpu_results.VARIABLE: f"{folder}/{index}.jsonl"},
         )
         for index, (file, keyword) in enumerate(shards)
     ]
-    report: dict = {"passed": 0, "skipped": 0, "failed": {}}
-    report["processes"] = [child.finish(deadline) for child in children]
-    for results in folder.glob("*.xml"):
-        for case in ElementTree.parse(results).iter("testcase"):
-            if faults := [*case.iter("failure"), *case.iter("error")]:
-                name = f"{case.get('classname')}::{case.get('name')}"
-                report["failed"][name] = (faults[0].text or "")[-2000:]
-            else:
-                report["passed" if case.find("skipped") is None else "skipped"] += 1
-    return report
+    processes = [child.finish(deadline) for child in children]
+    return gpu_results.read_results(sorted(folder.glob("*.jsonl"))) | {"processes": processes}
 
 
 def run_benchmark(options: list[object], folder: Path, deadline: float) -> dict:
@@ -82,37 +76,58 @@ def run_benchmark(options: list[object], folder: Path, deadline: float) -> dict:
     return process | (json.loads(output.read_text()) if output.exists() else {})
 
 
+def run_parts(args: argparse.Namespace, folder: Path, start: float) -> Iterator[tuple[str, dict]]:
+    options = ["--folder", folder / "models", "--peft-seconds", 0.1 if args.toy else 4]
+    options += ["--toy"] if args.toy else []
+    shards, deadline = [("tests/gpu", "")] if args.toy else SHARDS, start + args.seconds
+    if args.only == "tests":
+        yield "tests", run_tests(shards, folder, deadline)
+        return
+    # The benchmark's models are written while the tests run.
+    writer = Child(folder / "writer.log", "benchmarks.gpu", "--write-only", *options)
+    if args.only is None:
+        yield "tests", run_tests(shards, folder, start + _TESTS_SHARE * args.seconds)
+    writer.finish(deadline)
+    yield "benchmark", run_benchmark(options, folder, deadline)
+
+
+def summary(tests: dict) -> str:
+    failed, unfinished = tests["failed"], tests["unfinished"]
+    counts = f"{tests['passed']} passed, {len(failed)} failed, {tests['skipped']} skipped"
+    lines = [f"tests/gpu: {counts}, {len(unfinished)} unfinished", *failed]
+    if any(process["status"] == "out of time" for process in tests["processes"]):
+        lines.append("`make gpu-check-tests` gives them all the time, and reuses compiled kernels")
+    return "\n  ".join(lines)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("tests", "benchmark"))
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--seconds", type=float, default=465, help="the limit for the whole run")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, on a CPU: tests this code")
     args = parser.parse_args()
     keep_local()
-    start = time.monotonic()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        options = ["--folder", folder / "models", "--peft-seconds", 0.1 if args.toy else 4]
-        options += ["--toy"] if args.toy else []
-        # The benchmark's models are written while the tests run.
-        writer = Child(folder / "writer.log", "benchmarks.gpu", "--write-only", *options)
-        shards = [("tests/gpu", "")] if args.toy else SHARDS
-        tests = run_tests(shards, folder, start + _TESTS_SHARE * args.seconds)
-        writer.finish(start + args.seconds)
-        benchmark = run_benchmark(options, folder, start + args.seconds)
-    statuses = [process["status"] for process in (*tests["processes"], benchmark)]
-    passed = all(status == 0 for status in statuses)
-    seconds = time.monotonic() - start
-    report = {"format_version": FORMAT_VERSION, "passed": passed, "seconds": seconds}
     args.output.parent.mkdir(parents=True, exist_ok=True)
-    args.output.write_text(json.dumps(report | {"tests": tests, "benchmark": benchmark}, indent=1))
+    start, statuses = time.monotonic(), []
+    report: dict = {"format_version": FORMAT_VERSION, "passed": False}
 
-    print(benchmark["log"])
-    counts = f"{tests['passed']} passed, {len(tests['failed'])} failed, {tests['skipped']} skipped"
-    print(f"tests/gpu: {counts}", *tests["failed"], sep="\n  ")
-    verdict = "Passed" if passed else f"FAILED (the processes ended with {statuses})"
-    print(f"{verdict} in {seconds:.0f} s; the report is {args.output}")
-    return 0 if passed else 1
+    def save() -> None:
+        report["seconds"] = time.monotonic() - start
+        args.output.write_text(json.dumps(report, indent=1))
+
+    save()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, part in run_parts(args, Path(scratch), start):
+            report[name] = part
+            statuses += [process["status"] for process in part.get("processes", [part])]
+            save()
+            print(summary(part) if name == "tests" else part["log"], flush=True)
+    report["passed"] = all(status == 0 for status in statuses)
+    save()
+    verdict = "Passed" if report["passed"] else f"FAILED (the processes ended with {statuses})"
+    print(f"{verdict} in {report['seconds']:.0f} s; the report is {args.output}")
+    return 0 if report["passed"] else 1
 
 
 if __name__ == "__main__":
