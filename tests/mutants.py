@@ -3,12 +3,17 @@
 Each fault must make its tests fail on an assertion, and the same tests must pass without it.
 """
 
+import importlib
+import inspect
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
+from types import CodeType
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
@@ -19,7 +24,7 @@ class Mutant(NamedTuple):
     file: str
     old: str
     new: str
-    tests: str
+    tests: str = ""
 
 
 def _dropped_when(condition):
@@ -158,6 +163,31 @@ def planted(mutant):
     source = (ROOT / mutant.file).read_text()
     assert source.count(mutant.old) == 1, f"{mutant.file} no longer has a place for: {mutant.fault}"
     return source.replace(mutant.old, mutant.new)
+
+
+@contextmanager
+def planted_here(mutant):
+    """The fault in this process, with no copy to start up. It must lie within one function."""
+    path = ROOT / mutant.file
+    faulty, source = _functions(planted(mutant), path), path.read_text()
+    line = source[: source.index(mutant.old)].count("\n") + 1
+    before = [code for code in _functions(source, path).values() if code.co_firstlineno <= line]
+    name = max(before, key=attrgetter("co_firstlineno")).co_qualname
+    module = importlib.import_module(mutant.file.removesuffix(".py").replace("/", "."))
+    function = inspect.unwrap(attrgetter(name)(module))
+    function = getattr(function, "__func__", function)
+    sound, function.__code__ = function.__code__, faulty[name]
+    try:
+        yield
+    finally:
+        function.__code__ = sound
+
+
+def _functions(source, path):
+    codes = [compile(source, path, "exec")]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    return {code.co_qualname: code for code in codes if "<" not in code.co_qualname}
 
 
 def _pytest(folder, *tests):

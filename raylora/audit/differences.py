@@ -69,6 +69,12 @@ def cautions(probes: Sequence[Probe], reference: Reference) -> Iterator[str]:
         used, *unused = probe.row.columns
         if unused:
             yield f"a row's {some_of(unused)} is ignored, because it also has {used}"
+        unanswered = probe.stopped and len(probe.answer) == 1
+        if unanswered and probe.row.texts and reference.tokenizer.chat_template:
+            yield (
+                "its answer to a text prompt is empty. The model has a chat template, and only "
+                "`messages` go through it"
+            )
     folder = reference.declared.adapter
     added = reference.model.config.vocab_size - reference.base_vocab_size
     from_text = any(probe.row.token_ids is None for probe in probes)

@@ -1,17 +1,16 @@
 """Run sampled rows through the engine, through the reference, and through the base."""
 
 import math
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 import torch
 
 from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.audit.differences import cautions, differences, furthest_value
+from raylora.audit.folders import adapter_folder, base_folder
 from raylora.audit.probes import Probe, Values, run_probes
 from raylora.audit.samples import Sample
 from raylora.config import EngineConfig
@@ -85,7 +84,7 @@ class _Judge:
         self._config = config
         self._device = device
         cache = config.lora_cache_dir
-        self._model = fetch_model(config.model, cache, revision=config.revision)
+        self._model = base_folder(config.model, cache, config.revision)
         self._tokenizer = config.tokenizer and fetch_model(config.tokenizer, cache, weights=False)
         description = describe(self._model, config.task, config.revision)
         self._layout = description.layout
@@ -168,10 +167,7 @@ class _Judge:
             yield None, None
             return
         files = self._sources.read(sample.lora_request.lora_path)
-        with tempfile.TemporaryDirectory(prefix="raylora-verify-") as folder:
-            for name, data in files.contents.items():
-                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, name).write_bytes(data)
+        with adapter_folder(files) as folder:
             yield folder, files.digest
 
 

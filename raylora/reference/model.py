@@ -68,6 +68,8 @@ class Reference:
                 apply_adapter(self.model, own.json("adapter_config.json"), tensors)
         self.model.to(self.device).eval()
         self.model.config.use_cache = False
+        if declared.own("config.json").get("is_causal") is False:  # A decoder read both ways.
+            self.model.config.is_causal = False
         if declared.classifies and own is not None:
             self._restore_pad_token(own)
 

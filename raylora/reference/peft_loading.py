@@ -32,10 +32,14 @@ def require_peft() -> Any:
     try:
         import peft
     except ImportError as error:
-        raise ConfigError(
-            "the reference needs PEFT, which is not installed: pip install peft~=0.22.0"
-        ) from error
+        raise not_installed("peft~=0.22.0") from error
     return peft
+
+
+def not_installed(requirement: str) -> ConfigError:
+    return ConfigError(
+        f"the reference needs a library of raylora's `verify` extra: pip install {requirement}"
+    )
 
 
 @contextmanager

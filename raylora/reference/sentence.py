@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from raylora.errors import ConfigError
 from raylora.reference.chat import Chat
 from raylora.reference.declared import Declared, cross_encoder_settings
 from raylora.reference.folder import Folder
+from raylora.reference.peft_loading import not_installed
 from raylora.reference.prompts import Prompt, Truncation, truncating
 from raylora.reference.rows import Row
 from raylora.reference.tokenizer import has_tokenizer
@@ -36,10 +36,7 @@ class SentenceModel:
         try:
             from sentence_transformers import CrossEncoder, SentenceTransformer
         except ImportError as error:
-            raise ConfigError(
-                "the reference needs sentence-transformers for this model, and it is not "
-                "installed: pip install 'raylora[verify]'"
-            ) from error
+            raise not_installed("sentence-transformers~=6.3") from error
         with _with_weights(saved, declared.base, tokenizer) as folder:
             self.library = (CrossEncoder if declared.classifies else SentenceTransformer)(
                 folder.source,

@@ -1,14 +1,15 @@
 """Runs `raylora verify`, and builds the folders that trainers leave for it."""
 
 import contextlib
-import importlib
 import io
 import json
 from pathlib import Path
 
 import torch
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
+from raylora.cli.main import main
 from tests.support.tiny import BOS, EOS, tiny_model
 
 # Like Qwen's, it writes only the roles that it knows.
@@ -28,8 +29,7 @@ def verify(folder, model, rows, *flags):
     words = ["verify", str(path), "--model", str(model), "--adapters", str(folder), "--json"]
     output, errors = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
-        # Looked up now, so that a planted fault is in it.
-        status = importlib.import_module("raylora.cli.main").main([*words, "--rows", "99", *flags])
+        status = main([*words, "--rows", "99", *flags])
     if status == 2:
         return status, errors.getvalue()
     return status, {each["name"]: each for each in json.loads(output.getvalue())}
@@ -47,8 +47,6 @@ def edit_json(path, **values):
 def save_tokenizer(model, folder, closes_with_eos=False, **settings):
     tokenizer = AutoTokenizer.from_pretrained(model, **settings)
     if closes_with_eos:
-        from tokenizers.processors import TemplateProcessing
-
         tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
             single="<s> $A </s>", special_tokens=[("<s>", BOS), ("</s>", EOS)]
         )

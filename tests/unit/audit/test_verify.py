@@ -138,4 +138,4 @@ def test_rows_that_name_no_adapter_prove_nothing(arguments, capsys):
 def test_without_peft(arguments, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     assert main(arguments(rows_for("plain"))) == 2
-    assert "pip install peft" in capsys.readouterr().err
+    assert "`verify` extra: pip install peft" in capsys.readouterr().err

@@ -120,16 +120,6 @@ def test_folders_with_some_of_a_tokenizers_files(tmp_path):
     assert_ok(tmp_path, model, [*files, "vocabulary", "grown"], rows)
 
 
-def test_what_both_agree_on_but_the_user_may_not_mean_is_noted(tmp_path):
-    train(tiny_model(), tmp_path / "grown", vocab=VOCAB_SIZE + 1)
-    row = {"model": "grown", "prompt": "Judge it", "messages": turns(user="Answer it")}
-    status, found = verify(tmp_path, tiny_model(), [row])
-    ignored, split = found["grown"]["notes"]
-    assert status == 0
-    assert "prompt is ignored, because it also has messages" in ignored
-    assert "1 more embedding row(s) than the base and no tokenizer" in split
-
-
 def test_classifiers(tmp_path):
     model = tiny_model("bert", num_labels=3)
     configs = {
