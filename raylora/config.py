@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from raylora import values
-from raylora.errors import ConfigError, unknown_name
+from raylora.errors import ConfigError
 from raylora.tasks import TASKS, Task
+from raylora.vllm_arguments import own_arguments
 
 # The `adapter_refresh_seconds` that `infer` and the commands choose.
 JOB_REFRESH_SECONDS = 300.0
@@ -58,9 +59,7 @@ class EngineConfig:
         cls, model: str | os.PathLike[str], task_type: str, engine_kwargs: Mapping[str, Any]
     ) -> "EngineConfig":
         known = {field.name for field in fields(cls)} - {"model", "task_type"}
-        for name in engine_kwargs:
-            if name not in known:
-                raise ConfigError(unknown_name("engine argument", name, known))
+        engine_kwargs = own_arguments(engine_kwargs, task_type, known)
         if not isinstance(model, str | os.PathLike) or not model:
             raise ConfigError(f"model must be a Hub id, a folder or a URI, not {model!r}")
         given = {

@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from raylora.config import JOB_REFRESH_SECONDS
 from raylora.errors import EngineDeadError
 from raylora.pipeline.faults import DeathLedger, name_batch
 from raylora.pipeline.placement import Placement
@@ -27,7 +28,8 @@ class LoRAEngineActor(LoRAEngineStage):
         self._ledger.check()
         self._one_suspect = asyncio.Lock()
         given = {k: v for k, v in (arguments.get("engine_kwargs") or {}).items() if v is not None}
-        engine_kwargs = placement.engine_defaults(_own_node()) | given
+        defaults = placement.engine_defaults(_own_node())
+        engine_kwargs = {"adapter_refresh_seconds": JOB_REFRESH_SECONDS, **defaults, **given}
         with self._ledger.running("loading the model"):
             super().__init__(**{**arguments, "engine_kwargs": engine_kwargs})
         _collect_garbage_seldom()
@@ -44,7 +46,7 @@ class LoRAEngineActor(LoRAEngineStage):
                     return await super().__call__(batch)
                 except EngineDeadError as error:
                     # Only a new process recovers from, say, a broken CUDA context.
-                    logger.error("restarting this actor", exc_info=error)
+                    logger.error("restarting an engine's actor: %s", error, exc_info=error)
                     self._ledger.note_cause(str(error))
                     os._exit(1)
 

@@ -40,8 +40,8 @@ class DeathLedger:
         self._worker = context.get_worker_id()
         self._running: list[str] = []
         self._cause = ""
-        get, self._put, self._delete = ray_internals.cluster_store()
-        self._before = json.loads(get(self._key) or "{}")
+        self._store = ray_internals.cluster_store()
+        self._before = json.loads(self._store.get(self._key) or "{}")
         self.deaths = Counter(self._before.get("deaths", {}))
         self.deaths.update(set(self._before.get("running", ())))
 
@@ -88,9 +88,9 @@ class DeathLedger:
             "cause": self._cause,
         }
         if self._running or self.deaths:
-            self._put(self._key, json.dumps(record).encode())
+            self._store.put(self._key, json.dumps(record).encode())
         else:
-            self._delete(self._key)
+            self._store.delete(self._key)
 
 
 def name_batch(batch: Batch) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import partial
@@ -13,12 +14,23 @@ import ray
 from ray.data import ActorPoolStrategy, Dataset
 
 from raylora.errors import ConfigError, RayLoRAError
+from raylora.pipeline import ray_internals
 from raylora.pipeline.actor import LoRAEngineActor
 from raylora.pipeline.placement import Placement, plan_placement
-from raylora.pipeline.ray_internals import cluster_store
+from raylora.pipeline.relay import relay_logs
 from raylora.stage.rows import RowReader
 from raylora.stage.settings import StageSettings, check_argument_names
-from raylora.values import Check, as_count, as_real, as_settings, as_switch, as_whole, check_fields
+from raylora.values import (
+    Check,
+    as_count,
+    as_dict,
+    as_real,
+    as_settings,
+    as_switch,
+    as_text,
+    as_whole,
+    check_fields,
+)
 
 # Rows per batch, by (generating, on a GPU). A batch is also what a dead actor has to redo.
 _BATCH_SIZES = {(True, False): 64, (True, True): 256, (False, False): 256, (False, True): 1024}
@@ -37,7 +49,16 @@ def _actor_counts(name: str, value: Any) -> tuple[int, ...]:
     return counts
 
 
+def _resources(name: str, value: Any) -> dict[str, float]:
+    return {
+        as_text(f"each name in {name}", key): as_real(f"{name}[{key!r}]", amount, 0, math.inf)
+        for key, amount in as_dict(name, value).items()
+    }
+
+
 _CHECKS: dict[str, Check] = {
+    "resources": _resources,
+    "accelerator_type": as_text,
     "concurrency": _actor_counts,
     "batch_size": as_count,
     "group_by_adapter": as_switch,
@@ -97,15 +118,22 @@ def infer(
 
 
 def add_stage(
-    ds: Dataset, actor: type[LoRAEngineActor], stage: StageSettings, pipeline: PipelineSettings
+    ds: Dataset,
+    actor: type[LoRAEngineActor],
+    stage: StageSettings,
+    pipeline: PipelineSettings,
+    **more_arguments: Any,
 ) -> Dataset:
+    """`more_arguments` are those that `actor` takes besides the stage's."""
     if not isinstance(ds, Dataset):
         raise ConfigError(
             f"infer takes a ray.data.Dataset, not {type(ds).__name__}; ray.data.from_items, "
             "from_pandas and read_parquet make one"
         )
     _check_columns(ds, stage)
-    cluster_store()  # A Ray that lacks it is refused here, and not in every actor.
+    if not ray.is_initialized():
+        ray.init()
+    relay_logs(ds.context)
     engine = stage.engine_config()
     placement = _place(engine.device, pipeline)
 
@@ -119,25 +147,30 @@ def add_stage(
     seen_whole = batch_size * (calls if placement.max_actors == 1 else 1)
     ds = _grouped(ds, pipeline.group_by_adapter, seen_whole)
 
+    # With Ray's default, twice `calls`, the first actor to start takes a small job whole. But Ray
+    # only enlarges a pool whose actors have nearly that many.
+    in_flight = calls + 2 if placement.min_actors == placement.max_actors else 2 * calls
+    resources = dict(pipeline.resources or {})
+    if placement.one_per_node:
+        resources[ray_internals.one_per_node(f"raylora-{uuid.uuid4().hex}")] = 1
     avoid = ",".join(placement.nodes_to_avoid)
     # One block is one call, and only separate calls overlap or go to separate actors.
     return ds.repartition(target_num_rows_per_block=batch_size).map_batches(
         actor,
-        fn_constructor_args=(vars(stage), placement, pipeline.max_batch_retries),
+        fn_constructor_args=(vars(stage) | more_arguments, placement, pipeline.max_batch_retries),
         batch_size=batch_size,
         batch_format="pyarrow",
         compute=ActorPoolStrategy(
             min_size=placement.min_actors,
             max_size=placement.max_actors,
             max_concurrent_calls_per_actor=calls,
-            # Ray's default, twice `calls`, lets the first actor to start take a small job whole.
-            max_tasks_in_flight_per_actor=pipeline.max_tasks_in_flight_per_actor or calls + 2,
+            max_tasks_in_flight_per_actor=pipeline.max_tasks_in_flight_per_actor or in_flight,
         ),
         num_cpus=placement.reserved_cpus,
         num_gpus=placement.reserved_gpus,
         memory=placement.reserved_memory,
         accelerator_type=pipeline.accelerator_type,
-        resources=pipeline.resources and dict(pipeline.resources),
+        resources=resources or None,
         runtime_env=pipeline.runtime_env and dict(pipeline.runtime_env),
         label_selector={"ray.io/node-id": f"!in({avoid})"} if avoid else None,
     )
@@ -154,15 +187,16 @@ def _check_columns(ds: Dataset, stage: StageSettings) -> None:
 
 
 def _place(device: str, pipeline: PipelineSettings) -> Placement:
-    if not ray.is_initialized():
-        ray.init()
-    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    num_gpus = pipeline.num_gpus
-    if pipeline.accelerator_type is not None:
-        num_gpus = 1 if num_gpus is None else num_gpus
-        kind = f"accelerator_type:{pipeline.accelerator_type}"
-        nodes = {name: node if kind in node else {**node, "GPU": 0} for name, node in nodes.items()}
-    return plan_placement(nodes, device, pipeline.concurrency, pipeline.num_cpus, num_gpus)
+    return plan_placement(
+        {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]},
+        device,
+        pipeline.concurrency,
+        pipeline.num_cpus,
+        pipeline.num_gpus,
+        pipeline.resources,
+        pipeline.accelerator_type,
+        joined=not ray_internals.own_processes(),
+    )
 
 
 def _grouped(ds: Dataset, group_by_adapter: bool | None, seen_whole: int) -> Dataset:

@@ -11,7 +11,7 @@ import secrets
 import site
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ import ray.data
 from raylora.errors import ConfigError
 from raylora.local_only import CLIENT_SETTINGS, RAY_SETTINGS
 from raylora.pipeline import ray_internals
+from raylora.pipeline.relay import relay_logs
 
 
 @contextmanager
@@ -29,7 +30,8 @@ def local_ray(num_cpus: int | None = None, quiet: bool = True, **init_kwargs: An
     """Start a new Ray, never joining one that is running, and stop it on the way out.
 
     Workers keep the user's own home. `quiet` keeps Ray's logs and progress bars off the
-    terminal; its session folder still has Ray Data's and the workers' logs.
+    terminal; its session folder still has Ray Data's and the workers' logs. The engines' warnings
+    come to this process's `raylora` logger either way.
     Yields what `ray.init` returns.
     """
     if ray.is_initialized():
@@ -44,9 +46,12 @@ def local_ray(num_cpus: int | None = None, quiet: bool = True, **init_kwargs: An
         stack.callback(ray.shutdown)
         with (
             ray_internals.around_dashboard_start(lambda: _environment(_moved_home(home))),
-            ray_internals.around_driver_start(quiet_core, muted) if quiet else nullcontext(),
+            ray_internals.around_driver_start(_quiet_core, _muted) if quiet else nullcontext(),
         ):
             context = ray.init(address="local", num_cpus=num_cpus, **options | init_kwargs)
+        # For plain `map_batches`, which must also run on a Ray that `infer` refuses.
+        with suppress(ConfigError):
+            stack.callback(relay_logs(ray.data.DataContext.get_current()))
         yield context
 
 
@@ -123,7 +128,7 @@ def _environment(values: Mapping[str, str | None]) -> Iterator[None]:
 
 
 @contextmanager
-def muted() -> Iterator[None]:
+def _muted() -> Iterator[None]:
     """Ray's C++ announces its log level. Its processes also must not inherit the user's pipes."""
     with open(os.devnull, "wb") as nowhere, ExitStack() as stack:
         for descriptor in (1, 2):
@@ -134,7 +139,7 @@ def muted() -> Iterator[None]:
         yield
 
 
-def quiet_core() -> AbstractContextManager[None]:
+def _quiet_core() -> AbstractContextManager[None]:
     """Ray's C++ writes to the terminal itself: a harmless error for each Ray Data actor."""
     return _environment({"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")})
 

@@ -7,10 +7,10 @@ reserve them all leave none for reading and writing, and the job hangs with no e
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from raylora.errors import ConfigError
+from raylora.errors import ConfigError, some_of
 from raylora.host import usable_cpus
 
 logger = logging.getLogger("raylora")
@@ -21,6 +21,8 @@ _RESERVED_SHARE = 0.25
 # Beside a GPU, threads only tokenize and read adapters.
 _MAX_THREADS_BESIDE_GPU = 8
 _GPU_MEMORY_SHARE = 0.9
+_HEAD = "node:__internal_head__"
+_ACCELERATOR = "accelerator_type:"
 
 Nodes = Mapping[str, Mapping[str, float]]
 
@@ -28,13 +30,16 @@ Nodes = Mapping[str, Mapping[str, float]]
 @dataclass(frozen=True)
 class Placement:
     min_actors: int
-    max_actors: int
+    # None: as many as come to fit, while there is work for them.
+    max_actors: int | None
     reserved_cpus: float
     reserved_gpus: float
     actors_per_node: int = 1
     # None: the actor's share of whichever node it starts on.
     threads: int | None = None
     nodes_to_avoid: tuple[str, ...] = ()
+    # For CPU actors of no fixed number, whose reservation alone would let many share a node.
+    one_per_node: bool = False
 
     @property
     def reserved_memory(self) -> int | None:
@@ -63,28 +68,106 @@ def plan_placement(
     actors: tuple[int, int] | None,
     num_cpus: float | None,
     num_gpus: float | None,
+    resources: Mapping[str, float] | None = None,
+    accelerator_type: str | None = None,
+    joined: bool = False,
 ) -> Placement:
-    """`nodes` holds each live node's resources by its id. None leaves a choice to the cluster."""
-    gpus = [node["GPU"] for node in nodes.values() if node.get("GPU")]
+    """`nodes` holds each live node's resources by its id. None leaves a choice to the cluster.
+
+    `joined`: another process started this Ray, so its workers may still be on their way.
+    """
+    needs = dict(resources or {})
+    if accelerator_type is not None:
+        # A node has 1 of it, and an actor takes next to none.
+        needs[_ACCELERATOR + accelerator_type] = 1
+        num_gpus = 1 if num_gpus is None else num_gpus
+    fitting = {name: node for name, node in nodes.items() if not _lacked(node, needs)}
+    gpus_were_chosen = num_gpus is not None or device != "auto"
+    num_gpus = _gpus_per_actor(fitting or nodes, device, num_gpus)
+    threads = math.ceil(num_cpus) if num_cpus else None
+    workers = [node for node in fitting.values() if node.get("GPU" if num_gpus else "CPU")]
+    if num_gpus:
+        fit = max(1, int(sum(node["GPU"] for node in workers)) * int(1 / num_gpus))
+        low, high = actors or (fit, fit)
+        reserved = _leaving_one(fitting or nodes, high, num_cpus or 0)
+        placement = Placement(low, high, reserved, num_gpus, threads=threads)
+    else:
+        placement = _on_cpus(fitting, actors, num_cpus, threads)
+
+    only_a_head = joined and not (num_gpus or actors) and all(_HEAD in node for node in workers)
+    if workers and not only_a_head:
+        return placement
+    if not fitting:
+        logger.warning("%s; the job waits until such a node is added", _unmet(nodes, needs))
+    elif num_gpus:
+        kind = f" on a node with {some_of(needs)}" if needs else ""
+        logger.warning("this Ray cluster has no GPU%s now; the job waits until one is added", kind)
+    else:
+        logger.warning(
+            "this Ray cluster has no worker node yet; the job %s%s",
+            "starts on the head node, and adds an engine for each node that joins"
+            if workers
+            else "waits until one is added",
+            "" if gpus_were_chosen else ". It runs on CPUs: pass num_gpus=1 to wait for GPUs",
+        )
+    if actors:
+        return placement
+    if num_gpus or num_cpus:
+        return replace(placement, max_actors=None)
+    # Nothing is known of the nodes to come: on one with a single CPU, reserving it would hang.
+    return replace(
+        placement,
+        max_actors=None,
+        reserved_cpus=0,
+        nodes_to_avoid=_without_cpus(nodes),
+        one_per_node=True,
+    )
+
+
+def _gpus_per_actor(nodes: Nodes, device: str, num_gpus: float | None) -> float:
+    has_gpus = any(node.get("GPU") for node in nodes.values())
     wants_cuda = device.startswith("cuda")
     if num_gpus is None:
-        if wants_cuda and not gpus:
+        if wants_cuda and not has_gpus:
             raise ConfigError(
                 f"device is {device!r}, but this Ray cluster has no GPU; pass num_gpus=1 to wait "
                 "for an autoscaler to add one"
             )
-        num_gpus = 1 if gpus and device != "cpu" else 0
+        num_gpus = 1 if has_gpus and device != "cpu" else 0
     if device != "auto" and wants_cuda != bool(num_gpus):
         raise ConfigError(f"device={device!r} contradicts num_gpus={num_gpus}")
-    threads = math.ceil(num_cpus) if num_cpus else None
-    if not num_gpus:
-        return _on_cpus(nodes, actors, num_cpus, threads)
+    return num_gpus
 
-    if not gpus:
-        logger.warning("this Ray cluster has no GPU now; the job waits until one is added")
-    fit = max(1, int(sum(gpus)) * int(1 / num_gpus))
-    low, high = actors or (fit, fit)
-    return Placement(low, high, _leaving_one(nodes, high, num_cpus or 0), num_gpus, threads=threads)
+
+def _lacked(node: Mapping[str, float], needs: Mapping[str, float]) -> list[str]:
+    return [name for name, amount in needs.items() if node.get(name, 0) < amount]
+
+
+def _unmet(nodes: Nodes, needs: Mapping[str, float]) -> str:
+    """For needs that no node meets: those that the nearest node lacks, and what there is."""
+    lacked = min((_lacked(node, needs) for node in nodes.values()), key=len)
+    most: dict[str, float] = {}
+    for node in nodes.values():
+        for name, amount in node.items():
+            if not (name.startswith("node:") or name.endswith("memory")):
+                most[name] = max(amount, most.get(name, 0))
+
+    def listed(amounts: Mapping[str, float]) -> str:
+        return some_of(
+            (
+                name if name.startswith(_ACCELERATOR) else f"{name}={amount:g}"
+                for name, amount in sorted(amounts.items())
+            ),
+            limit=10,
+        )
+
+    asked = listed({name: needs[name] for name in lacked})
+    return f"no node of this Ray cluster has {asked} (they have: {listed(most) or 'nothing'})"
+
+
+def _without_cpus(nodes: Nodes) -> tuple[str, ...]:
+    """An actor that reserves nothing would fit on a head node that is meant to run nothing."""
+    return tuple(name for name, node in nodes.items() if not node.get("CPU"))
 
 
 def _on_cpus(
@@ -103,8 +186,7 @@ def _on_cpus(
         reserved: float = int(min(cores) / per_node * _RESERVED_SHARE)
     else:
         reserved = _leaving_one(nodes, high, num_cpus)
-    # An actor that reserves nothing would fit on a head node that is meant to run nothing.
-    idle = () if reserved else tuple(name for name, node in nodes.items() if not node.get("CPU"))
+    idle = () if reserved else _without_cpus(nodes)
     return Placement(low, high, reserved, 0, per_node, threads, idle)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -76,10 +76,36 @@ def forget_token() -> None:
     _private("ray._raylet:AuthenticationTokenLoader", _LOCAL_RAY).instance().reset_cache()
 
 
-def cluster_store() -> list[Any]:
-    """`get(key)`, `put(key, value)` and `delete(key)` on a store that outlives any worker node."""
-    names = (f"ray.experimental.internal_kv:_internal_kv_{verb}" for verb in ("get", "put", "del"))
-    return [partial(_private(name, _INFER), namespace="raylora") for name in names]
+class Store(NamedTuple):
+    get: Callable[[Any], bytes | None]
+    put: Callable[[Any, Any], bool]
+    delete: Callable[[Any], int]
+    # Those that start with a prefix.
+    keys: Callable[[str], list[bytes]]
+
+
+def cluster_store() -> Store:
+    """A key-value store that outlives any worker node."""
+    verbs = ("get", "put", "del", "list")
+    names = (f"ray.experimental.internal_kv:_internal_kv_{verb}" for verb in verbs)
+    return Store(*(partial(_private(name, _INFER), namespace="raylora") for name in names))
+
+
+def execution_callbacks(context: Any) -> list[type]:
+    """The classes, as a list to add to, that hear of each step of a job under a `DataContext`."""
+    _private("ray.data:DataContext.execution_callback_classes", _INFER)
+    return context.custom_execution_callback_classes
+
+
+def one_per_node(name: str) -> str:
+    """A resource of which every node has 1, nodes that join later included."""
+    return _private("ray._raylet:IMPLICIT_RESOURCE_PREFIX", _INFER) + name
+
+
+def own_processes() -> dict[str, Any]:
+    """The `Popen` of each process, by kind, of a Ray that this process started; else nothing."""
+    started = _private("ray._private.worker:global_worker.node.all_processes", _INFER)
+    return {kind: processes[0].process for kind, processes in started.items()}
 
 
 def worker_exit_detail(worker_id: str) -> str:

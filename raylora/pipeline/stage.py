@@ -5,11 +5,14 @@ from collections import Counter
 from typing import Any
 
 import ray
+from ray.data import DataContext
 from ray.util import metrics
 
 from raylora.outputs import EngineStats
 from raylora.stage import stage
 
+# In a job's `DataContext`: a function that sends this process's log records to the driver.
+START_RELAY = "raylora_start_relay"
 # By the field of EngineStats that each one follows.
 _TOTALS = {
     "prompt_tokens": "Prompt tokens taken in.",
@@ -39,6 +42,8 @@ class LoRAEngineStage(stage.LoRAEngineStage):
     def __init__(
         self, model: str | os.PathLike[str], task_type: str = "generate", **arguments: Any
     ) -> None:
+        if ray.is_initialized() and (start := DataContext.get_current().get_config(START_RELAY)):
+            start()
         super().__init__(model, task_type, **arguments)
         reports = self._settings.log_engine_metrics and ray.is_initialized()
         self._metrics = StageMetrics(os.fspath(model), task_type) if reports else None

@@ -39,6 +39,7 @@ def llm(model, tmp_path_factory):
 def silent(s3_server, monkeypatch):
     """The URIs of a store whose connections the kernel accepts, and nobody answers."""
     monkeypatch.setattr(stores, "S3_ATTEMPTS", 1)
+    monkeypatch.setattr(stores, "S3_TIMEOUT_S", 2)
     with socket.create_server(("127.0.0.1", 0), backlog=64) as listener:
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         yield f"s3://bucket/{{}}?endpoint_override={address}&scheme=http&region=us-east-1".format

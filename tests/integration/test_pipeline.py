@@ -7,10 +7,14 @@ import urllib.request
 import warnings
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray
+from ray.data.checkpoint import CheckpointConfig
 from ray.data.llm import build_processor, vLLMEngineProcessorConfig
 from ray.util.annotations import RayDeprecationWarning
+from sentence_transformers import CrossEncoder
 
 from raylora import (
     AdapterError,
@@ -46,12 +50,14 @@ def with_actor(actor, job, rows, **pipeline):
     [("generate", "numpy"), ("embed", None), ("classify", "pandas"), ("score", None)],
 )
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
-def test_each_task_equals_peft_and_differs_from_the_base(task, batch_format, backend):
+def test_each_task_equals_peft_and_differs_from_the_base(task, batch_format, backend, caplog):
     """Through plain `map_batches` where a format is given, and through `infer` otherwise."""
     job = job_for(task)
     # Triton's interpreter is slow.
     rows = job.rows(20 if backend == "cpu" else 8)
-    arguments = job.arguments(engine_kwargs={"device": "cpu", "kernel_backend": backend})
+    arguments = job.arguments(
+        engine_kwargs={"device": "cpu", "kernel_backend": backend}, chat_template_kwargs={"a": 1}
+    )
     ds = ray.data.from_items(rows, override_num_blocks=2)
     with warnings.catch_warnings(action="error", category=RayDeprecationWarning):
         if batch_format:
@@ -61,6 +67,8 @@ def test_each_task_equals_peft_and_differs_from_the_base(task, batch_format, bac
         else:
             ds = infer(ds, batch_size=4, **arguments)
     job.assert_each_once(ds.take_all(), rows)
+    # This Ray is quiet, and forwards nothing that its workers print.
+    assert caplog.text.count("chat_template_kwargs is ignored") == 1
 
 
 def test_metrics_reach_rays_endpoint():
@@ -101,17 +109,20 @@ def test_an_empty_dataset():
     assert infer(empty, **job.arguments()).take_all() == []
 
 
-def test_with_grouping_no_adapter_goes_to_both_of_two_actors():
+def test_two_actors_get_no_adapter_in_common_and_their_warnings_arrive_once(caplog):
     job = job_for("embed")
-    rows = job.rows(32, (*ADAPTERS, None))
+    rows = [row | {"text_2": "unread"} for row in job.rows(32, (*ADAPTERS, None))]
     shuffled = random.Random(0).sample(rows, len(rows))
     ds = with_actor(
-        faulty_actors.Tagging, job, shuffled, concurrency=2, batch_size=8, group_by_adapter=True
+        faulty_actors.Complaining, job, shuffled, concurrency=2, batch_size=8, group_by_adapter=True
     )
     results = ds.take_all()
     job.assert_each_once(results, rows)
     assert len({(result["pid"], result["model"]) for result in results}) == 4
-    assert {result["threads"] for result in results} == {1}
+    assert {(row["threads"], row["refresh_seconds"]) for row in results} == {(1, 300)}
+    failed, ignored = (record for record in caplog.records if record.name == "raylora")
+    assert (failed.levelname, failed.message) == ("ERROR", "a check failed: 100% [red]")
+    assert ignored.levelname == "WARNING" and "'text_2' is ignored" in ignored.message
 
 
 def test_a_killed_actor_loses_and_duplicates_nothing(tmp_path):
@@ -167,6 +178,7 @@ def test_the_error_behind_a_failed_job_is_found_without_rays_wrappers():
         ({"concurrency": (3, 2)}, r"\(min, max\)"),
         ({"batch_size": 1.5}, "batch_size must be"),
         ({"num_gpus": 2}, "one GPU"),
+        ({"resources": {"disk": "fast"}}, r"resources\['disk'\] must be a number"),
         ({"engine_kwargs": {"device": "cuda"}}, "has no GPU"),
         ({"sampling_params": {"top_p": 2}}, "top_p"),
         ({"lora_modules": {"a": "org/a"}}, "no 'model' column.*'prompt', 'adapter'"),
@@ -176,6 +188,31 @@ def test_infer_refuses_bad_settings_on_the_driver(arguments, message):
     ds = ray.data.from_items([{"prompt": "a", "adapter": "a"}])
     with pytest.raises(ConfigError, match=message):
         infer(ds, "/no/such/model", **arguments)
+
+
+def test_infer_names_a_resource_that_no_node_has(caplog):
+    ds = ray.data.from_items([{"prompt": "a"}])
+    infer(ds, "/no/such/model")
+    assert not caplog.text
+    infer(ds, "/no/such/model", resources={"typo": 1})
+    assert "no node of this Ray cluster has typo=1 (they have: CPU=2)" in caplog.text
+
+
+def test_a_pool_with_a_range_of_sizes_grows(tmp_path):
+    """As the plugin's `concurrency=2` asks."""
+    job = job_for("embed")
+    rows = job.rows(48)
+    results = with_actor(
+        faulty_actors.HeldUntilTwo,
+        job,
+        rows,
+        concurrency=(1, 2),
+        batch_size=1,
+        max_concurrent_batches=8,
+        runtime_env={"env_vars": {"FAULT_MARKER": str(tmp_path)}},
+    ).take_all()
+    job.assert_each_once(results, rows)
+    assert len({result["pid"] for result in results}) == 2
 
 
 def test_infer_accepts_columns_that_only_later_rows_have():
@@ -193,16 +230,19 @@ def config_for(job, **fields):
 
 
 def test_a_ray_data_llm_chat_job_runs_after_changing_one_name():
-    job, greedy = job_for("generate"), GREEDY
+    job, greedy = job_for("generate"), GREEDY | {"detokenize": False}
     config = config_for(
         job,
         engine_kwargs={"enable_lora": True, "max_lora_rank": 32, "tensor_parallel_size": 1},
         batch_size=4,
         concurrency=1,
         should_continue_on_error=True,
+        tokenize_stage={"batch_size": 512, "num_cpus": 0.5},
+        runtime_env={"env_vars": {"A_SETTING": "on"}},
     )
 
     def preprocess(row):
+        assert os.environ["A_SETTING"] == "on"
         turns = [{"role": "user", "content": row["prompt"]}]
         turns += [{"role": "assistant", "content": "Well,"}] * (row["id"] == 1)
         return {"messages": turns, "sampling_params": greedy}
@@ -221,7 +261,8 @@ def test_a_ray_data_llm_chat_job_runs_after_changing_one_name():
 
     for result in results[:3]:
         job.assert_exact(result, result["model"], list(result["prompt_token_ids"]))
-        assert result["answer"] == result["generated_text"]
+        text = job.tokenizer.decode(result["generated_tokens"], skip_special_tokens=True)
+        assert result["answer"] == text != ""
     assert results[0]["prompt"] == "<s>[user] row 0 says</s>[assistant] "
     assert results[1]["prompt"].endswith("[assistant] Well,")
     assert "nobody" in results[3]["__inference_error__"] and results[3].get("answer") is None
@@ -239,6 +280,50 @@ def test_a_ray_data_llm_classify_job_finds_its_result_in_embeddings():
     results = processor(ray.data.from_items(rows)).take_all()
     job.assert_each_once(results, rows)
     assert all(np.array_equal(result["embeddings"], result["probs"]) for result in results)
+
+
+def test_a_checkpointed_ray_data_llm_job_that_tokenizes_for_itself(tmp_path):
+    job = job_for("generate")
+    tokenizer, rows = job.tokenizer, job.rows(6)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
+
+    def tokenized(batch):
+        return batch | {"tokenized_prompt": tokenizer(list(batch.pop("prompt")))["input_ids"]}
+
+    processor = build_processor(
+        config_for(job, chat_template_stage=False, tokenize_stage=False, detokenize_stage=False),
+        preprocess=lambda row: {"sampling_params": GREEDY},
+        preprocess_map_kwargs={"num_cpus": 0.5},
+    )
+    processor.log_input_column_names()
+    context = ray.data.DataContext.get_current().copy()
+    saved = tmp_path / "checkpoints"
+    context.checkpoint_config = CheckpointConfig(
+        id_column="id", checkpoint_path=str(saved), delete_checkpoint_on_success=False
+    )
+    with ray.data.DataContext.current(context):
+        ds = ray.data.read_parquet(tmp_path / "in.parquet").map_batches(tokenized)
+        processor(ds).write_parquet(tmp_path / "out")
+
+    results = pq.read_table(tmp_path / "out").sort_by("id").to_pylist()
+    for row, result in zip(rows, results, strict=True):
+        job.assert_exact(result, row["model"], tokenizer(row["prompt"])["input_ids"])
+    assert sorted(pq.read_table(saved)["id"].to_pylist()) == [row["id"] for row in rows]
+
+
+def test_a_real_reranker_gives_cross_encoders_scores_through_the_plugin():
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
+    passages = ["Berlin has 3.7 million inhabitants.", "Otters hold hands as they sleep."]
+    processor = build_processor(
+        LoRAEngineProcessorConfig(model_source=name, task_type="score", chat_template_stage=False),
+        preprocess=lambda row: {"text_1": query, "text_2": row["item"]},
+        postprocess=lambda row: {"item": row["item"], "score": float(row["embeddings"][0])},
+    )
+    found = {row["item"]: row["score"] for row in processor(ray.data.from_items(passages)).take()}
+    expected = CrossEncoder(name, device="cpu").predict([(query, text) for text in passages])
+    assert [found[text] for text in passages] == pytest.approx(expected, abs=1e-3)
+    # The model declares no activation, so these are no probabilities.
+    assert expected[0] > 5 and expected[1] < -5
 
 
 def test_the_plugin_refuses_a_field_of_rays_that_it_does_not_know(monkeypatch):
@@ -289,7 +374,7 @@ def test_the_plugin_takes_every_field_of_rays_config():
         ({"engine_kwargs": {"enable_lora": False}}, "enable_lora"),
         ({"prepare_multimodal_stage": True}, "prepare_multimodal_stage"),
         ({"tokenize_stage": {"model_source": "org/other"}}, "tokenize_stage.model_source"),
-        ({"detokenize_stage": {"concurrency": 4}}, "detokenize_stage.concurrency"),
+        ({"detokenize_stage": {"model_source": "org/other"}}, "detokenize_stage.model_source"),
         ({"placement_group_config": {"bundles": [{"GPU": 1}] * 2}}, "placement_group_config"),
     ],
 )

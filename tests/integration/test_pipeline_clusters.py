@@ -10,8 +10,8 @@ import ray
 from raylora import infer
 from raylora.pipeline.infer import PipelineSettings, add_stage
 from raylora.stage.settings import StageSettings
-from tests.support.faulty_actors import StuckOnce
-from tests.support.ray_cluster import one_node, several_nodes
+from tests.support.faulty_actors import HeldUntilTwo, StuckOnce
+from tests.support.ray_cluster import OBJECT_STORE_BYTES, one_node, several_nodes
 from tests.support.stage_jobs import job_for
 
 
@@ -41,7 +41,7 @@ def test_parquet_to_parquet_on_one_cpu_with_one_schema(tmp_path):
     assert [result["lora_name"] for result in results[32:]] == [row["model"] for row in rows[32:]]
 
 
-def test_a_lost_node_loses_and_duplicates_nothing(tmp_path, monkeypatch):
+def test_a_lost_node_loses_and_duplicates_nothing(tmp_path, monkeypatch, caplog):
     job = job_for("generate")
     rows = job.rows(40)
     stuck = tmp_path / "stuck"
@@ -63,9 +63,39 @@ def test_a_lost_node_loses_and_duplicates_nothing(tmp_path, monkeypatch):
         while not (stuck.exists() or running.done()):
             time.sleep(0.1)
         cluster.remove_node(doomed, allow_graceful=False)
+        while not ("Ray lost the node" in caplog.text or running.done()):
+            time.sleep(0.1)
         replacement = cluster.add_node(num_cpus=1)
         results = running.result()
 
     job.assert_each_once(results, rows)
     nodes = {result["node"] for result in results}
     assert replacement.node_id in nodes and nodes <= {doomed.node_id, replacement.node_id}
+    assert caplog.text.count(f"Ray lost the node {doomed.node_id[:8]}") == 1
+
+
+def test_a_job_that_starts_before_the_workers_says_so_and_grows(tmp_path, monkeypatch, caplog):
+    job = job_for("embed")
+    rows = job.rows(64)
+    monkeypatch.setenv("FAULT_MARKER", str(tmp_path))
+    small = {"object_store_memory": OBJECT_STORE_BYTES}
+
+    with ThreadPoolExecutor(1) as threads, several_nodes(num_cpus=0, **small) as cluster:
+        ds = add_stage(
+            ray.data.from_items(rows, override_num_blocks=1),
+            HeldUntilTwo,
+            StageSettings(**job.arguments(engine_kwargs={"adapter_refresh_seconds": 0})),
+            PipelineSettings(batch_size=1, max_concurrent_batches=8),
+        )
+        assert "no worker node yet; the job waits" in caplog.text
+        running = threads.submit(ds.take_all)
+        first = cluster.add_node(num_cpus=1, **small)
+        while not (any(tmp_path.iterdir()) or running.done()):
+            time.sleep(0.1)
+        second = cluster.add_node(num_cpus=1, **small)
+        results = running.result()
+
+    job.assert_each_once(results, rows)
+    assert {result["node"] for result in results} == {first.node_id, second.node_id}
+    assert len({result["pid"] for result in results}) == 2
+    assert {result["refresh_seconds"] for result in results} == {0}

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,6 +19,7 @@ import pytest
 import torch
 
 from raylora.cli.main import main
+from tests.support.earlier_jobs import begun_by_the_release
 from tests.support.parity import reference
 from tests.support.ray_cluster import OBJECT_STORE_BYTES, several_nodes
 from tests.support.stage_jobs import GREEDY, job_for
@@ -112,6 +114,9 @@ def test_openai_chat_and_completions(cluster, tmp_path):
     greedy = {"temperature": 0, "ignore_eos": True}
     logprobs = {"logprobs": True, "top_logprobs": 2}
     yes_or_no = {"type": "json_schema", "json_schema": {"schema": {"type": "boolean"}}}
+    # The first of the two bytes of "é".
+    half = job.tokenizer("é", add_special_tokens=False)["input_ids"][-2]
+    forced = {"logit_bias": {half: 100}, "max_tokens": 1, "prompt_cache_retention": "24h"}
     requests = [
         request(
             "a", "chat/completions", model="bob", messages=turns, max_tokens=3, **greedy | logprobs
@@ -122,12 +127,14 @@ def test_openai_chat_and_completions(cluster, tmp_path):
             "d", "chat/completions", model=job.model, messages=turns, n=2, response_format=yes_or_no
         ),
         "not json",
+        request("e", "chat/completions", messages=turns, prompt_logprobs=0, **forced | logprobs),
+        request("a", "completions", prompt="x"),
     ]
     output = tmp_path / "out.jsonl"
     assert main(command(job, write_jsonl(tmp_path / "in.jsonl", requests), output)) == 1
     lines = read_jsonl(output)
-    assert [line["custom_id"] for line in lines] == ["a", "b", "c", "d", None]
-    assert [bool(line["error"]) for line in lines] == [False, False, True, False, True]
+    assert [line["custom_id"] for line in lines] == ["a", "b", "c", "d", None, "e", "a"]
+    assert [bool(line["error"]) for line in lines] == [False, False, True, False, True, False, True]
     assert (lines[2]["response"], lines[2]["error"]["code"]) == (None, "adapter_error")
     chat, text, constrained = (lines[number]["response"]["body"] for number in (0, 1, 3))
 
@@ -157,6 +164,52 @@ def test_openai_chat_and_completions(cluster, tmp_path):
     assert (constrained["model"], constrained["lora_digest"]) == (job.model, None)
     answers = [json.loads(choice["message"]["content"]) for choice in constrained["choices"]]
     assert list(map(type, answers)) == [bool, bool]
+
+    split = lines[5]["response"]["body"]
+    [position] = split["choices"][0]["logprobs"]["content"]
+    assert (position["token"], position["bytes"]) == ("\ufffd", [0xC3])
+    tops = [top for at in (position, *positions) for top in at["top_logprobs"]]
+    assert all(bytes(top["bytes"]).decode(errors="replace") == top["token"] for top in tops)
+    assert [at and [*map(int, at)] for at in split["prompt_logprobs"]] == [
+        None,
+        *([token] for token in prompt[1:]),
+    ]
+    assert "row 0 has this custom_id" in lines[6]["error"]["message"]
+
+
+def test_a_csv_that_pandas_wrote_and_its_summary(cluster, tmp_path, capsys):
+    job = job_for("generate")
+    ends_at_once = {"logit_bias": {job.tokenizer.eos_token_id: 100}, "ignore_eos": False}
+    table = {"model": [7, None, 7], "prompt": "Who are you?"}
+    input, output = tmp_path / "in.csv", tmp_path / "out.jsonl"
+    pd.DataFrame(table | {"sampling_params": [None, None, ends_at_once]}).to_csv(input)
+    assert "7.0" in input.read_text()
+    assert main(command(job, input, output, "--sampling-params", json.dumps(GREEDY))) == 0
+    tenant, base, empty = read_jsonl(output)
+    assert tenant["lora_digest"] == job.digests["7"]
+    job.assert_exact(tenant, tenant["lora_name"])
+    job.assert_exact(base, None)
+    assert empty["generated_text"] == ""
+    shown = capsys.readouterr().out
+    assert "3 succeeded, 0 failed; answers: 1 empty, 2 cut off" in shown
+    assert "No chat template was applied" in shown and "--max-tokens (it is 4)" in shown
+
+
+@pytest.mark.parametrize(("task", "name"), [("classify", "out"), ("score", "out.parquet")])
+def test_a_job_keeps_the_result_columns_that_it_began_with(cluster, tmp_path, task, name):
+    job = job_for(task)
+    rows = [row | {"logits": "mine"} for row in job.rows(3)]
+    input, output = write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / name
+    first = [rows[0] | {"__row__": 0}]
+    old = begun_by_the_release(input, output, job.model, job.root, task, first)
+    assert main(command(job, input, output, "--task", task)) == 0
+    schemas = map(pq.read_schema, output.glob("*.parquet"))
+    assert all(schema.equals(old.schema) for schema in schemas)
+    kept, *computed = pq.read_table(output).sort_by("id").to_pylist()
+    assert kept.items() <= old.to_pylist()[0].items()
+    for row, result in zip(rows[1:], computed, strict=True):
+        assert result.items() >= row.items()
+        job.assert_exact(result, row["model"])
 
 
 def test_openai_embeddings_after_a_full_disk(cluster, tmp_path, capsys, monkeypatch):

@@ -21,7 +21,7 @@ def test_an_adapter_is_found_and_read_and_an_overwrite_is_seen(gcs, tmp_path):
     assert sources.read(gcs.uri("root/alice")).contents == adapter_contents()
 
     other = adapter_contents()[WEIGHTS][::-1]
-    gcs.objects[f"root/alice/{WEIGHTS}"], gcs.updated = other, "2025-01-01T00:00:00.002Z"
+    gcs.objects[f"root/alice/{WEIGHTS}"], gcs.created = other, "2025-01-01T00:00:00.002Z"
     assert sources.read(gcs.uri("root/alice")).contents[WEIGHTS] == other
 
 

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import _http
 
 from raylora import AdapterError
 from raylora.adapters import files
@@ -107,6 +108,15 @@ def test_a_hub_that_never_answers_is_given_up(hub, sources, monkeypatch, route):
     with pytest.raises(AdapterError, match="no answer from the Hub"):
         sources.read("org/repo")
     over.set()
+
+
+def test_a_client_that_another_thread_has_closed_fails_no_read(hub, sources, monkeypatch):
+    hub.push("org/repo", adapter_contents())
+    closed, session = [None, _http.get_session()], _http.get_session
+    _http.close_session()
+    monkeypatch.setattr(_http, "get_session", lambda: closed.pop() if closed else session())
+    assert sources.read("org/repo").contents == adapter_contents()
+    assert not closed
 
 
 def test_a_file_that_always_arrives_damaged_is_refused(hub, sources):

@@ -1,8 +1,10 @@
 """The real actor with a fault added. Apart from the tests, so that a worker imports little."""
 
 import asyncio
+import logging
 import os
 import signal
+import time
 from pathlib import Path
 
 import pyarrow as pa
@@ -33,10 +35,33 @@ class Tagging(LoRAEngineActor):
             "pid": os.getpid(),
             "node": ray.get_runtime_context().get_node_id(),
             "threads": self._engine._engine.config.num_threads,
+            "refresh_seconds": self._engine._engine.config.adapter_refresh_seconds,
         }
         for name, value in tags.items():
             table = table.append_column(name, pa.repeat(value, len(table)))
         return table
+
+
+class Complaining(Tagging):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        logging.getLogger("raylora").error("a check failed: 100% [red]")
+        logging.getLogger("raylora").info("a detail")
+
+
+class HeldUntilTwo(Tagging):
+    """Finishes no batch until a second actor has one, or for two minutes."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._patient_until = time.monotonic() + 120
+
+    async def __call__(self, batch):
+        folder = Path(os.environ["FAULT_MARKER"])
+        (folder / str(os.getpid())).touch()
+        while len(list(folder.iterdir())) < 2 and time.monotonic() < self._patient_until:
+            await asyncio.sleep(0.1)
+        return await super().__call__(batch)
 
 
 class KilledOnce(Tagging):

@@ -12,7 +12,7 @@ _BUCKET = "/storage/v1/b/bucket"
 class GcsServer:
     def __init__(self, objects):
         self.objects, self.requests, self.busy = objects, [], False
-        self.updated = "2025-01-01T00:00:00.001Z"
+        self.created = "2025-01-01T00:00:00.001Z"
         gcs = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -69,5 +69,5 @@ class GcsServer:
             "size": str(len(content)),
             "etag": version,
             "generation": version,
-            "updated": self.updated,
+            "timeCreated": self.created,
         }

@@ -1,4 +1,4 @@
-"""A stand-in for the Hub on loopback: the routes that listing and downloading use, and a fixture."""
+"""A stand-in for the Hub on loopback, with the routes that list and download, and its fixture."""
 
 import hashlib
 import json

@@ -6,8 +6,10 @@ Each call goes through the backoff of `huggingface_hub`, which also waits out a 
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 from cachetools import LRUCache, cached
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_hf_file_metadata, hf_hub_url
@@ -16,9 +18,14 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_ba
 from raylora.adapters.sources.folder import Entries, Stamp, StoreDownError
 from raylora.errors import AdapterError
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 SHA256 = "sha256:"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LISTED_FILES = 1 << 18
+_CLOSED_CLIENT = re.compile(r"client has been closed|'NoneType' object has no attribute 'request'")
+_CLOSED_CLIENT_ATTEMPTS = 3
 
 
 class Tree:
@@ -44,50 +51,67 @@ class Tree:
         raise (NotADirectoryError if folder in self.stamps else FileNotFoundError)(folder)
 
 
+def _asks_the_hub(call: Callable[P, T]) -> Callable[P, T]:
+    """A thread that cannot connect closes the client that all share, which ends their backoff."""
+
+    @wraps(call)
+    def ask(*args: P.args, **kwargs: P.kwargs) -> T:
+        for _ in range(_CLOSED_CLIENT_ATTEMPTS):
+            try:
+                with hub_errors():
+                    return call(*args, **kwargs)
+            except (RuntimeError, AttributeError) as error:
+                if not _CLOSED_CLIENT.search(str(error)):
+                    raise
+        raise _explained(ConnectionError("it refuses connections"))
+
+    return ask
+
+
+@_asks_the_hub
 def current_commit(repo: str, revision: str | None, likely_file: str) -> str:
     """Asks about a file, which spares the API's much lower rate limit."""
     if revision and _COMMIT.fullmatch(revision):
         return revision
     timeout = constants.HF_HUB_ETAG_TIMEOUT
-    with hub_errors():
-        try:
-            url = hf_hub_url(repo, likely_file, revision=revision)
-            commit = get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True).commit_hash
-        except errors.RemoteEntryNotFoundError as error:
-            commit = error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
-        return commit or str(HfApi().model_info(repo, revision=revision, timeout=timeout).sha)
+    try:
+        url = hf_hub_url(repo, likely_file, revision=revision)
+        commit = get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True).commit_hash
+    except errors.RemoteEntryNotFoundError as error:
+        commit = error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+    return commit or str(HfApi().model_info(repo, revision=revision, timeout=timeout).sha)
 
 
 @cached(
     LRUCache(_LISTED_FILES, getsizeof=lambda tree: len(tree.stamps) + 1),
     condition=threading.Condition(),
 )
+@_asks_the_hub
 def tree_at(repo: str, commit: str) -> Tree:
     # This is `list_repo_tree`, which takes no timeout.
     url = f"{constants.ENDPOINT}/api/models/{repo}/tree/{commit}"
-    with hub_errors():
-        listed = paginate(
-            url, {"recursive": True}, build_hf_headers(), timeout=constants.HF_HUB_ETAG_TIMEOUT
-        )
-        files = (RepoFile(**entry) for entry in listed if entry["type"] == "file")
-        return Tree({file.path: stamp_of(file) for file in files})
+    listed = paginate(
+        url, {"recursive": True}, build_hf_headers(), timeout=constants.HF_HUB_ETAG_TIMEOUT
+    )
+    files = (RepoFile(**entry) for entry in listed if entry["type"] == "file")
+    return Tree({file.path: stamp_of(file) for file in files})
 
 
 def stamp_of(file: RepoFile) -> Stamp:
     return Stamp(file.size, SHA256 + file.lfs.sha256 if file.lfs else file.blob_id)
 
 
+@_asks_the_hub
 def download(repo: str, commit: str, path: str) -> bytes:
     """Into memory: `hf_hub_download` fills a cache that has no bound."""
-    with hub_errors():
-        response = http_backoff(
-            "GET",
-            hf_hub_url(repo, path, revision=commit),
-            headers=build_hf_headers(),
-            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-        )
-        hf_raise_for_status(response)
-        return response.content
+    response = http_backoff(
+        "GET",
+        hf_hub_url(repo, path, revision=commit),
+        headers=build_hf_headers(),
+        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+    )
+    hf_raise_for_status(response)
+    return response.content
 
 
 @contextmanager

@@ -2,12 +2,13 @@
 
 import re
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 
 import pyarrow as pa
+from cachetools import LRUCache, cached
 from pyarrow import fs
 
 from raylora.adapters.sources.folder import Entries, Stamp, StoreDownError
@@ -120,7 +121,10 @@ def _tagged_version(file: pa.NativeFile) -> str:
     return ":".join([*tags, headers.get("last-modified", "")]) if tags else ""
 
 
-@lru_cache(maxsize=64)
+@cached(LRUCache(64), condition=threading.Condition())
 def _open_store(uri: str) -> tuple[fs.FileSystem, str]:
-    """Kept, because a new client looks up its region and credentials and has no connections."""
+    """Kept, because a new client looks up its region and credentials and has no connections.
+
+    Made by one thread only: pyarrow makes no S3 client while any S3 request is under way.
+    """
     return open_store(uri)

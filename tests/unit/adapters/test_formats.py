@@ -98,7 +98,6 @@ SPELLINGS = {
     "old config": lambda f: edit_config(f, merge_weights=False, enable_lora=None),
     "Unsloth Studio's notes": lambda f: edit_config(f, unsloth_training_method="lora"),
     "a tagger's task_type, and no head": lambda f: edit_config(f, task_type="TOKEN_CLS"),
-    "a script's own config.json": lambda f: (f / "config.json").write_text("{'lr': 0.1}"),
     "the base's config.json": lambda f: shutil.copy(f"{MODEL}/config.json", f),
     "wrong task_type": lambda f: edit_config(f, task_type="SEQ_2_SEQ_LM"),
     "all-linear left in the config": lambda f: edit_config(f, target_modules="all-linear"),
@@ -276,6 +275,12 @@ def test_tinkers_unembed_tokens_is_lm_head(targets, llm, tmp_path):
     listed = [*linears, "unembed_tokens"]
     edit_config(folder, target_modules=listed if targets == "listed" else targets)
     assert_exact(generate(llm, folder), MODEL, tmp_path / "peft")
+
+
+def test_a_training_scripts_own_config_json_is_passed_over(llm, original, tmp_path):
+    folder = copy(original, tmp_path / "a")
+    (folder / "config.json").write_text("{'lr': 0.1}")
+    assert_exact(generate(llm, folder), MODEL, original)
 
 
 def test_alpha_zero_for_some_modules_switches_them_off(llm, original, tmp_path, caplog):

@@ -13,9 +13,10 @@ def large_machine(monkeypatch):
     monkeypatch.setattr(placement, "usable_cpus", lambda: 256)
 
 
-def plan(*nodes, device="auto", actors=None, num_cpus=None, num_gpus=None):
+def plan(*nodes, device="auto", actors=None, num_cpus=None, num_gpus=None, **more):
     by_id = {f"node{index}": node for index, node in enumerate(nodes)}
-    return placement.plan_placement(by_id, device, actors and (actors, actors), num_cpus, num_gpus)
+    sizes = actors and (actors, actors)
+    return placement.plan_placement(by_id, device, sizes, num_cpus, num_gpus, **more)
 
 
 @pytest.mark.parametrize("cpus", [1, 2, 3, 4, 8, 96])
@@ -70,6 +71,57 @@ def test_a_gpu_that_is_not_there(caplog):
         plan({"CPU": 8, "GPU": 1}, device="cpu", num_gpus=1)
     assert plan({"CPU": 8}, num_gpus=1).reserved_gpus == 1
     assert "waits until one is added" in caplog.text
+
+
+HEAD = {"node:__internal_head__": 1, "memory": 1e9}
+T4 = {"CPU": 8, "GPU": 2, "accelerator_type:T4": 1}
+
+
+@pytest.mark.parametrize(
+    ("asked", "warning"),
+    [
+        ({"resources": {"typo": 1, "disk": 1}}, "has typo=1 (they have: CPU=8, GPU=2, acceler"),
+        ({"resources": {"disk": 3}}, "has disk=3 (they have: CPU=8, GPU=2, accelerator_type:T4, d"),
+        ({"accelerator_type": "L4"}, "has accelerator_type:L4 (they have: CPU=8, GPU=2, acceler"),
+        ({"accelerator_type": "T4", "resources": {"disk": 1}}, "no node of this Ray cluster has"),
+        ({"num_gpus": 1, "resources": {"disk": 1}}, "no GPU on a node with disk now"),
+    ],
+)
+def test_what_no_node_has_is_named_and_waited_for(asked, warning, caplog):
+    chosen = plan(HEAD, T4, {"CPU": 4, "disk": 2}, **asked)
+    (message,) = caplog.messages
+    assert warning in message and "the job waits" in message
+    assert (chosen.min_actors, chosen.max_actors) == (1, None)
+
+
+def test_only_nodes_that_have_what_is_asked_for_count(caplog):
+    nodes = HEAD, T4, T4, {"CPU": 8, "GPU": 1}, {"CPU": 4, "disk": 2}
+    assert plan(*nodes, accelerator_type="T4", joined=True).max_actors == 4
+    on_disk = plan(*nodes, resources={"disk": 1}, joined=True)
+    assert (on_disk.max_actors, on_disk.reserved_gpus) == (1, 0)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("head", "warning"), [({}, "waits until one is added"), ({"CPU": 8}, "starts on the head node")]
+)
+def test_before_the_workers_are_up_the_pool_is_left_to_grow(head, warning, caplog):
+    chosen = plan(HEAD | head, joined=True)
+    assert (chosen.max_actors, chosen.one_per_node, chosen.reserved_cpus) == (None, True, 0)
+    assert chosen.nodes_to_avoid == (() if head else ("node0",))
+    assert chosen.engine_defaults({"CPU": 16})["num_threads"] == 16
+    assert warning in caplog.text and "pass num_gpus=1 to wait for GPUs" in caplog.text
+
+    on_gpus = plan(HEAD | head, joined=True, num_gpus=1)
+    assert (on_gpus.max_actors, on_gpus.one_per_node) == (None, False)
+    assert plan(HEAD | head, joined=True, actors=3).max_actors == 3
+
+
+def test_one_machine_that_is_the_whole_cluster_gets_no_warning(caplog):
+    assert plan(HEAD | {"CPU": 8}).max_actors == 1
+    assert plan(HEAD | {"CPU": 8}, joined=True, actors=1).max_actors == 1
+    assert plan(HEAD | T4, joined=True).max_actors == 2
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(
