@@ -12,7 +12,7 @@ from raylora.errors import ConfigError
 from raylora.tasks import TASKS, Task
 from raylora.vllm_arguments import own_arguments
 
-# The `adapter_refresh_seconds` that `infer` and the commands choose.
+# The `adapter_refresh_seconds` of a job: `infer`, the plugin and `raylora run`.
 JOB_REFRESH_SECONDS = 300.0
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 

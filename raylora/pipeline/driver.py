@@ -12,7 +12,6 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from pathlib import Path
 from pickle import loads
@@ -32,18 +31,22 @@ _VITAL = {"raylet": "raylet", "gcs_server": "GCS"}
 _WATCH_SECONDS = 0.5
 
 
-class _Command:
+class _Command(logging.Handler):
     """The process that started this one. Any thread may send to it."""
 
     def __init__(self, descriptor: int) -> None:
+        super().__init__()
         os.set_inheritable(descriptor, False)
         self._pipe = Connection(descriptor)
         self._sending = threading.Lock()
         self.jobs: SimpleQueue[bytes] = SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    # The name that `QueueHandler` calls.
-    def put_nowait(self, message: Any) -> None:
+    def emit(self, record: logging.LogRecord) -> None:
+        # Its arguments may not pickle.
+        self.send(logging.makeLogRecord({"levelno": record.levelno, "msg": record.getMessage()}))
+
+    def send(self, message: Any) -> None:
         # If the command is gone, `_listen` knows too.
         with self._sending, suppress(OSError):
             self._pipe.send(message)
@@ -63,7 +66,7 @@ def main(descriptor: int, address: str | None, verbose: bool, log_level: int) ->
     command = _Command(descriptor)
     logger = logging.getLogger("raylora")
     logger.setLevel(log_level)
-    logger.addHandler(QueueHandler(command))
+    logger.addHandler(command)
     logger.propagate = False
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         try:
@@ -73,13 +76,13 @@ def main(descriptor: int, address: str | None, verbose: bool, log_level: int) ->
             logs = Path(context.address_info["session_dir"]) / "logs"
             if processes := ray_internals.own_processes():
                 stack.enter_context(_watching(processes, logs, command))
-            command.put_nowait(logs)
+            command.send(logs)
             while True:
                 arguments, settings = loads(command.jobs.get())
                 with closing(infer_stream(*arguments, **settings)) as tables:
                     for table in tables:
-                        command.put_nowait(table)
-                command.put_nowait(None)
+                        command.send(table)
+                command.send(None)
         except RayLoRAError as error:
             _last_word(command, error)
         except Exception as error:
@@ -90,7 +93,7 @@ def main(descriptor: int, address: str | None, verbose: bool, log_level: int) ->
 def _last_word(command: _Command, error: RayLoRAError) -> None:
     # The command answers by closing the pipe, which must not interrupt Ray's shutdown.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    command.put_nowait(error)
+    command.send(error)
 
 
 @contextmanager
@@ -119,7 +122,7 @@ def _watching(processes: dict[str, Any], logs: Path, command: _Command) -> Itera
                 if (status := processes[kind].poll()) is not None:
                     how = f"signal {-status}" if status < 0 else f"status {status}"
                     cause = f"Ray's {name} died ({how}); its log is {logs / kind}.out"
-                    command.put_nowait(RayLoRAError(f"the job stopped: {cause}"))
+                    command.send(RayLoRAError(f"the job stopped: {cause}"))
                     os._exit(2)
 
     threading.Thread(target=watch, daemon=True).start()

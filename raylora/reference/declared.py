@@ -105,7 +105,7 @@ class Declared:
             self.base.json("config.json"),
         )
         found = (config.get("eos_token_id") for config in configs)
-        ids = next((each for each in found if each not in (None, [])), [])
+        ids: int | list[int] = next((each for each in found if each not in (None, [])), [])
         return [ids] if isinstance(ids, int) else ids
 
 

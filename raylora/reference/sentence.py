@@ -38,7 +38,7 @@ class SentenceModel:
         except ImportError as error:
             raise not_installed("sentence-transformers~=6.3") from error
         with _with_weights(saved, declared.base, tokenizer) as folder:
-            self.library = (CrossEncoder if declared.classifies else SentenceTransformer)(
+            self.library: Any = (CrossEncoder if declared.classifies else SentenceTransformer)(
                 folder.source,
                 revision=folder.revision,
                 device="cpu",
@@ -46,7 +46,7 @@ class SentenceModel:
                 model_kwargs=dict(model_kwargs),
                 config_kwargs=dict(config_kwargs),
             ).eval()
-        body = self.library[0]
+        body: Any = self.library[0]
         if not saved.has("modules.json"):
             # The versions that saved no modules put no text through a chat template.
             body.modality_config.pop("message", None)
