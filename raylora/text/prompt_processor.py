@@ -247,7 +247,8 @@ class PromptProcessor:
             for values in (ids, types or []):
                 del values[how.limit : -how.limit]
             tokenizer = self.tokenizer
-            closed = tokenizer is not None and ids[-1] == tokenizer.closing_id
+            # A head may read the closing token. Text that is continued has none to keep.
+            closed = bool(tokenizer and not how.generating and ids[-1] == tokenizer.closing_id)
             side = tokenizer.hf.truncation_side if tokenizer else "right"
             kept = how.kept([False] * (len(ids) - 1) + [closed], None, side)
             ids, types = [ids[i] for i in kept], types and [types[i] for i in kept]

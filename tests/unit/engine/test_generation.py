@@ -233,11 +233,12 @@ def test_structured_outputs_keep_the_adapter(llm, model, alice, wider):
 def test_an_adapters_template_and_added_token_are_for_its_rows_only(
     llm, model, alice, wider, tmp_path
 ):
-    templated = with_files(alice, tmp_path / "own", {"chat_template.jinja": "{{ bos_token }}Hi!"})
+    template = "{{ bos_token }}{{ messages[0].content }}!"
+    templated = with_files(alice, tmp_path / "own", {"chat_template.jinja": template})
     adapters = [wider, alice, templated, None]
     outputs = llm.chat([HELLO] * 4, GREEDY, adapters)
     usual = "<s>[user] hi</s>[assistant] "
-    assert [output.prompt for output in outputs] == ["<s>Q: hi<end>A:", usual, "<s>Hi!", usual]
+    assert [output.prompt for output in outputs] == ["<s>Q: hi<end>A:", usual, "<s>hi!", usual]
     assert VOCAB_SIZE in outputs[0].prompt_token_ids
     for output, adapter in zip(outputs, adapters, strict=True):
         assert output.prompt_token_ids.count(BOS) == 1
