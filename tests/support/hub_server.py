@@ -50,6 +50,8 @@ class HubServer:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        # A client that times out hangs up, which is no fault of this server's.
+        self._server.handle_error = lambda *_: None
         self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
         # The Hub keeps large files on another host, which its client tells apart by name.
         self.large_files_endpoint = f"http://localhost:{self._server.server_port}"

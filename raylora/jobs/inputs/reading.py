@@ -250,6 +250,9 @@ def _survey_text(
         cause = f"{first_failed.error}. No row of this file can be read"
         remedy = "" if file.format in _TABLE_FORMATS else f". {ROW_TO_A_LINE}"
         raise problem(file, first_failed.line, cause + remedy)
+    if first_failed and names.keys().isdisjoint(options.prompt_sources):
+        # The file is about to be refused for its columns, and this may be why.
+        note(str(problem(file, first_failed.line, f"{first_failed.error}")))
     return list(names), count
 
 

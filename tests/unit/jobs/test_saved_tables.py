@@ -205,6 +205,13 @@ def test_any_other_table_is_refused_with_the_remedy(tmp_path, value, cause):
         survey(save(tmp_path, "a.json", json.dumps(value)))
 
 
+def test_a_stray_line_above_a_table_in_one_object_is_named(tmp_path):
+    path, notes = save(tmp_path, "a.json", f"// exported\n{json.dumps({'data': ROWS})}"), []
+    with pytest.raises(ConfigError, match="its columns are 'data'"):
+        survey(path, ReadOptions(), None, notes.append)
+    assert "line 1: not valid JSON" in notes[0]
+
+
 def test_lists_and_dicts_that_pandas_wrote_in_a_csv_are_read(tmp_path):
     params = {"stop": ["a", "b"], "ignore_eos": True, "seed": None, "temperature": 0.5}
     [row] = read(save_table(tmp_path, "csv", [{"messages": TURNS, "sampling_params": params}]))
