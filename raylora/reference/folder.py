@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, is_offline_mode
-from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 
 @dataclass
@@ -38,9 +38,13 @@ class Folder:
     def _find(self, name: str) -> Path | None:
         if self.is_local:
             return path if (path := Path(self.source, name)).is_file() else None
-        # An outage says nothing of whether the file is there.
-        absent = EntryNotFoundError if is_offline_mode() else RemoteEntryNotFoundError
         try:
             return Path(hf_hub_download(self.source, name, revision=self.revision))
-        except absent:
+        except RemoteEntryNotFoundError:
             return None
+        except LocalEntryNotFoundError as error:
+            # A mirror's 404 may lack the Hub's error code. An outage says nothing of the file.
+            answer = getattr(error.__cause__, "response", None)
+            if is_offline_mode() or getattr(answer, "status_code", None) == 404:
+                return None
+            raise

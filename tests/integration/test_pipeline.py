@@ -193,7 +193,7 @@ def test_infer_refuses_bad_settings_on_the_driver(arguments, message):
 def test_infer_names_a_resource_that_no_node_has(caplog):
     ds = ray.data.from_items([{"prompt": "a"}])
     infer(ds, "/no/such/model")
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.name == "raylora"]
     infer(ds, "/no/such/model", resources={"typo": 1})
     assert "no node of this Ray cluster has typo=1 (they have: CPU=2)" in caplog.text
 

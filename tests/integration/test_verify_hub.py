@@ -2,6 +2,8 @@
 
 import json
 
+from raylora.adapters.sources import AdapterSources
+from raylora.reference.folder import Folder
 from tests.mutants import Mutant, planted_here
 from tests.support.folders import read_folder
 from tests.support.hub_server import hub as hub
@@ -34,3 +36,14 @@ def test_a_file_that_the_engine_took_as_absent(hub, tmp_path):
     assert verify(*arguments)[0] == 0
     hub.intercept = lambda *_: (503, {}, b"")
     assert verify(*arguments)[0] == 0
+
+
+def test_a_mirrors_bare_404_is_an_absent_file(hub, tmp_path):
+    hub.is_mirror = True
+    hub.push("org/model", read_folder(tiny_model()))
+    own = read_folder(make_adapter(tiny_model(), tmp_path / "own"))
+    hub.push("org/runs", {f"own/{name}": content for name, content in own.items()})
+    assert AdapterSources().find("hf://org/runs") == [("own", "hf://org/runs/own")]
+    status, found = verify(tmp_path, "org/model", [{"model": "own", "prompt": "Hello"}])
+    assert (status, found["own"]["verdict"]) == (0, "ok")
+    assert not Folder("org/model").has("modules.json")

@@ -27,6 +27,8 @@ class HubServer:
         self.pauses = []
         # Called with (method, path) before each request. It may return (status, headers, body).
         self.intercept = lambda method, path: None
+        # A mirror's 404 for a file has none of the Hub's headers.
+        self.is_mirror = False
         self._revisions = {}
         self._commits = {}
         self._large_files = {}
@@ -87,7 +89,7 @@ class HubServer:
             return 200, {}, json.dumps({"id": route["repo"], "sha": commit}).encode()
         path, headers = unquote(route["path"]), {"X-Repo-Commit": commit}
         if path not in contents:
-            return 404, {**headers, "X-Error-Code": "EntryNotFound"}, b""
+            return 404, {} if self.is_mirror else {**headers, "X-Error-Code": "EntryNotFound"}, b""
         entry = _entry(path, contents[path])
         if "lfs" in entry:
             stored_at = f"/lfs/{entry['lfs']['oid']}"

@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from functools import partial
 
 from raylora.adapters.adapter import Adapter
-from raylora.adapters.cache.lanes import MAX_STORES
 from raylora.adapters.cache.memory import HostMemory
 from raylora.adapters.cache.queues import MAX_CHECKS, MAX_LOADS, Group, HostQueues
+from raylora.adapters.cache.store_queues import MAX_STORES
 from raylora.adapters.files import AdapterFiles
 from raylora.adapters.sources.folder import StoreDownError
 from raylora.adapters.sources.source import AdapterChangedError, AdapterSource

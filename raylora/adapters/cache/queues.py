@@ -21,8 +21,8 @@ from cachetools import LRUCache
 from sortedcontainers import SortedSet
 
 from raylora.adapters.adapter import Adapter
-from raylora.adapters.cache.lanes import Lanes
 from raylora.adapters.cache.memory import HostMemory
+from raylora.adapters.cache.store_queues import StoreQueues
 from raylora.adapters.cache.trust import Trust
 from raylora.adapters.sources.source import READ_ATTEMPTS, AdapterSource, Fingerprint
 from raylora.errors import AdapterError, RayLoRAError
@@ -59,8 +59,8 @@ class HostQueues(Generic[Waiter]):
         # A request joins a group only before its check starts, or by a check of its own.
         self._unchecked: dict[AdapterSource, Group[Waiter]] = {}
         self._checked: dict[tuple[AdapterSource, Fingerprint], Group[Waiter]] = {}
-        self._checks: Lanes[Group[Waiter]] = Lanes(MAX_CHECKS)
-        self._loads: Lanes[Group[Waiter]] = Lanes(MAX_LOADS, self._fits_in_flight)
+        self._checks: StoreQueues[Group[Waiter]] = StoreQueues(MAX_CHECKS)
+        self._loads: StoreQueues[Group[Waiter]] = StoreQueues(MAX_LOADS, self._fits_in_flight)
         # Of groups, oldest first.
         self._need_room = SortedSet(key=attrgetter("arrival"))
         self._held_back = SortedSet(key=attrgetter("arrival"))

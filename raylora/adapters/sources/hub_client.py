@@ -77,7 +77,10 @@ def current_commit(repo: str, revision: str | None, likely_file: str) -> str:
     try:
         url = hf_hub_url(repo, likely_file, revision=revision)
         commit = get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True).commit_hash
-    except errors.RemoteEntryNotFoundError as error:
+    except errors.HfHubHTTPError as error:
+        # A mirror's 404 may not say what is missing. If it is not the file, the API says so too.
+        if error.response.status_code != 404:
+            raise
         commit = error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
     return commit or str(HfApi().model_info(repo, revision=revision, timeout=timeout).sha)
 

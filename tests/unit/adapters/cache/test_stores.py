@@ -9,8 +9,8 @@ import pytest
 from raylora import AdapterError
 from raylora.adapters.cache import trust
 from raylora.adapters.cache.host import HostCache
-from raylora.adapters.cache.lanes import MAX_STORES
 from raylora.adapters.cache.queues import MAX_CHECKS, MAX_LOADS
+from raylora.adapters.cache.store_queues import MAX_STORES
 from raylora.adapters.files import AdapterFiles
 from raylora.adapters.sources.folder import Stamp, StoreDownError
 from raylora.adapters.sources.source import AdapterChangedError, Fingerprint
