@@ -6,6 +6,17 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Self
 
+# What SGLang, transformers and older vLLM call a setting.
+_OTHER_TOOLS_NAMES = {
+    "guided_decoding": "structured_outputs",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "mem_fraction_static": "gpu_memory_utilization",
+    "context_length": "max_model_len",
+    "max_running_requests": "max_num_seqs",
+    "tp_size": "tensor_parallel_size",
+}
+
 
 class RayLoRAError(Exception):
     """The base of all of raylora's errors. `code` names the kind, for programs."""
@@ -77,7 +88,8 @@ def warning_once() -> Callable[[str], None]:
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """The message for a misspelt name: the nearest known one, or all of them."""
     choices = sorted(known)
-    nearest = get_close_matches(str(name), choices, n=1)
+    meant = _OTHER_TOOLS_NAMES.get(str(name))
+    nearest = [meant] if meant in choices else get_close_matches(str(name), choices, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(choices)}"
     return f"unknown {kind} {name!r}; {hint}"
 

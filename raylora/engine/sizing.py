@@ -90,7 +90,8 @@ def choose_sizes(
     max_len = config.max_model_len or model.max_positions
     if max_len > model.max_positions:
         raise ConfigError(
-            f"max_model_len is {max_len}, but {model.source} has {model.max_positions} positions"
+            f"max_model_len is {max_len}, but {model.layout.name} has {model.max_positions} "
+            "positions"
         )
     per_token = sum(2 * shape.kv_heads * shape.head_dim for shape in model.attention.values())
     block_bytes = block_size * per_token * dtype.itemsize
@@ -117,7 +118,7 @@ def choose_sizes(
         )
         if step_bytes + lora_bytes + least_cache > card.free_bytes:
             raise ConfigError(
-                f"the GPU has {_gib(card.free_bytes)} free beside {model.source}, and needs "
+                f"the GPU has {_gib(card.free_bytes)} free beside {model.layout.name}, and needs "
                 f"{_gib(step_bytes)} for a step, {_gib(lora_bytes)} for adapters and "
                 f"{_gib(least_cache)} for the KV cache; lower max_num_batched_tokens, "
                 f"lora_device_bytes, max_model_len or num_gpu_blocks_override, or {SMALLER_MODEL}"
@@ -181,7 +182,7 @@ def check_weights_fit(model: ModelDescription, dtype: torch.dtype, free_bytes: i
     if (needed := weight_bytes(model, dtype)) > free_bytes:
         narrower = "set dtype='bfloat16' or 'float16', " * (dtype == torch.float32)
         raise ConfigError(
-            f"the weights of {model.source} take {_gib(needed)}, and the GPU has "
+            f"the weights of {model.layout.name} take {_gib(needed)}, and the GPU has "
             f"{_gib(free_bytes)} free; {narrower}{SMALLER_MODEL}"
         )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from raylora.adapters.files import ReadFile, json_object
+from raylora.adapters.files import SENTENCE_CONFIG_FILE, ReadFile, json_object
 from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.errors import RayLoRAError
 from raylora.jobs.inputs.reading import Source
@@ -22,24 +22,33 @@ _SETTINGS_FILES = ("tokenizer_config.json", "chat_template.json")
 
 @dataclass(frozen=True)
 class Advice:
-    # Plain `prompt` text went to a model or an adapter that has a chat template.
+    # Plain text went to a model or an adapter that has a chat template.
     chat_template_unused: bool = False
     advice: list[str] = field(default_factory=list)
 
 
 def advise(summary: Summary, source: Source, settings: StageSettings) -> Advice:
-    if not settings.task.generates or summary.rows == summary.failed_rows:
+    if settings.task.head == "embedding" or summary.rows == summary.failed_rows:
         return Advice()
     unused = False
     # Advice that cannot be had must not fail a finished job.
     with suppress(RayLoRAError, OSError):
-        unused = any(map(_has_template, _folders(summary, settings))) and source.has_plain_prompts()
+        folders = _folders(summary, settings)
+        unused = any(map(_has_template, folders)) and source.has_plain_prompts()
     return Advice(unused, list(_sentences(summary, source, settings, unused)))
 
 
 def _sentences(
     summary: Summary, source: Source, settings: StageSettings, template_unused: bool
 ) -> Iterator[str]:
+    if template_unused and not settings.task.generates:
+        yield (
+            "No chat template was applied to the rows that give text: the model has one. A head "
+            "that was trained on chats, as most reward models are, needs a `messages` column that "
+            "holds the answer too."
+        )
+    if not settings.task.generates:
+        return
     defaults = settings.defaults("sampling_params")
     if template_unused:
         remedy = (
@@ -48,8 +57,8 @@ def _sentences(
             else 'give a `messages` column, such as [{"role": "user", "content": "Hi"}]'
         )
         yield (
-            "No chat template was applied: the model has one, and `prompt` text goes to it as it "
-            f"is. Unless the text is formatted already, or is meant to be continued, {remedy}."
+            "No chat template was applied to the rows that give `prompt` text: the model has one. "
+            f"Unless the text is formatted already, or is meant to be continued, {remedy}."
         )
     if summary.empty_answers:
         cause = (
@@ -69,6 +78,8 @@ def _sentences(
 
 
 def _has_template(read: ReadFile) -> bool:
+    if read(SENTENCE_CONFIG_FILE):  # That library's own rules say when its template applies.
+        return False
     return bool(read("chat_template.jinja")) or any(
         json_object({name: read(name) or b"{}"}, name).get("chat_template")
         for name in _SETTINGS_FILES

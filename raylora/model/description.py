@@ -86,11 +86,12 @@ def describe(model: str, task: Task, revision: str | None = None) -> ModelDescri
     if task.generates and not family.decoder:
         raise ConfigError(
             f"{shown} is an encoder ({config.model_type}) and cannot generate; "
-            "set task_type to embed, classify or score"
+            "set task_type (or --task) to embed, classify or score"
         )
     if task.generates and architecture.endswith(SEQUENCE_CLASSIFIER):
         raise ConfigError(
-            f"{shown} is a {architecture} and cannot generate; set task_type to classify or score"
+            f"{shown} is a {architecture} and cannot generate; set task_type (or --task) to "
+            "classify or score"
         )
     if task.generates and (other := other_head(architecture, task)):
         raise ConfigError(f"{shown} is a {architecture}, which {other}")
@@ -242,5 +243,7 @@ def _saved_tensor_names(description: ModelDescription) -> list[str] | None:
             with safe_open(weights, "pt") as file:
                 return list(file.keys())
     except (SafetensorError, ValueError, KeyError) as error:
-        raise ConfigError(f"the weights of {description.source} are damaged: {error}") from error
+        raise ConfigError(
+            f"the weights of {description.layout.name} are damaged: {error}"
+        ) from error
     return None

@@ -36,7 +36,9 @@ def load_checkpoint(
                 output_loading_info=True,
             )
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        raise ConfigError(f"cannot load the weights of {description.source}: {error}") from error
+        raise ConfigError(
+            f"cannot load the weights of {description.layout.name}: {error}"
+        ) from error
     # transformers fills whatever is missing with random numbers.
     missing = {
         key.removeprefix(f"{layout.prefix}.").rpartition(".")[0] for key in report["missing_keys"]
@@ -44,7 +46,7 @@ def load_checkpoint(
     heads = {name for name, spec in layout.modules.items() if spec.kind == "head"}
     if lost := sorted(missing - heads):
         raise ConfigError(
-            f"{description.source} has no weights for {some_of(lost)}, which {layout.task} needs"
+            f"{layout.name} has no weights for {some_of(lost)}, which {layout.task} needs"
         )
     return model.eval().requires_grad_(False), description.lacking(missing)
 

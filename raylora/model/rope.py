@@ -38,7 +38,7 @@ def rope_rule(description: ModelDescription) -> RopeRule:
     for layer_type, nested in rope.items():
         if isinstance(nested, dict) and nested.get("rope_type") in ("dynamic", "longrope"):
             raise ConfigError(
-                f"{description.source} uses {nested['rope_type']} RoPE on its {layer_type} "
+                f"{description.layout.name} uses {nested['rope_type']} RoPE on its {layer_type} "
                 "layers; raylora supports that only for a whole model"
             )
     if rope.get("rope_type") == "longrope":

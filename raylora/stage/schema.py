@@ -65,6 +65,11 @@ def output_schema(task: str) -> pa.Schema:
     return pa.schema(_RESULTS[task] | COMMON_COLUMNS)
 
 
+def holds_results(task: str, names: Collection[str]) -> bool:
+    """Whether these columns include a run of this task. One of 0.1.0 has no `logits`."""
+    return set(output_schema(task).names) - {"logits"} <= set(names)
+
+
 def renamed_inputs(inputs: Collection[str], results: Collection[str], again: str) -> dict[str, str]:
     """New names for the inputs that have a result's name, such as a dataset's own `label`.
 

@@ -15,7 +15,7 @@ from raylora.outputs import EngineStats
 from raylora.stage.batch import Batch
 from raylora.stage.results import column, result_table, token_bytes
 from raylora.stage.rows import RowReader, RowRequest, describe_row
-from raylora.stage.schema import ERROR_COLUMN, TOKEN_BYTES, TOKEN_BYTES_COLUMN
+from raylora.stage.schema import ERROR_COLUMN, TOKEN_BYTES, TOKEN_BYTES_COLUMN, holds_results
 from raylora.stage.settings import StageSettings, check_argument_names
 
 # With no batch_size, a batch is a whole block. Its rows go to the engine this many at a time.
@@ -98,8 +98,8 @@ class LoRAEngineStage:
 
     def _replaced(self, batch: Batch, results: pa.Table) -> set[str]:
         """An earlier run of this task is replaced, but for its errors. Another task's stays."""
-        ours = set(results.column_names)
-        return ours - {ERROR_COLUMN} if ours <= set(batch.names) else set()
+        again = holds_results(self._settings.task_type, batch.names)
+        return set(results.column_names) - {ERROR_COLUMN} if again else set()
 
     async def _compute(self, batch: Batch, rows: list[Row]) -> None:
         read = self._requests(batch)

@@ -100,9 +100,12 @@ class Tokenization:
 
     def check_may_cut(self, length: str) -> None:
         if self.strategy == "do_not_truncate":
+            cut = '{"truncation": true}'
+            if self.generating:  # Cut to the limit, it would have room for one token.
+                cut = '{"max_length": N}, with an N that leaves room for the answer'
             raise RequestError(
                 f"the prompt has {length} and the limit is {self.limit}; shorten it, raise "
-                'max_model_len, or pass tokenization_kwargs={"truncation": true}'
+                f"max_model_len if the model has more, or truncate with tokenization_kwargs={cut}"
             )
 
     def kept(self, fixed: Sequence[int], first_length: int | None, default_side: str) -> list[int]:

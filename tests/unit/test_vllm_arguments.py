@@ -39,6 +39,7 @@ def test_one_with_no_bearing_on_results_is_passed_over(given):
         ({"structured_outputs_config": {"backnd": "auto"}}, "did you mean 'backend'"),
         ({"structured_outputs_config": "xgrammar"}, "must be a dict"),
         ({"tensor_paralel_size": 1}, "did you mean 'tensor_parallel_size'"),
+        ({"mem_fraction_static": 0.8}, "did you mean 'gpu_memory_utilization'"),
         ({"load_format": "dummy"}, "load_format='dummy' cannot be honoured"),
         ({"logprobs_mode": "processed_logprobs"}, "logprobs_mode.*cannot be honoured"),
         ({"override_pooler_config": {"pooling_type": "CLS"}}, "what the model declares"),

@@ -29,6 +29,8 @@ _NO_SUCH_COLUMN = {
     **dict.fromkeys(("system", "system_prompt", "system_message"), _SYSTEM_TURN),
     "tools": "tools belong in `chat_template_kwargs`",
 }
+# In TRL's data sets, these hold the answer that a reward model rates.
+_ANSWERS = ("completion", "chosen", "rejected")
 _TURNS = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -62,6 +64,8 @@ def lookalike_notes(
             yield f"{passed}; --param-column {loose} applies it"
         elif loose in _NO_SUCH_COLUMN:
             yield f"{passed}; {_NO_SUCH_COLUMN[loose]}"
+        elif loose in _ANSWERS and TASKS[task].head == "classifier":
+            yield f"{passed}; the head reads only the prompt or `messages`, so put the answer there"
         # A flag has said where that column is.
         elif options.sources.get(meant) != meant or meant in options.columns:
             continue

@@ -83,13 +83,14 @@ class Source:
         return self.is_openai or self._model_column in self.schema.names
 
     def has_plain_prompts(self) -> bool:
-        """Whether any row's `prompt` text is what the model is given. It may read the input."""
+        """Whether any row's own text is what the model is given. It may read the input."""
         present = [name for name, at in self.options.sources.items() if at in self.schema.names]
-        if not self.is_openai and "prompt" not in present:
+        if not self.is_openai and {"prompt", "text_1"}.isdisjoint(present):
             return False
         for _, requests in self.chunks():
             alone = pc.and_(requests["messages"].is_null(), requests["tokenized_prompt"].is_null())
-            if pc.any(pc.and_(alone, requests["prompt"].is_valid())).as_py():
+            text = pc.or_(requests["prompt"].is_valid(), requests["text_1"].is_valid())
+            if pc.any(pc.and_(alone, text)).as_py():
                 return True
         return False
 

@@ -96,12 +96,16 @@ def _parse_cell(param: str, cell: str) -> Any:
 
 
 def _from_repr(name: str, text: str) -> Any:
-    if len(text) <= _MAX_REPR_CHARS:
-        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            value = ast.literal_eval(text.strip())
-            # numpy writes `['a' 'b']`, which Python would take for `['ab']`.
-            if "".join(repr(value).split()) == "".join(text.split()):
-                return value
+    if len(text) > _MAX_REPR_CHARS:
+        raise RequestError(
+            f"{name} is in Python's notation, which is read up to {_MAX_REPR_CHARS:,} characters; "
+            f"{_AS_JSON}"
+        )
+    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        value = ast.literal_eval(text.strip())
+        # numpy writes `['a' 'b']`, which Python would take for `['ab']`.
+        if "".join(repr(value).split()) == "".join(text.split()):
+            return value
     raise RequestError(f"{name} is in Python's or numpy's notation, and cannot be read; {_AS_JSON}")
 
 

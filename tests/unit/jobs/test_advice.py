@@ -8,7 +8,11 @@ import pyarrow as pa
 import pytest
 
 from raylora.errors import RayLoRAError
+from raylora.jobs.advice import advise
+from raylora.jobs.inputs.reading import survey
+from raylora.jobs.resume.summary import Summary
 from raylora.stage.schema import ERROR_COLUMN, output_schema
+from raylora.stage.settings import StageSettings
 from tests.support.committed_jobs import NUM_ROWS, commit, committed, opened, results, run
 from tests.support.committed_jobs import job as job
 
@@ -72,6 +76,16 @@ def test_plain_text_for_a_model_with_a_template_is_named(capsys, file, text, las
     said = summary(capsys)
     assert said["chat_template_unused"] == last_row_is_plain
     assert ("a `messages` column" in said["advice"][0]) == last_row_is_plain
+
+
+@pytest.mark.parametrize("cross_encoder", [False, True])
+def test_a_pair_for_a_head_whose_model_has_a_template_is_named(cross_encoder):
+    Path("model/chat_template.jinja").write_text("{{ messages }}")
+    if cross_encoder:
+        Path("model/config_sentence_transformers.json").write_text("{}")
+    Path("in.csv").write_text("text_1,text_2\n2 + 2?,4\n")
+    said = advise(Summary(rows=1), survey("in.csv", task="score"), StageSettings("model", "score"))
+    assert said.chat_template_unused == ("reward models" in "".join(said.advice)) != cross_encoder
 
 
 @pytest.mark.parametrize(

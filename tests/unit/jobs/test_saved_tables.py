@@ -81,6 +81,12 @@ def test_a_column_that_looks_applied_and_is_not_is_named(tmp_path, kind, name, r
     assert note.startswith(f"the column {name!r} is only passed through") and remedy in note
 
 
+def test_an_answer_that_a_reward_model_would_not_read_is_named(tmp_path):
+    path = save_table(tmp_path, "jsonl", [{"prompt": "2 + 2?", "chosen": "4"}])
+    [note] = notes_on(path, "score")
+    assert "'chosen' is only passed through" in note and not notes_on(path, "generate")
+
+
 @KINDS
 def test_an_empty_model_beside_its_lookalike_is_named(tmp_path, kind):
     rows = [{"model": "", "adapter": name, "prompt": "x"} for name in ("", "b")]

@@ -229,7 +229,21 @@ def test_embeddings_holds_the_activation_that_a_cross_encoder_declares(task, tmp
     else:
         expected = peer.model(torch.tensor([result["prompt_token_ids"]])).logits.item()
     assert result["embeddings"].tolist() == pytest.approx([expected], abs=1e-4)
-    assert result["logits"] == "mine"
+    assert (result["logits"], result["raylora_logits"]) == ("mine", result["embeddings"].tolist())
+
+
+@pytest.mark.parametrize("own", [{}, {"label": "gold"}])
+def test_a_second_processor_replaces_the_firsts_results_and_none_of_the_users(own):
+    job = job_for("classify")
+    processor = processor_for(job, chat_template_stage=False)
+    (first,) = run(processor, [{"model": "alice", "prompt": "One text.", **own}])
+    again = {"model": "bob", "prompt": "Another."}
+    (second,) = run(processor, [first | again | {"embeddings": first["embeddings"].tolist()}])
+    (alone,) = run(processor, [again | own])
+    assert second.keys() == alone.keys()
+    for name in ("label", "probs", "logits", "lora_digest", *(["raylora_label"] if own else [])):
+        assert second[name] == alone[name]
+    assert second["logits"] != first["logits"] and (second["label"] == "gold") == bool(own)
 
 
 SIZED = {"batch_size": 256, "concurrency": (2, 8), "num_cpus": 0.5, "memory": 1e9}

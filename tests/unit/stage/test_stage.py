@@ -340,6 +340,12 @@ def test_a_second_run_keeps_the_firsts_error_and_names_the_column_it_ignores(new
     assert "'prompt' is ignored" in ignored and f"input_{ERROR_COLUMN}" in failed
 
 
+def test_results_with_no_logits_are_still_an_earlier_run(stages):
+    (first,) = run(stages("classify"), [{"model": "alice", "prompt": "Hi"}])
+    (again,) = run(stages("classify"), [{name: first[name] for name in first if name != "logits"}])
+    assert again == first | {f"input_{ERROR_COLUMN}": ""}
+
+
 @pytest.mark.parametrize(
     ("cells", "ignored"),
     [
