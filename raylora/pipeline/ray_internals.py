@@ -78,7 +78,7 @@ def forget_token() -> None:
 
 class Store(NamedTuple):
     get: Callable[[Any], bytes | None]
-    put: Callable[[Any, Any], bool]
+    put: Callable[..., bool]
     delete: Callable[[Any], int]
     # Those that start with a prefix.
     keys: Callable[[str], list[bytes]]

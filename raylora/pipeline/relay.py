@@ -71,7 +71,9 @@ class _Sender(logging.Handler):
         key = hashlib.sha256(ascii(text).encode()).hexdigest()
         if key not in self._sent:
             self._sent.add(key)
-            self._put(self._prefix + key, json.dumps([record.created, record.levelno, text]))
+            # The first actor to say it gives it its place in the order.
+            value = json.dumps([record.created, record.levelno, text])
+            self._put(self._prefix + key, value, overwrite=False)
 
 
 class _Collector:
