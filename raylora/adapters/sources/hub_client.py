@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from cachetools import LRUCache, cached
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_hf_file_metadata, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, paginate
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
 from raylora.adapters.sources.folder import Entries, Stamp, StoreDownError
 from raylora.errors import AdapterError
@@ -91,12 +91,13 @@ def current_commit(repo: str, revision: str | None, likely_file: str) -> str:
 )
 @_asks_the_hub
 def tree_at(repo: str, commit: str) -> Tree:
-    # This is `list_repo_tree`, which takes no timeout.
-    url = f"{constants.ENDPOINT}/api/models/{repo}/tree/{commit}"
-    listed = paginate(
-        url, {"recursive": True}, build_hf_headers(), timeout=constants.HF_HUB_ETAG_TIMEOUT
-    )
-    files = (RepoFile(**entry) for entry in listed if entry["type"] == "file")
+    # `list_repo_tree` takes no timeout, and in huggingface_hub 1 does not retry its first page.
+    url: str | None = f"{constants.ENDPOINT}/api/models/{repo}/tree/{commit}?recursive=true"
+    files: list[RepoFile] = []
+    while url:
+        page = _get(url, constants.HF_HUB_ETAG_TIMEOUT)
+        files += (RepoFile(**entry) for entry in page.json() if entry["type"] == "file")
+        url = page.links.get("next", {}).get("url")
     return Tree({file.path: stamp_of(file) for file in files})
 
 
@@ -107,14 +108,13 @@ def stamp_of(file: RepoFile) -> Stamp:
 @_asks_the_hub
 def download(repo: str, commit: str, path: str) -> bytes:
     """Into memory: `hf_hub_download` fills a cache that has no bound."""
-    response = http_backoff(
-        "GET",
-        hf_hub_url(repo, path, revision=commit),
-        headers=build_hf_headers(),
-        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-    )
+    return _get(hf_hub_url(repo, path, revision=commit), constants.HF_HUB_DOWNLOAD_TIMEOUT).content
+
+
+def _get(url: str, timeout: float) -> Any:
+    response = http_backoff("GET", url, headers=build_hf_headers(), timeout=timeout)
     hf_raise_for_status(response)
-    return response.content
+    return response
 
 
 @contextmanager
