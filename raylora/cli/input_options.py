@@ -27,6 +27,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--encoding", help="default: UTF-8, UTF-16 or Windows-1252, as found")
     group.add_argument("--delimiter", metavar="CHARACTER", help="CSV; default: from the header")
     group.add_argument("--no-quoting", action="store_true", help='CSV: treat " as plain text')
+    group.add_argument("--sheet", metavar="NAME", help="Excel; default: the one that has prompts")
     group.add_argument("--prompt-column", metavar="COLUMN", help="default: prompt")
     group.add_argument("--model-column", metavar="COLUMN", help="names each row's adapter")
     group.add_argument(
@@ -64,6 +65,7 @@ def read_options(args: argparse.Namespace) -> ReadOptions:
         quoting=not args.no_quoting,
         columns=columns,
         param_columns=param_columns,
+        sheet=args.sheet,
     )
 
 

@@ -2,11 +2,11 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Any, BinaryIO, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +18,12 @@ from raylora.jobs.inputs.reading import ROW, Note, Source, survey
 from raylora.jobs.inputs.stage_rows import PARAM_HOMES
 from raylora.jobs.resume.committer import Committer
 from raylora.jobs.resume.identity import READ_DIFFERENTLY, changed_adapters, identify
-from raylora.jobs.resume.output import OpenOutput, Output, Writer
+from raylora.jobs.resume.output import OpenOutput, Output
 from raylora.jobs.resume.parts import Parts, Progress
 from raylora.jobs.resume.rereading import READING, has_other_columns, misread_rows
 from raylora.jobs.resume.summary import Summary, has_failed
 from raylora.jobs.rows import JobRows
-from raylora.jobs.writing import plain_rows, write_jsonl, write_parquet
-from raylora.openai.answers import answers
+from raylora.jobs.writing import check_room, writer
 from raylora.stage.settings import StageSettings
 from raylora.storage.paths import StoragePath
 from raylora.storage.uris import absolute, public_name
@@ -96,9 +95,12 @@ def _run(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
     source, arguments = _plan(job, survey(job.input, job.read_options, job.task, watcher.note))
     settings = StageSettings(absolute(job.model), **arguments)
     _check_fit(source, settings)
+    check_room(output.file_kind, JobRows(source).schema, source.num_rows)
     total, is_jsonl = source.num_rows, output.file_kind == "jsonl"
     if not total:
         watcher.note(f"{source.name} holds no rows")
+    if source.is_openai and output.file_kind in ("csv", "tsv", "xlsx"):
+        watcher.note("the output is a table of results; a .jsonl one has the Batch output format")
     watcher.phase("checking for earlier results")
     identity = identify(source, settings)
     with _resumable(output), output.open(identity) as opened:
@@ -134,9 +136,9 @@ def _run(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
                     raise RayLoRAError(f"{pending.sum():,} rows have no result")
             watcher.phase(f"writing the output's {total:,} rows")
             advice, schema = advise(summary, source, settings), committed or rows.schema
-            opened.finish(
-                summary, asdict(advice), schema, _writer(output, source, schema, job.model)
-            )
+            batch_model = public_name(job.model) if source.is_openai else None
+            write = writer(output.file_kind, schema, watcher.note, batch_model)
+            opened.finish(summary, asdict(advice), schema, write)
     return Outcome(summary, this_run, seconds, str(output.state / "summary.json"), advice)
 
 
@@ -260,18 +262,6 @@ def _note_columns(rows: JobRows, note: Note) -> None:
         note(f"the input's column {name!r} has a result's name, so it is {new_name!r}")
     for name in rows.left_out:
         note(f"this job's finished rows have no {name!r} result, so the rest get none either")
-
-
-def _writer(output: Output, source: Source, schema: pa.Schema, model: str) -> Writer:
-    def write(tables: Iterable[pa.Table], file: BinaryIO) -> None:
-        if output.file_kind == "parquet":
-            write_parquet(tables, schema, file)
-        elif source.is_openai:
-            write_jsonl(answers(plain_rows(tables), public_name(model)), file)
-        else:
-            write_jsonl(plain_rows(tables), file)
-
-    return write
 
 
 @contextmanager

@@ -54,12 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "input",
         metavar="INPUT",
-        help="a Parquet, JSONL, JSON, CSV, TSV or OpenAI Batch file, or a folder; a path or a URI",
+        help="a Parquet, JSON(L), CSV, TSV, Excel or OpenAI Batch file, or a folder; a path or URI",
     )
     parser.add_argument(
         "output",
         metavar="OUTPUT",
-        help="a folder of Parquet files, or one .parquet or .jsonl file in input order",
+        help="a folder of Parquet files, or one .parquet, .jsonl, .csv, .tsv or .xlsx file",
     )
     add_model_arguments(parser)
     parser.add_argument("--require-adapter", action="store_true", help="fail rows that name none")

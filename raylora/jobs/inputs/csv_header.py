@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -81,21 +81,31 @@ def find_header(
     return header
 
 
-def column_names(file: InputFile, header: Header, options: ReadOptions) -> list[str]:
-    if any(map(undecodable, header.cells)):
-        raise problem(file, header.line, bad_bytes(file))
-    cells = [cell.strip() for cell in header.cells[: header.width]]
+def known_names(cells: Iterable[str], options: ReadOptions) -> int:
+    """How many cells name a column that bears on a request. 0 if none names a prompt column."""
+    names = {loosely(cell) for cell in cells if len(cell) < 200}
+    has_prompt = not names.isdisjoint(map(loosely, options.prompt_sources))
+    return len(names & options.wanted.keys()) if has_prompt else 0
+
+
+def are_names(cells: Iterable[str]) -> bool:
+    return all(_NAME.fullmatch(cell.strip()) for cell in cells)
+
+
+def column_names(file: InputFile, line: int, given: list[str], options: ReadOptions) -> list[str]:
+    if any(map(undecodable, given)):
+        raise problem(file, line, bad_bytes(file))
+    cells = [cell.strip() for cell in given]
     names: list[str] = []
     for position, name in enumerate(options.respell(cells), 1):
         if name in names and name in options.wanted.values():
-            raise problem(file, header.line, named_twice("columns", name, cells))
+            raise problem(file, line, named_twice("columns", name, cells))
         names.append(name if name and name not in names else f"{name or 'column'}_{position}")
     return names
 
 
 def _readings(file: InputFile, number: int, line: str, options: ReadOptions) -> Iterator[Header]:
     """The ways of splitting the line in which it names a prompt column."""
-    prompts = {loosely(name) for name in options.prompt_sources}
     usual = "\t" if file.format == "tsv" else ","
     quoting = csv.QUOTE_MINIMAL if options.quoting else csv.QUOTE_NONE
     bare = _QUOTED.sub('""', line) if options.quoting else line
@@ -104,17 +114,16 @@ def _readings(file: InputFile, number: int, line: str, options: ReadOptions) -> 
         dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting}
         dialect["skipinitialspace"] = spaced
         cells = next(csv.reader([line], **dialect), [])
-        names = {loosely(cell) for cell in cells if len(cell) < 200}
-        if names & prompts:
+        if known := known_names(cells, options):
             if len(cells) == 1 and not options.delimiter:
                 dialect["delimiter"] = NO_DELIMITER
             padding = [len(cell) - len(cell.lstrip(" ")) for cell in bare.split(delimiter)]
-            yield Header(number, cells, dialect, len(names & options.wanted.keys()), padding)
+            yield Header(number, cells, dialect, known, padding)
 
 
 def _is_title(first: Header, later: Header, head: Head) -> bool:
-    are_names = all(_NAME.fullmatch(cell.strip()) for cell in later.cells)
-    stands_apart = _is_blank(head[first.line]) or (later.line == first.line + 1 and are_names)
+    follows = later.line == first.line + 1 and are_names(later.cells)
+    stands_apart = _is_blank(head[first.line]) or follows
     if first.width == 1:
         # Any line fits a header of one column, and a title can be the one word "Prompt".
         return stands_apart

@@ -37,7 +37,7 @@ def csv_records(
         if not any(line is None or line.strip() for line in head):
             return
         header = find_header(file, head, options, note)
-        names = column_names(file, header, options)
+        names = column_names(file, header.line, header.cells[: header.width], options)
         spare = len(header.cells) - len(names)
         if header.dialect["skipinitialspace"]:
             note(f"{file.location}: {_padding_rule(header)}")

@@ -12,11 +12,13 @@ from raylora.errors import ConfigError
 from raylora.jobs.inputs.options import FORMATS
 from raylora.storage.paths import StoragePath
 
-_EXTENSIONS = {name: name for name in FORMATS} | {"pq": "parquet", "ndjson": "jsonl", "tab": "tsv"}
+_ALIASES = {"pq": "parquet", "ndjson": "jsonl", "tab": "tsv", "xlsm": "xlsx"}
+_EXTENSIONS = {name: name for name in FORMATS} | _ALIASES
+_OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers", ".xlsx.gz", ".xlsx.bz2", ".xlsx.zst")
 _COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 # Formats that a folder may mix.
-_FAMILIES = {"parquet": "Parquet", "jsonl": "JSON", "json": "JSON", "csv": "CSV", "tsv": "CSV"}
+_FAMILIES = {name: name for name in FORMATS} | {"jsonl": "json", "tsv": "csv"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class InputFile:
     # These two are known once the bytes have been scanned.
     digest: str = ""
     encoding: str = "utf-8"
+    # Of a workbook, once it has been chosen.
+    sheet: str | None = None
+
+    def place(self, number: int) -> str:
+        """Where a row is, as a message cites it."""
+        if self.format == "xlsx":
+            return f"sheet {self.sheet!r}, row {number}"
+        return f"{'row' if self.format == 'parquet' else 'line'} {number}"
 
     def open(self) -> pa.NativeFile:
         filesystem, path = self.location.filesystem, self.location.path
@@ -50,6 +60,8 @@ def list_files(
         raise ConfigError(f"{root} is a pipe or a device, and a job reads its input twice; save it")
     named, compression = _split_extensions(root.name)
     format = format or named
+    if format is None and root.name.lower().endswith(_OTHER_WORKBOOKS):
+        raise ConfigError(f"{root} is a kind of workbook that is not read; save it as .xlsx or CSV")
     if format is None:
         raise ConfigError(
             f"the name of {root} does not tell its format; save it as one of "
@@ -79,6 +91,10 @@ def _list_folder(
             for key, _, value in pairs
         }
         files.append(InputFile(root / name, name, named, compression, partition))
+    # A workbook beside other files is most often what they were exported from.
+    if others := [file for file in files if file.format != "xlsx"]:
+        skipped += [file.name for file in files if file.format == "xlsx"]
+        files = others
     if not files:
         raise ConfigError(f"{root} holds no {format or ', '.join(FORMATS)} file")
     examples = {_FAMILIES[file.format]: file.name for file in files}
@@ -96,4 +112,5 @@ def _split_extensions(name: str) -> tuple[str | None, str | None]:
     compression = _COMPRESSIONS.get(extension)
     if compression:
         stem, _, extension = stem.rpartition(".")
-    return _EXTENSIONS.get(extension) if stem else None, compression
+    named = _EXTENSIONS.get(extension) if stem else None
+    return None if compression and named == "xlsx" else named, compression

@@ -15,7 +15,7 @@ MAX_ROW_CHARS = 16_000_000
 MAX_NESTING = 128
 MAX_COLUMNS = 4096
 
-FORMATS = ("parquet", "jsonl", "json", "csv", "tsv")
+FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "xlsx")
 
 
 @lru_cache(maxsize=MAX_COLUMNS)
@@ -46,6 +46,7 @@ class ReadOptions:
     columns: Mapping[str, str] = field(default_factory=dict)
     # A sampling or pooling parameter -> the input column that holds it.
     param_columns: Mapping[str, str] = field(default_factory=dict)
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         with as_settings():

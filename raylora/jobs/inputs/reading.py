@@ -26,6 +26,7 @@ from raylora.jobs.inputs.lookalikes import lookalike_notes, turns_note
 from raylora.jobs.inputs.openai_rows import BatchSurvey, openai_rows
 from raylora.jobs.inputs.options import ReadOptions, named_twice
 from raylora.jobs.inputs.parquet_rows import common_schema, parquet_shape, parquet_tables
+from raylora.jobs.inputs.sheet_records import sheet_records, with_sheet
 from raylora.jobs.inputs.stage_rows import STAGE_SCHEMA, stage_row
 from raylora.jobs.inputs.text import Record, problem, scan
 from raylora.openai import requests as openai
@@ -38,7 +39,7 @@ REQUEST_SCHEMA = pa.schema([*STAGE_SCHEMA, (ROW, pa.int64()), (READ_ERROR, pa.st
 _CHUNK_ROWS = 1024
 _CHUNK_CHARS = 4 << 20
 _ROWS_TO_RECOGNISE = 100
-_TABLE_FORMATS = ("csv", "tsv")
+_TABLE_FORMATS = ("csv", "tsv", "xlsx")
 
 Note = Callable[[str], None]
 
@@ -122,7 +123,7 @@ class Source:
                 inputs = table.take(picked)
                 rows = zip((picked + start).tolist(), inputs.select(used).to_pylist(), strict=True)
                 requests = [
-                    _numbered(self._request(file, values), first + at, file, "row", at + 1)
+                    _numbered(self._request(file, values), first + at, file, at + 1)
                     for at, values in rows
                 ]
                 yield Chunk(inputs, pa.Table.from_pylist(requests, REQUEST_SCHEMA))
@@ -141,7 +142,7 @@ class Source:
                     raise _changed(file)
                 if wanted[at]:
                     inputs.append(values)
-                    requests.append(_numbered(request, first + at, file, "line", record.line))
+                    requests.append(_numbered(request, first + at, file, record.line))
             size += record.size
             is_full = len(inputs) >= _CHUNK_ROWS or size >= _CHUNK_CHARS
             if inputs and (is_full or at + 1 == len(wanted)):
@@ -166,7 +167,7 @@ class Source:
                 for columns, request in rows
             ]
         if record.error:
-            return [({}, {READ_ERROR: record.error})]
+            return [(record.values, {READ_ERROR: record.error})]
         return [(record.values, self._request(file, record.values))]
 
     def _request(self, file: InputFile, values: dict[str, Any]) -> dict[str, Any]:
@@ -192,8 +193,10 @@ def survey(
     options = options or ReadOptions()
     root = StoragePath.parse(input)
     listed = list_files(root, options.format, note)
+    if options.sheet is not None and listed[0].format != "xlsx":
+        raise ConfigError(f"--sheet has no meaning for {listed[0].location}, which is no workbook")
     with ThreadPoolExecutor(8) as pool:
-        files = tuple(pool.map(partial(_scan, encoding=options.encoding, note=note), listed))
+        files = tuple(pool.map(partial(_scan, options=options, note=note), listed))
     source = Source(str(root), files, options, task or "generate", False, pa.schema([]), ())
     if files[0].format == "parquet":
         schemas, counts = zip(*(parquet_shape(file, options) for file in files), strict=True)
@@ -214,9 +217,10 @@ def survey(
     return source
 
 
-def _scan(file: InputFile, encoding: str | None, note: Note) -> InputFile:
+def _scan(file: InputFile, options: ReadOptions, note: Note) -> InputFile:
     with _reading(file):
-        return scan(file, encoding, note)
+        file = scan(file, options.encoding, note)
+        return with_sheet(file, options, note) if file.format == "xlsx" else file
 
 
 def _survey_openai(source: Source, note: Note) -> Source:
@@ -246,7 +250,7 @@ def _survey_text(
         if record.error and first_failed is None:
             first_failed = record
         if not turns and (turns := turns_note(record.values, options)):
-            note(f"{file.location}, line {record.line}: {turns}")
+            note(f"{file.location}, {file.place(record.line)}: {turns}")
     if first_failed and not names:
         cause = f"{first_failed.error}. No row of this file can be read"
         remedy = "" if file.format in _TABLE_FORMATS else f". {ROW_TO_A_LINE}"
@@ -293,11 +297,12 @@ def _partition(file: InputFile, options: ReadOptions) -> dict[str, str | None]:
 def _records(file: InputFile, options: ReadOptions, note: Note) -> Iterator[Record]:
     """The file's rows, with the wanted columns spelt as they are wanted."""
     partition = _partition(file, options)
-    records = (
-        csv_records(file, options, note)
-        if file.format in _TABLE_FORMATS
-        else unwrapped(file, json_records(file), options, note)
-    )
+    if file.format == "xlsx":
+        records = sheet_records(file, options, note)
+    elif file.format in _TABLE_FORMATS:
+        records = csv_records(file, options, note)
+    else:
+        records = unwrapped(file, json_records(file), options, note)
     keys: list[str] = []
     spelt: list[str] = []
     with _reading(file):
@@ -314,11 +319,9 @@ def _records(file: InputFile, options: ReadOptions, note: Note) -> Iterator[Reco
             yield record
 
 
-def _numbered(
-    request: dict[str, Any], row: int, file: InputFile, unit: str, position: int
-) -> dict[str, Any]:
+def _numbered(request: dict[str, Any], row: int, file: InputFile, position: int) -> dict[str, Any]:
     if READ_ERROR in request:
-        request[READ_ERROR] = f"{file.name}, {unit} {position}: {request[READ_ERROR]}"
+        request[READ_ERROR] = f"{file.name}, {file.place(position)}: {request[READ_ERROR]}"
     request[ROW] = row
     return request
 

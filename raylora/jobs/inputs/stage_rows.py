@@ -41,7 +41,7 @@ _AS_JSON = "save the column as JSON text, with json.dumps, or the table as JSONL
 
 
 def stage_row(values: Mapping[str, Any], options: ReadOptions, cells: bool) -> dict[str, Any]:
-    """`cells`: the values come from a CSV, where everything is text. Raises RequestError."""
+    """`cells`: the values come from a CSV or a sheet, so all are text. Raises RequestError."""
     row: dict[str, Any] = {
         name: value
         for name, source in options.sources.items()

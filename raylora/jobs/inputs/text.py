@@ -20,8 +20,8 @@ TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _CHUNK = 1 << 20
 _NOT_TEXT = {
     b"PAR1": "a Parquet file; pass --format parquet",
-    b"PK\x03\x04": "a workbook or a zip archive; export it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; export it as CSV",
+    b"PK\x03\x04": "a workbook or a zip archive; pass --format xlsx, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook; save it as .xlsx or CSV",
     b"\x1f\x8b": "compressed with gzip; add .gz to its name",
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
 }
@@ -35,7 +35,7 @@ codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\udcff", error.end))
 
 @dataclass(slots=True)
 class Record:
-    """One row of a text file, starting on `line`. `error` says why it could not be read."""
+    """One row of a text file or a sheet, from `line` on. `error` says why it could not be read."""
 
     line: int
     values: dict[str, Any]
@@ -45,7 +45,7 @@ class Record:
 
 
 def problem(file: InputFile, line: int, cause: str) -> ConfigError:
-    return ConfigError(f"{file.location}, line {line}: {cause}")
+    return ConfigError(f"{file.location}, {file.place(line)}: {cause}")
 
 
 def undecodable(text: str) -> bool:
@@ -60,7 +60,7 @@ def bad_bytes(file: InputFile) -> str:
 def scan(file: InputFile, encoding: str | None, note: Callable[[str], None]) -> InputFile:
     """Read every byte once, to fill in the file's digest and encoding."""
     digest, sample, lines = hashlib.sha256(), b"", b""
-    is_text = file.format != "parquet"
+    is_text = file.format not in ("parquet", "xlsx")
     with file.open() as stream:
         head = chunk = stream.read(_CHUNK)
         for magic, kind in _NOT_TEXT.items():

@@ -10,7 +10,7 @@ Parquet readers pass over names that start with `_` or `.`.
 import hashlib
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -24,16 +24,14 @@ from raylora.jobs.resume.ownership import own
 from raylora.jobs.resume.parts import Parts
 from raylora.jobs.resume.rereading import READING
 from raylora.jobs.resume.summary import Summary
-from raylora.jobs.writing import in_row_order
+from raylora.jobs.writing import FILE_KINDS, Writer, check_installed
+from raylora.jobs.writing.order import in_row_order
 from raylora.storage.paths import StoragePath
 
 FORMAT = 1
-_FILE_KINDS = ("parquet", "jsonl")
-_OTHER_KINDS = ("csv", "tsv", "json", "ndjson", "txt", "xlsx", "gz", "zst")
+_OTHER_KINDS = ("json", "ndjson", "txt", "xls", "xlsm", "xlsb", "ods", "gz", "zst")
 _WINDOW_BYTES = 64 << 20
 _NAMED_DIFFERENCES = 8
-
-Writer = Callable[[Iterable[pa.Table], BinaryIO], None]
 
 
 class Output:
@@ -45,10 +43,12 @@ class Output:
         extension = extension if stem and not text.endswith("/") else ""
         if extension in _OTHER_KINDS:
             raise ConfigError(
-                f"cannot write {location}: the output is a folder, or ends in .parquet or .jsonl"
+                f"cannot write {location}: the output is a folder, or ends in one of "
+                + ", ".join(f".{kind}" for kind in FILE_KINDS)
             )
         # None for a folder.
-        self.file_kind = extension if extension in _FILE_KINDS else None
+        self.file_kind = extension if extension in FILE_KINDS else None
+        check_installed(self.file_kind)
         self.state = (
             location.sibling(f".{location.name}.raylora")
             if self.file_kind

@@ -18,7 +18,7 @@ from raylora.jobs.inputs import json_records
 from raylora.jobs.inputs.options import MAX_COLUMNS, MAX_NESTING, MAX_ROW_CHARS, ReadOptions
 from raylora.jobs.inputs.reading import READ_ERROR, ROW, survey
 from raylora.jobs.rows import JobRows
-from raylora.jobs.writing import plain_rows
+from raylora.jobs.writing.jsonl import plain_rows
 from raylora.stage.schema import output_schema
 
 ROWS = [
@@ -310,7 +310,7 @@ REFUSED = {
     "brackets.json": ("[" * 1_000_000, "nested deeper"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "(?i)truncated"),
     "cut.parquet": (b"PAR1 and no more", "as Parquet"),
-    "a.xlsx": (b"", "does not tell its format"),
+    "a.docx": (b"", "does not tell its format"),
 }
 
 

@@ -18,7 +18,7 @@ from raylora.jobs.inputs.reading import ROW
 from raylora.jobs.resume import output as output_module
 from raylora.jobs.resume.committer import Committer
 from raylora.jobs.resume.summary import has_failed
-from raylora.jobs.writing import in_row_order
+from raylora.jobs.writing.order import in_row_order
 from raylora.stage.schema import ERROR_COLUMN
 from tests.support.committed_jobs import (
     NUM_ROWS,
@@ -332,7 +332,7 @@ def test_an_empty_input_gives_an_empty_output(output):
     ("arguments", "cause"),
     [
         (["gone.csv", "out"], "the input gone.csv does not exist"),
-        (["in.csv", "out.csv"], "ends in .parquet or .jsonl"),
+        (["in.csv", "out.xls"], "ends in one of .parquet, .jsonl, .csv"),
         ([".", "out"], "is inside the input"),
         (["in.csv", "out", "--n", "100000"], "n must be from 1 to 4096"),
         (["in.csv", "out", "--sampling-params", '{"temprature": 0}'], "did you mean 'temperature'"),

@@ -1,0 +1,13 @@
+"""Optional dependencies, which are installed as extras."""
+
+from importlib.util import find_spec
+
+from raylora.errors import ConfigError
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise ConfigError(
+            f"{purpose} needs {module}, which is in the extra {extra!r}: "
+            f"pip install 'raylora[{extra}]'"
+        )
