@@ -30,28 +30,23 @@ def with_sheet(file: InputFile, options: ReadOptions, note: Callable[[str], None
         if options.sheet is not None:
             return replace(file, sheet=_named_sheet(file, list(visible), options.sheet))
         heads = {name: _head(book, name) for name in visible}
-    headers = {
-        name: found[0] for name, head in heads.items() if (found := _candidates(head, options))
-    }
-    fitting = [name for name in headers if visible[name]]
-    # A blank template is no rival to a sheet with rows.
-    fitting = [name for name in fitting if headers[name] is not heads[name][-1]] or fitting
+    with_prompts = [name for name in heads if _candidates(heads[name], options)]
+    fitting = [name for name in with_prompts if visible[name]]
+    fitting = [name for name in fitting if _has_table(heads[name], options)] or fitting
     if len(fitting) > 1:
         raise ConfigError(
             f"{file.location} has several sheets with prompts: {_listed(fitting)}; choose one "
             "with --sheet"
         )
-    if headers and not fitting:
+    if with_prompts and not fitting:
         raise ConfigError(
-            f"{file.location} has prompts only on hidden sheets: {_listed(headers)}; choose one "
-            "with --sheet"
+            f"{file.location} has prompts only on hidden sheets: {_listed(with_prompts)}; "
+            "choose one with --sheet"
         )
     filled = [name for name in visible if heads[name]]
     if not fitting and len(filled) > 1:
-        raise ConfigError(
-            f"{file.location}: {_no_header(options)} of the sheets {_listed(filled)}. Name the "
-            "column with --prompt-column"
-        )
+        each = (f"sheet {name!r}, {_widest(heads[name])}" for name in filled)
+        raise ConfigError(f"{file.location}: {_no_header(options, some_of(each, 4, '; '))}")
     sheet = (fitting or filled or list(visible))[0]
     if len(filled) > 1:
         others = _listed(name for name in filled if name != sheet)
@@ -120,9 +115,26 @@ def _candidates(head: list[Row], options: ReadOptions) -> list[Row]:
     return [row for row in head if known_names(row.cells.values(), options)]
 
 
-def _no_header(options: ReadOptions) -> str:
-    names = " or ".join(options.prompt_sources)
-    return f"found no header with a column named {names} in the first {HEADER_WITHIN} filled rows"
+def _has_table(head: list[Row], options: ReadOptions) -> bool:
+    """Not a blank template, nor notes that list the columns' names one below the other."""
+    for row in _candidates(head[:-1], options):
+        column, *others = (at for at, text in row.cells.items() if loosely(text) in options.wanted)
+        if others or known_names((each.cells.get(column, "") for each in head), options) == 1:
+            return True
+    return False
+
+
+def _widest(head: list[Row]) -> str:
+    """The likeliest header, for a message."""
+    row = max(head, key=lambda row: len(row.filled))
+    return f"row {row.number} has {some_of((repr(text[:50]) for text in row.filled.values()), 20)}"
+
+
+def _no_header(options: ReadOptions, found: str) -> str:
+    return (
+        f"found no header with a column named {' or '.join(options.prompt_sources)} in the first "
+        f"{HEADER_WITHIN} filled rows; {found}. Name the column with --prompt-column"
+    )
 
 
 def _find_header(
@@ -130,10 +142,9 @@ def _find_header(
 ) -> Row:
     """The first row that names a prompt column, unless it is a title above a better one."""
     if not (candidates := _candidates(head, options)):
-        widest = max(head, key=lambda row: len(row.filled))
-        reads = some_of((repr(text[:50]) for text in widest.filled.values()), 20)
-        remedy = "Name the column with --prompt-column"
-        raise problem(file, widest.number, f"{_no_header(options)}; this one has {reads}. {remedy}")
+        raise ConfigError(
+            f"{file.location}, sheet {file.sheet!r}: {_no_header(options, _widest(head))}"
+        )
 
     def rank(row: Row) -> tuple[int, bool]:
         return known_names(row.cells.values(), options), len(row.filled) > 1
@@ -156,11 +167,11 @@ def _find_header(
 
 
 def _is_title(first: Row, later: Row, head: list[Row]) -> bool:
-    following = head[head.index(first) + 1]
-    if following.number > first.number + 1:
+    filled = {row.number for row in head}
+    if first.number + 1 not in filled or not later.filled.keys() <= first.filled.keys():
         return True
-    has_more_columns = not later.filled.keys() <= first.filled.keys()
-    return has_more_columns or (following is later and are_names(later.cells.values()))
+    starts_a_table = later.number == first.number + 1 or later.number - 1 not in filled
+    return starts_a_table and are_names(later.cells.values())
 
 
 def _unmerged(rows: Iterable[Row], merged: dict[int, dict[int, int]]) -> Iterator[Row]:

@@ -96,7 +96,7 @@ def open_workbook(file: InputFile) -> Iterator[Workbook]:
             _check_size(file, book.archive, stream.seek(0, io.SEEK_END))
             book.read()
             yield book
-        except (RayLoRAError, MemoryError):
+        except (RayLoRAError, OSError, MemoryError):
             raise
         # Its errors share no base class.
         except Exception as error:
