@@ -7,7 +7,13 @@ from raylora.errors import AdapterError, ConfigError, EngineDeadError, RayLoRAEr
 
 if TYPE_CHECKING:
     from raylora.engine.llm import LLM, AsyncLLM
-    from raylora.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
+    from raylora.outputs import (
+        CompletionOutput,
+        LikelihoodOutput,
+        Logprob,
+        PoolingRequestOutput,
+        RequestOutput,
+    )
     from raylora.params import PoolingParams, SamplingParams, StructuredOutputsParams
     from raylora.pipeline.faults import cause_of
     from raylora.pipeline.infer import infer
@@ -25,6 +31,7 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "EngineDeadError",
+    "LikelihoodOutput",
     "LoRAEngineProcessorConfig",
     "LoRAEngineStage",
     "LoRARequest",
@@ -44,7 +51,13 @@ __all__ = [
 # Imported on first use, so that the engine needs no Ray and `--help` needs no torch.
 _HOMES = {
     "engine.llm": ("LLM", "AsyncLLM"),
-    "outputs": ("CompletionOutput", "Logprob", "PoolingRequestOutput", "RequestOutput"),
+    "outputs": (
+        "CompletionOutput",
+        "LikelihoodOutput",
+        "Logprob",
+        "PoolingRequestOutput",
+        "RequestOutput",
+    ),
     "params": ("PoolingParams", "SamplingParams", "StructuredOutputsParams"),
     "pipeline.faults": ("cause_of",),
     "pipeline.infer": ("infer",),

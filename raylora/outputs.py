@@ -31,6 +31,11 @@ class CompletionOutput:
     # None while a streamed sample goes on.
     finish_reason: FinishReason | None
     stop_reason: int | str | None
+    # Parsed out of a finished sample. The calls have OpenAI's shape.
+    tool_calls: list[dict[str, Any]] | None = None
+    reasoning: str | None = None
+    # The text without those two, if it has either.
+    content: str | None = None
 
 
 @dataclass
@@ -46,6 +51,23 @@ class RequestOutput:
     # Taken from the weights that the forward pass used. None for the base model.
     lora_digest: str | None
     finished: bool = True
+
+
+@dataclass
+class LikelihoodOutput:
+    request_id: str
+    # The tokens before the first scored one.
+    prompt_token_ids: list[int]
+    # These three are the completion's, and None for a request that has only choices.
+    token_ids: list[int] | None
+    logprobs: list[float] | None
+    # Whether each token is the likeliest at its place.
+    is_greedy: bool | None
+    # The sum for each choice, if the request has any.
+    choice_logprobs: list[float] | None
+    num_cached_tokens: int
+    lora_request: LoRARequest | None
+    lora_digest: str | None
 
 
 @dataclass

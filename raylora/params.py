@@ -29,6 +29,7 @@ MAX_SAMPLES = 4096
 MAX_LOGPROBS = 1024
 MAX_STOP_STRINGS = 1024
 MAX_CHOICES = 50_000
+MAX_SCORED_CHOICES = 1024
 MAX_GRAMMAR_CHARS = 1_000_000
 MAX_REGEX_CHARS = 100_000
 MAX_SCHEMA_DEPTH = 100
@@ -106,6 +107,7 @@ _STRUCTURED_CHECKS: dict[str, Check] = {
     "json": _schema_text,
     "regex": partial(_grammar_text, limit=MAX_REGEX_CHARS),
     "choice": _choices,
+    "grammar": _grammar_text,
     "json_object": as_switch,
     "disable_any_whitespace": as_switch,
 }
@@ -113,7 +115,7 @@ _STRUCTURED_CHECKS: dict[str, Check] = {
 
 @dataclass(frozen=True)
 class StructuredOutputsParams:
-    """Constrains the output by exactly one of `json`, `regex`, `choice` and `json_object`."""
+    """Constrains the output by just one of `json`, `regex`, `choice`, `grammar`, `json_object`."""
 
     # A schema, as a mapping or as JSON text. It is kept as text.
     json: str | Mapping[str, Any] | None = None
@@ -121,14 +123,16 @@ class StructuredOutputsParams:
     choice: Sequence[str] | None = None
     json_object: bool = False
     disable_any_whitespace: bool = False
+    # Lark or GBNF.
+    grammar: str | None = None
 
     def __post_init__(self) -> None:
         check_fields(self, _STRUCTURED_CHECKS)
-        given = [self.json, self.regex, self.choice, self.json_object or None]
+        given = [self.json, self.regex, self.choice, self.grammar, self.json_object or None]
         if (count := len(given) - given.count(None)) != 1:
             raise RequestError(
-                "structured_outputs takes exactly one of json, regex, choice and json_object, "
-                f"not {count}"
+                "structured_outputs takes exactly one of json, regex, choice, grammar and "
+                f"json_object, not {count}"
             )
 
 
@@ -285,3 +289,31 @@ class PoolingParams:
         """A row's parameters over a job's. A null value means the default."""
         options = as_options("pooling_params", defaults, _POOLING_CHECKS)
         return cls(**options | as_options("pooling_params", values, _POOLING_CHECKS))
+
+
+def _completion(name: str, value: Any) -> str | list[Any]:
+    if not isinstance(value := native(value), list | tuple):
+        return as_text(name, value)
+    if not value:
+        raise RequestError(f"{name} is an empty list")
+    is_chat = all(isinstance(turn, Mapping) for turn in value)
+    return list(value) if is_chat else as_token_ids(name, value)
+
+
+def _scored_choices(name: str, value: Any) -> list[str]:
+    value = parse_json(name, value) if isinstance(value, str) else value
+    if not (items := as_list(name, value, MAX_SCORED_CHOICES)):
+        raise RequestError(f"{name} is an empty list")
+    return [as_text(f"{name}[{index}]", item) for index, item in enumerate(items)]
+
+
+@dataclass(frozen=True)
+class LikelihoodParams:
+    """What to score after a prompt. With neither, it is the last turn of the prompt's messages."""
+
+    # Text, token ids or chat turns.
+    completion: str | Sequence[Any] | None = None
+    choices: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self, {"completion": _completion, "choices": _scored_choices})

@@ -8,7 +8,8 @@ from typing import Any
 from raylora.errors import RequestError
 
 # Text, a pair to score, or a mapping with one of "prompt", "prompt_token_ids" (with optional
-# "token_type_ids") and "messages" (with optional "chat_template_kwargs").
+# "token_type_ids") and "messages" (with optional "chat_template_kwargs", "tools" and
+# "tool_choice").
 Prompt = str | tuple[str, str] | Mapping[str, Any]
 # The columns in which a row may give its prompt.
 PROMPT_COLUMNS = ("prompt", "messages", "tokenized_prompt", "text_1", "text_2")
@@ -18,7 +19,10 @@ OPTION_COLUMNS = (
     "tokenization_kwargs",
     "chat_template_kwargs",
 )
-INPUT_COLUMNS = ("model", *PROMPT_COLUMNS, *OPTION_COLUMNS)
+TOOL_COLUMNS = ("tools", "tool_choice")
+INPUT_COLUMNS = ("model", *PROMPT_COLUMNS, *OPTION_COLUMNS, *TOOL_COLUMNS)
+# Only likelihood reads these. To any other task they are the user's own.
+LIKELIHOOD_COLUMNS = ("completion", "choices")
 
 
 @dataclass(frozen=True)

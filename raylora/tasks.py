@@ -1,9 +1,9 @@
 """The tasks. Code asks a task what it needs to know, and never compares its name."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from raylora.params import PoolingParams, SamplingParams
+from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
 
 _AUTO_CLASSES = {
     "lm": "AutoModelForCausalLM",
@@ -19,13 +19,20 @@ class Task:
     head: Literal["lm", "embedding", "classifier"]
     # It reads a pair of texts, and its head has one output.
     scores_pairs: bool = False
+    # Its rows bring the tokens that the head is asked about.
+    scores_completions: bool = False
 
     def __str__(self) -> str:
         return self.name
 
     @property
     def generates(self) -> bool:
+        """Whether its model is one that generates: it has an LM head and a KV cache."""
         return self.head == "lm"
+
+    @property
+    def samples(self) -> bool:
+        return self.generates and not self.scores_completions
 
     @property
     def auto_class(self) -> str:
@@ -33,11 +40,15 @@ class Task:
         return _AUTO_CLASSES[self.head]
 
     @property
-    def params_type(self) -> type[SamplingParams] | type[PoolingParams]:
+    def params_type(self) -> Any:
+        if self.scores_completions:
+            return LikelihoodParams
         return SamplingParams if self.generates else PoolingParams
 
     @property
-    def params_column(self) -> str:
+    def params_column(self) -> str | None:
+        if self.scores_completions:
+            return None
         return "sampling_params" if self.generates else "pooling_params"
 
 
@@ -48,5 +59,6 @@ TASKS = {
         Task("embed", "embedding"),
         Task("classify", "classifier"),
         Task("score", "classifier", scores_pairs=True),
+        Task("likelihood", "lm", scores_completions=True),
     )
 }

@@ -66,7 +66,7 @@ def build_engine(config: EngineConfig) -> Engine:
         model = _checked_model(config, description, kernels)
         heads = Heads(model)
         sizes = _allocate(config, model)
-        replays = config.task.generates and not config.enforce_eager
+        replays = config.task.samples and not config.enforce_eager
         graphs = checked_graphs(model, sizes) if replays else None
 
     scheduler = _scheduler(config, sizes, rope)

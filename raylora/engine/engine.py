@@ -19,6 +19,7 @@ from raylora.engine.sizing import Sizes
 from raylora.errors import EngineDeadError, RequestError
 from raylora.kernels.openmp import dismiss_team
 from raylora.outputs import EngineStats
+from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
 from raylora.requests import LoRARequest
 
 # How long a call's first rows may wait for its last, so that all are ordered together.
@@ -91,8 +92,8 @@ class Engine:
 
     def _problem(self, request: Request) -> str | None:
         task, params = self.config.task, request.params
-        wanted = task.params_type
-        if not isinstance(params, wanted):
+        wanted = SamplingParams if task.generates else PoolingParams
+        if not isinstance(params, wanted | LikelihoodParams if task.generates else wanted):
             method = "generate" if task.generates else "encode"
             return (
                 f"this engine has task_type={task.name!r}: call {method}() with {wanted.__name__}, "

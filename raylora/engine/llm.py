@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import closing, suppress
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +16,9 @@ from raylora.engine.build import build_engine
 from raylora.engine.request import Request, RequestState
 from raylora.errors import AdapterError, RequestError
 from raylora.outputs import EngineStats, PoolingRequestOutput, RequestOutput
-from raylora.params import PoolingParams, SamplingParams
+from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
 from raylora.requests import LoRARequest, Prompt
+from raylora.values import native
 
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 Conversation = Sequence[Mapping[str, Any]]
@@ -101,6 +103,29 @@ class LLM(Frontend):
         )
         listed = [prompts] if is_pair or isinstance(prompts, str | Mapping) else list(prompts)
         params = PoolingParams() if pooling_params is None else pooling_params
+        return self._run(listed, params, lora_request, tokenization_kwargs, return_exceptions)
+
+    def likelihood(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        completions: str | Sequence[Any] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        *,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """The logprobs of each completion: a text, token ids or chat turns.
+
+        One prompt may have many completions. With none, a chat's last turn is scored.
+        """
+        given = native(completions)
+        is_many = isinstance(given, list | tuple) and not any(
+            isinstance(each, Integral | Mapping) for each in given
+        )
+        listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        if is_many and len(listed) == 1:
+            listed *= len(given)
+        params = [*map(LikelihoodParams, given)] if is_many else LikelihoodParams(given)
         return self._run(listed, params, lora_request, tokenization_kwargs, return_exceptions)
 
     def _run(

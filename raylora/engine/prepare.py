@@ -10,13 +10,14 @@ from raylora.adapters.cache.host import Hold
 from raylora.config import EngineConfig
 from raylora.engine.completion import Completion
 from raylora.engine.request import Request, RequestState
-from raylora.engine.scheduling.sequence import Sequence
+from raylora.engine.scheduling.sequence import Scoring, Sequence
 from raylora.errors import NotQuickError, RequestError
 from raylora.model.description import ModelDescription
 from raylora.model.heads.lookup import Heads
-from raylora.params import SamplingParams
+from raylora.params import LikelihoodParams, SamplingParams
+from raylora.text.completions import CompletionEncoder
 from raylora.text.pooling_prompt import encode_for_pooling
-from raylora.text.prompt_processor import PromptProcessor
+from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
 
 # What one request may hold, over all its samples. Each is about a gigabyte at worst.
 MAX_REQUEST_TOKENS = 20_000_000
@@ -88,6 +89,17 @@ class Preparer:
             state = RequestState(request, hold, processor, prompt, sequences=[])
             self._add_samples(state, variant, vocab_size, params, quick)
             return state
+        if isinstance(params, LikelihoodParams):
+            wholes = CompletionEncoder(encode, processor, self._max_model_len)(
+                request.prompt, params
+            )
+            scorings, scope = [Scoring(*whole) for whole in wholes], self._cache_scope(request)
+            sequences = [
+                Sequence(variant, s.token_ids, len(s.token_ids), cache_scope=scope, scoring=s)
+                for s in scorings
+            ]
+            prompt = EncodedPrompt(None, wholes[0].token_ids[: wholes[0].start], None)
+            return RequestState(request, hold, processor, prompt, sequences, scorings=scorings)
         prompt, pooling = encode_for_pooling(
             encode, request.prompt, params, head.recipe, processor, self._max_model_len
         )
@@ -96,6 +108,9 @@ class Preparer:
             raise RequestError(f"token_type_ids must be below {self._token_types} for this model")
         sequence = Sequence(variant, tokens, len(tokens), None, pooling, types)
         return RequestState(request, hold, processor, prompt, [sequence])
+
+    def _cache_scope(self, request: Request) -> int:
+        return 0 if self._config.enable_prefix_caching else request.number + 1
 
     def _add_samples(
         self,
@@ -109,7 +124,8 @@ class Preparer:
         max_tokens = _max_tokens(params, len(tokens), self._max_model_len - len(tokens))
         if quick and params.n > _QUICK_SAMPLES:
             raise NotQuickError("many samples")
-        state.prompt_scores = None if params.prompt_logprobs is None else []
+        if params.prompt_logprobs is not None:
+            state.scorings.append(Scoring(tokens, 1, params.prompt_logprobs))
         for index in range(params.n):
             completion = Completion(
                 params,
@@ -126,8 +142,8 @@ class Preparer:
                 list(tokens),
                 len(tokens),
                 completion,
-                cache_scope=0 if self._config.enable_prefix_caching else number + 1,
-                prompt_scores=None if index else state.prompt_scores,
+                cache_scope=self._cache_scope(state.request),
+                scoring=state.scorings[0] if state.scorings and not index else None,
                 streams=state.request.on_token is not None,
             )
             state.completions.append(completion)

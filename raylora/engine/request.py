@@ -10,10 +10,15 @@ from typing import Any
 
 from raylora.adapters.cache.host import Hold
 from raylora.engine.completion import Completion, position_logprobs
-from raylora.engine.plan import TokenScores
-from raylora.engine.scheduling.sequence import Sequence
-from raylora.outputs import PoolingOutput, PoolingRequestOutput, PositionLogprobs, RequestOutput
-from raylora.params import PoolingParams, SamplingParams
+from raylora.engine.scheduling.sequence import Scoring, Sequence
+from raylora.outputs import (
+    LikelihoodOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    PositionLogprobs,
+    RequestOutput,
+)
+from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
 from raylora.requests import LoRARequest, Prompt
 from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
 
@@ -27,7 +32,7 @@ class Request:
 
     request_id: str
     prompt: Prompt
-    params: SamplingParams | PoolingParams
+    params: SamplingParams | PoolingParams | LikelihoodParams
     lora_request: LoRARequest | None
     tokenization_kwargs: Mapping[str, Any] | None
     # Hears, on the stepping thread, of each token before the last. It must not block or raise.
@@ -61,14 +66,16 @@ class RequestState:
     # Those that have not finished.
     sequences: list[Sequence]
     completions: list[Completion] = field(default_factory=list)
-    prompt_scores: list[TokenScores] | None = None
+    # For prompt logprobs; or for a completion, and then each choice.
+    scorings: list[Scoring] = field(default_factory=list)
     pooled: PoolingOutput | None = None
     num_cached_tokens: int = 0
     digest: str | None = None
 
     def take_news(self, sequence: Sequence) -> None:
         self.pooled, self.digest = sequence.pooled, sequence.digest
-        if not self.completions or sequence.completion is self.completions[0]:
+        own = sequence.completion or sequence.scoring
+        if own is None or own is (self.completions or self.scorings)[0]:
             self.num_cached_tokens = sequence.cached_tokens or 0
         if sequence.finished:
             self.sequences.remove(sequence)
@@ -80,7 +87,7 @@ class RequestState:
             self.hold.release()
             self.hold = None
 
-    def output(self, finished: bool = True) -> RequestOutput | PoolingRequestOutput:
+    def output(self, finished: bool = True) -> Any:
         """Detokenises, so the caller's thread runs this and not the stepping thread."""
         request = self.request
         if isinstance(request.params, PoolingParams):
@@ -92,12 +99,14 @@ class RequestState:
                 request.lora_request,
                 self.digest,
             )
+        if isinstance(request.params, LikelihoodParams):
+            return self._likelihood(len(request.params.choices or ()))
         logprobs: list[PositionLogprobs | None] | None = None
-        if finished and self.prompt_scores is not None:
-            top = request.params.prompt_logprobs or 0
+        if finished and self.scorings:
+            (asked,) = self.scorings
             logprobs = [
                 None,
-                *(position_logprobs(s, self.processor, top) for s in self.prompt_scores),
+                *(position_logprobs(s, self.processor, asked.top) for s in asked.scores),
             ]
         return RequestOutput(
             request_id=request.request_id,
@@ -109,4 +118,19 @@ class RequestState:
             lora_request=request.lora_request,
             lora_digest=self.digest,
             finished=finished,
+        )
+
+    def _likelihood(self, num_choices: int) -> LikelihoodOutput:
+        scores = [scoring.scores for scoring in self.scorings]
+        own = scores.pop(0) if len(scores) > num_choices else None
+        return LikelihoodOutput(
+            request_id=self.request.request_id,
+            prompt_token_ids=self.prompt.token_ids,
+            token_ids=None if own is None else [each.token_id for each in own],
+            logprobs=None if own is None else [each.logprob for each in own],
+            is_greedy=None if own is None else all(each.rank == 1 for each in own),
+            choice_logprobs=[sum(each.logprob for each in choice) for choice in scores] or None,
+            num_cached_tokens=self.num_cached_tokens,
+            lora_request=self.request.lora_request,
+            lora_digest=self.digest,
         )

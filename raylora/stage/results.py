@@ -78,4 +78,10 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "label": lambda output: output.outputs.label,
     "logits": lambda output: output.outputs.logits,
     "score": lambda output: output.outputs.data.item(),
+    "completion_logprob": lambda output: output.logprobs and sum(output.logprobs),
+    "completion_logprobs": lambda output: output.logprobs,
+    "num_completion_tokens": lambda output: output.logprobs and len(output.logprobs),
+    "is_greedy": lambda output: output.is_greedy,
+    "choice_logprobs": lambda output: output.choice_logprobs,
+    "best_choice": lambda output: output.choice_logprobs and np.argmax(output.choice_logprobs),
 }

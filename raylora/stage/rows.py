@@ -1,15 +1,27 @@
 """Turns a batch's rows into requests for the engine."""
 
 import pickle
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from raylora.adapters.naming import name_in
 from raylora.errors import AdapterError, RequestError, warning_once
-from raylora.requests import INPUT_COLUMNS, PROMPT_COLUMNS, LoRARequest, Prompt
+from raylora.params import LikelihoodParams
+from raylora.requests import (
+    INPUT_COLUMNS,
+    LIKELIHOOD_COLUMNS,
+    OPTION_COLUMNS,
+    PROMPT_COLUMNS,
+    TOOL_COLUMNS,
+    LoRARequest,
+    Prompt,
+)
 from raylora.stage.batch import Batch
 from raylora.stage.settings import StageSettings
 from raylora.values import as_dict, as_text, native, parse_json, shown
 
+# A completion of token ids or turns, as JSON, from a table whose `completion` holds only text.
+LISTED_COMPLETION = "__listed_completion__"
 _ID_COLUMNS = ("id", "custom_id", "row_id")
 _PAIR = ("text_1", "text_2")
 _BY_PRECEDENCE = ("tokenized_prompt", "messages", *_PAIR, "prompt")
@@ -30,29 +42,38 @@ class RowReader:
         self._names = settings.adapter_names()
         self._pairs = settings.task.scores_pairs
         self._warn = warning_once()
-        self._defaults = {
-            name: settings.defaults(name)
-            for name in (settings.task.params_column, "tokenization_kwargs", "chat_template_kwargs")
-        }
+        self._defaults = {name: settings.defaults(name) for name in OPTION_COLUMNS}
+        self._template = settings.template()
 
     def check_columns(self, names: Collection[str]) -> None:
         """Raises the error that every row under these columns would get."""
         there = f"the columns are: {', '.join(map(repr, names))}"
-        if "model" not in names and (self._names.configured or self._settings.require_adapter):
+        needs_names = self._names.configured or self._settings.require_adapter
+        if needs_names and "model" not in names and self._settings.default_adapter is None:
             raise AdapterError(
-                f"there is no 'model' column to say which adapter each row needs; {there}"
+                f"there is no 'model' column to say which adapter each row needs; {there}. To "
+                "give all rows one adapter, set default_adapter"
             )
         prompts = PROMPT_COLUMNS if self._pairs else PROMPT_COLUMNS[:3]
-        if not any(name in names for name in prompts):
+        if self._template:
+            if missing := self._template.missing_from(names):
+                raise RequestError(f"{missing}; {there}")
+        elif not any(name in names for name in prompts):
             raise RequestError(f"there is no prompt column ({', '.join(prompts)}); {there}")
 
     def over(self, batch: Batch, ignore: Collection[str] = ()) -> Callable[[int], RowRequest]:
         """A function from a row's index to its request. It raises that row's error."""
         names = [name for name in batch.names if name not in ignore]
-        nulls = [None] * batch.num_rows
+        nulls: list[Any] = [None] * batch.num_rows
         cells = {name: batch.cells(name) if name in names else nulls for name in INPUT_COLUMNS}
         adapter = _once_per_value(self._adapter, cells["model"])
-        params = _once_per_value(self._params, cells[self._settings.task.params_column])
+        column = self._settings.task.params_column
+        params = _once_per_value(self._params, cells[column]) if column else _to_score(batch)
+        parts = (
+            {name: batch.cells(name) for name in self._template.columns} if self._template else {}
+        )
+        if parts:
+            cells |= dict.fromkeys(PROMPT_COLUMNS, nulls) | {"prompt": list(nulls)}
         tokenization, template = (
             _once_per_value(self._options(name), cells[name])
             for name in ("tokenization_kwargs", "chat_template_kwargs")
@@ -64,6 +85,10 @@ class RowReader:
             if not columns_checked:
                 self.check_columns(names)
                 columns_checked = True
+            if self._template:
+                cells["prompt"][index] = self._template.fill(
+                    {n: c[index] for n, c in parts.items()}
+                )
             prompt = self._prompt(cells, index, template)
             return RowRequest(prompt, params(index), adapter(index), tokenization(index))
 
@@ -86,8 +111,15 @@ class RowReader:
                     if name in readable
                     else f"{name!r} is ignored: only task_type='score' reads a pair"
                 )
-        if used == "messages":
-            return {"messages": _listed(used, cell), "chat_template_kwargs": template(index)}
+        tools = {name: own for name in TOOL_COLUMNS if (own := cells[name][index]) is not None}
+        if (turns := self._turns(used, cell)) is not None:
+            return {"messages": turns, "chat_template_kwargs": template(index), **tools}
+        if tools:
+            self._warn(
+                f"tools reach only a chat, and a row has {used!r}; give messages or set chat"
+            )
+        if self._settings.chats:
+            self._warn(f"a row that has {used!r} is not made into a chat")
         if template(index):
             self._warn(f"chat_template_kwargs is ignored in a row that has {used!r}, not messages")
         if used == "tokenized_prompt":
@@ -97,8 +129,29 @@ class RowReader:
             return first, second
         return as_text(used, cell)
 
+    def _turns(self, column: str, cell: Any) -> Any:
+        """The row's chat, if it is one. The engine refuses what is malformed."""
+        settings = self._settings
+        # In TRL's conversational data sets, the turns before a completion are called `prompt`.
+        may_be_turns = column == "prompt" and (settings.chats or settings.task.scores_completions)
+        if column == "messages" or (may_be_turns and isinstance(native(cell), list)):
+            turns = _listed(column, cell)
+        elif column == "prompt" and settings.chats:
+            if not as_text(column, cell):
+                raise RequestError("the prompt is empty")
+            turns = [{"role": "user", "content": cell}]
+        else:
+            return None
+        if settings.system_prompt is None or not (isinstance(turns, list) and turns):
+            return [] if turns is None else turns
+        if isinstance(turns[0], Mapping) and turns[0].get("role") in ("system", "developer"):
+            return turns
+        return [{"role": "system", "content": settings.system_prompt}, *turns]
+
     def _adapter(self, cell: Any) -> LoRARequest | None:
-        lora_request = self._names.resolve(cell)
+        lora_request = self._names.resolve(
+            cell if name_in(cell) else self._settings.default_adapter
+        )
         if lora_request is None and self._settings.require_adapter:
             raise AdapterError(
                 f"the row names no adapter (model is {shown(cell)}), and require_adapter is set"
@@ -106,8 +159,8 @@ class RowReader:
         return lora_request
 
     def _params(self, cell: Any) -> Any:
-        column = self._settings.task.params_column
-        return self._settings.task.params_type.from_mapping(cell, self._defaults[column])
+        task = self._settings.task
+        return task.params_type.from_mapping(cell, self._defaults[str(task.params_column)])
 
     def _options(self, column: str) -> Callable[[Any], dict[str, Any] | None]:
         def merged(cell: Any) -> dict[str, Any] | None:
@@ -115,6 +168,16 @@ class RowReader:
             return self._defaults[column] | own or None
 
         return merged
+
+
+def _to_score(batch: Batch) -> Callable[[int], LikelihoodParams]:
+    completions, choices, listed = map(batch.cells, (*LIKELIHOOD_COLUMNS, LISTED_COMPLETION))
+
+    def read(index: int) -> LikelihoodParams:
+        own = completions[index] if listed[index] is None else _listed("completion", listed[index])
+        return LikelihoodParams(own, choices[index])
+
+    return read
 
 
 def describe_row(batch: Batch, index: int) -> str:

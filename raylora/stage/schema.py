@@ -56,6 +56,14 @@ _RESULTS = {
     "embed": {"embeddings": VECTOR},
     "classify": {"probs": VECTOR, "label": pa.string(), "logits": VECTOR},
     "score": {"score": pa.float32(), "logits": VECTOR},
+    "likelihood": {
+        "completion_logprob": pa.float64(),
+        "completion_logprobs": VECTOR,
+        "num_completion_tokens": pa.int64(),
+        "is_greedy": pa.bool_(),
+        "choice_logprobs": pa.list_(pa.float64()),
+        "best_choice": pa.int64(),
+    },
 }
 
 

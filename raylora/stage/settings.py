@@ -7,13 +7,14 @@ from typing import Any
 
 from raylora.adapters.naming import AdapterNames
 from raylora.config import EngineConfig
-from raylora.errors import ConfigError, unknown_name
+from raylora.errors import AdapterError, ConfigError, unknown_name
 from raylora.params import PoolingParams, SamplingParams
 from raylora.requests import OPTION_COLUMNS
+from raylora.stage.prompt_template import PromptTemplate
 from raylora.tasks import TASKS, Task
-from raylora.values import as_dict, as_settings, as_switch, check_fields
+from raylora.values import as_dict, as_settings, as_switch, as_text, check_fields
 
-_SWITCHES = ("should_continue_on_error", "require_adapter", "log_engine_metrics")
+_SWITCHES = ("should_continue_on_error", "require_adapter", "log_engine_metrics", "chat")
 
 
 @dataclass(frozen=True)
@@ -32,23 +33,41 @@ class StageSettings:
     should_continue_on_error: bool = False
     require_adapter: bool = False
     log_engine_metrics: bool = True
+    chat: bool = False
+    system_prompt: str | None = None
+    prompt_template: str | None = None
+    default_adapter: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.engine_kwargs, Mapping | None):
             raise ConfigError(f"engine_kwargs must be a dict, not {self.engine_kwargs!r}")
         self.engine_config()
-        self.adapter_names()
-        unused = "pooling_params" if self.task.generates else "sampling_params"
+        try:
+            self.adapter_names().resolve(self.default_adapter)
+        except AdapterError as error:
+            raise ConfigError(f"default_adapter: {error}") from None
         with as_settings():
             check_fields(self, dict.fromkeys(_SWITCHES, as_switch))
+            check_fields(self, dict.fromkeys(("system_prompt", "prompt_template"), as_text))
+            self.template()
             defaults = {column: self.defaults(column) for column in OPTION_COLUMNS}
-            if defaults[unused]:
-                raise ConfigError(f"{unused} has no meaning for task_type={self.task_type!r}")
-            self.task.params_type.from_mapping({}, defaults[self.task.params_column])
+            for column in ("sampling_params", "pooling_params"):
+                if column == self.task.params_column:
+                    self.task.params_type.from_mapping({}, defaults[column])
+                elif defaults[column]:
+                    raise ConfigError(f"{column} has no meaning for task_type={self.task_type!r}")
 
     @property
     def task(self) -> Task:
         return TASKS[self.task_type]
+
+    @property
+    def chats(self) -> bool:
+        """Whether a text prompt is the user's turn."""
+        return self.chat or self.system_prompt is not None
+
+    def template(self) -> PromptTemplate | None:
+        return None if self.prompt_template is None else PromptTemplate(self.prompt_template)
 
     def defaults(self, column: str) -> dict[str, Any]:
         """The job's values for one of the columns that hold options."""

@@ -69,7 +69,7 @@ class LoRAEngineStage:
                 f"rows that had failed in an earlier stage were computed. That error is kept in "
                 f"'input_{ERROR_COLUMN}'"
             )
-        if TOKEN_BYTES_COLUMN in inputs.names and self._settings.task.generates:
+        if TOKEN_BYTES_COLUMN in inputs.names and self._settings.task.samples:
             filled = column([row.output for row in rows], token_bytes, TOKEN_BYTES)
             results = results.append_column(TOKEN_BYTES_COLUMN, filled)
             replaced.add(TOKEN_BYTES_COLUMN)

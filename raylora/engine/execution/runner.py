@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +72,8 @@ class Runner:
         hidden = self.model.forward(spans, token_ids) if replayed is None else replayed
         digests = [self.model.slots[slot].digest for slot in spans.slots.tolist()]
         output = StepOutput(digests, replayed=replayed is not None)
-        output.prompt_scores = [self._score(each, spans, hidden) for each in plan.prompt_scoring]
+        if plan.prompt_scoring:
+            output.prompt_scores = self._score(plan.prompt_scoring, spans, hidden)
         if plan.pooling:
             pooled = self._pool(plan, hidden)
             return lambda: replace(output, pooled=pooled())
@@ -95,15 +97,22 @@ class Runner:
         head: LMHead = self._heads.base
         return head.logits(hidden, self.model.runs(slots))
 
-    def _score(self, asked: PromptScoring, spans: Spans, hidden: torch.Tensor) -> list[TokenScores]:
-        slot, scores = spans.slots[asked.span], []
-        stride = max(1, _PROMPT_LOGITS // self.model.slots[slot].vocab_size)
-        for start in range(0, len(asked.token_ids), stride):
-            actual = asked.token_ids[start : start + stride]
-            rows = hidden[asked.first + start :][: len(actual)]
-            logits = self._logits(rows, np.full(len(actual), slot))
-            scores += score_tokens(logits, actual, asked.top)
-        return scores
+    def _score(
+        self, asked: list[PromptScoring], spans: Spans, hidden: torch.Tensor
+    ) -> list[list[TokenScores]]:
+        """Logits for the scored positions alone, and for all spans in one pass over the head."""
+        counts = [len(each.token_ids) for each in asked]
+        rows = np.concatenate([each.first + np.arange(len(each.token_ids)) for each in asked])
+        slots = spans.slots[[each.span for each in asked]]
+        stride = max(1, _PROMPT_LOGITS // max(self.model.slots[slot].vocab_size for slot in slots))
+        actual = [token for each in asked for token in each.token_ids]
+        slots, tops = np.repeat(slots, counts), np.repeat([each.top for each in asked], counts)
+        scores: list[TokenScores] = []
+        for part in (slice(start, start + stride) for start in range(0, len(rows), stride)):
+            logits = self._logits(hidden[upload(rows[part], hidden.device)], slots[part])
+            scores += score_tokens(logits, actual[part], int(tops[part].max()))
+        in_order = iter(scores)
+        return [list(islice(in_order, count)) for count in counts]
 
     def _pool(
         self, plan: StepPlan, hidden: torch.Tensor

@@ -50,7 +50,7 @@ class BlockManager:
 
     def open(self, sequence: Sequence, headroom: int) -> int | None:
         """Give a sequence blocks for all its tokens: how many of those are cached, or None."""
-        hashes = [] if sequence.skips_cache else self._cached_prefix(sequence)
+        hashes = self._cached_prefix(sequence)
         shared = [self._by_hash[block_hash] for block_hash in hashes]
         already_held = sum(block in self._users for block in shared)
         needed = self._blocks_for(len(sequence.token_ids)) - already_held
@@ -109,8 +109,7 @@ class BlockManager:
 
     def _cached_prefix(self, sequence: Sequence) -> list[bytes]:
         hashes: list[bytes] = []
-        # The last token is always computed: its hidden state gives the next one.
-        for _ in range((len(sequence.token_ids) - 1) // self.block_size):
+        for _ in range(sequence.reusable_tokens // self.block_size):
             block_hash = self._next_hash(sequence, hashes)
             if block_hash not in self._by_hash:
                 break

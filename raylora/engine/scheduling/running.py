@@ -24,7 +24,7 @@ class RunningRows:
         # As in `StepPlan.spans`, this is negative while the token is in flight.
         self.last_token_ids = column()
         self.sampling = column(SAMPLING_ROW)
-        self.has_logits_processors = column(bool)
+        self.samples, self.has_logits_processors = column(bool), column(bool)
         self.num_blocks, self.num_published_blocks = column(), column()
         # Widened as sequences grow.
         self.block_tables = np.zeros((seats, 0), np.int32)
@@ -57,11 +57,13 @@ class RunningRows:
         self.num_tokens[seat], self.num_inflight_tokens[seat] = len(sequence.token_ids), 0
         self.num_computed_tokens[seat] = computed
         self.last_token_ids[seat] = sequence.token_ids[-1]
+        self.samples[seat] = sequence.completion is not None
         if (completion := sequence.completion) is not None:
             # The last token is sampled, and never computed.
             self.max_computed_tokens[seat] += completion.max_tokens - 1
             self.sampling[seat] = completion.sampling_row
             self.has_logits_processors[seat] = completion.has_logits_processors
+        if sequence.blocks:
             self.num_blocks[seat] = 0
             self.copy_blocks(sequence)
         return seat
@@ -98,11 +100,11 @@ class RunningRows:
             token_ids[rows] = sequence.token_ids[start:stop]
             if sequence.token_type_ids is not None:
                 types[rows] = sequence.token_type_ids[start:stop]
-            # Position i scores token i + 1. After a preemption, some are scored already.
-            if sequence.skips_cache and (done := len(sequence.prompt_scores)) < stop:
-                actual = sequence.token_ids[done + 1 : min(stop + 1, sequence.prompt_len)]
-                top = sequence.completion.params.prompt_logprobs
-                scoring.append(PromptScoring(span, first + done - start, actual, top))
+            # After a preemption, some are scored already.
+            if (asked := sequence.scoring) and not asked.done and asked.position < stop:
+                actual = asked.token_ids[asked.position + 1 : stop + 1]
+                row = first + asked.position - start
+                scoring.append(PromptScoring(span, row, actual, asked.top))
         width = self.num_blocks[seats].max()
         tables = self.block_tables[seats, :width] if width else None
         slots, rope_lengths = self.slots[seats], self.rope_lengths[seats]

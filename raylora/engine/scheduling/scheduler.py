@@ -1,13 +1,14 @@
 """Plans each step, and takes its output in. It never touches the device."""
 
 import logging
+import math
 from collections import deque
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from raylora.engine.plan import Samples, StepOutput, StepPlan
+from raylora.engine.plan import Samples, StepOutput, StepPlan, TokenScores
 from raylora.engine.scheduling.blocks import BlockManager
 from raylora.engine.scheduling.limits import StepLimits
 from raylora.engine.scheduling.running import RunningRows
@@ -124,9 +125,8 @@ class Scheduler:
             raise RuntimeError("a step ran on other weights than its rows had leased")
         self._limits.count_step()
         self._stats.graph_replays += output.replayed
-        for asked, scores in zip(step.plan.prompt_scoring, output.prompt_scores, strict=True):
-            step.sequences[asked.span].prompt_scores += scores
-        news = self._take_samples(step, output.samples) if output.samples else []
+        news = self._take_scores(step, output.prompt_scores)
+        news += self._take_samples(step, output.samples) if output.samples else []
         for span, pooled in enumerate(output.pooled):
             if not (sequence := step.sequences[span]).finished:
                 sequence.pooled = pooled
@@ -226,12 +226,12 @@ class Scheduler:
         spans, scoring = running.spans(seats)
         ending = np.flatnonzero(running.num_computed_tokens[seats] == running.num_tokens[seats])
         sampling, at_once = None, bool(scoring)
-        if self._blocks is not None and len(ending):
-            drawing = seats[ending]
+        if len(sampled := ending[running.samples[seats[ending]]]):
+            drawing = seats[sampled]
             special = np.flatnonzero(running.has_logits_processors[drawing]).tolist()
             rows = {row: running.sequences[drawing[row]].completion for row in special}
             positions = running.num_tokens[drawing] - running.num_prompt_tokens[drawing]
-            sampling = plan_sampling(ending, running.sampling[drawing], positions, rows)
+            sampling = plan_sampling(sampled, running.sampling[drawing], positions, rows)
             at_once |= any(completion.needs_history for completion in rows.values())
             running.await_tokens(drawing)
         pooling = [sequence.pooling for sequence in sequences] if self._blocks is None else []
@@ -244,6 +244,19 @@ class Scheduler:
         self._stats.step_tokens += len(spans.token_ids)
         self._stats.steps += 1
         return plan
+
+    def _take_scores(self, step: _Planned, scores: list[list[TokenScores]]) -> list[int]:
+        """The spans that were only to be scored, and now are."""
+        news = []
+        for asked, new in zip(step.plan.prompt_scoring, scores, strict=True):
+            sequence = step.sequences[asked.span]
+            sequence.scoring.scores += new
+            if sequence.completion is None and sequence.scoring.done and not sequence.finished:
+                if not all(math.isfinite(each.logprob) for each in sequence.scoring.scores):
+                    sequence.error = RequestError(_NOT_FINITE)
+                self.finish(sequence)
+                news.append(asked.span)
+        return news
 
     def _take_samples(self, step: _Planned, samples: Samples) -> list[int]:
         """The spans that have news. This is a decode step's one visit to each row."""

@@ -1,4 +1,4 @@
-"""The scheduler's unit of work: one sample of a generation, or one prompt to pool."""
+"""The scheduler's unit of work: a sample to generate, a completion to score, a prompt to pool."""
 
 from dataclasses import dataclass, field
 
@@ -12,6 +12,26 @@ from raylora.outputs import PoolingOutput
 
 
 @dataclass(eq=False, slots=True)
+class Scoring:
+    """Asks for the logprob of each of a sequence's given tokens, from `start` to its last."""
+
+    token_ids: list[int]
+    start: int
+    # How many of the likeliest tokens to report beside each.
+    top: int = 0
+    scores: list[TokenScores] = field(default_factory=list)
+
+    @property
+    def position(self) -> int:
+        """The next one whose logits are needed. Position i scores token i + 1."""
+        return self.start - 1 + len(self.scores)
+
+    @property
+    def done(self) -> bool:
+        return self.position == len(self.token_ids) - 1
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     """What changes at every step is not here but in `RunningRows`."""
 
@@ -19,15 +39,14 @@ class Sequence:
     # The prompt, then each generated token once the host has seen it.
     token_ids: list[int]
     prompt_len: int
-    # One of these two is set.
+    # With neither of these two, the sequence is only scored.
     completion: Completion | None = None
     pooling: Pooling | None = None
     token_type_ids: list[int] | None = None
     # Sequences share KV only if this is equal. It is unique to a request when prefix caching is
     # off, so that a request's samples still share their prompt.
     cache_scope: int = 0
-    # Filled in, from the prompt's second token on, if prompt logprobs are wanted.
-    prompt_scores: list[TokenScores] | None = None
+    scoring: Scoring | None = None
     # Whether someone wants to hear of each token.
     streams: bool = False
 
@@ -51,6 +70,8 @@ class Sequence:
     finished: bool = False
 
     @property
-    def skips_cache(self) -> bool:
-        """Whether every prompt position must be computed, as prompt logprobs need."""
-        return self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_len - 1
+    def reusable_tokens(self) -> int:
+        """How many may come from the prefix cache: those whose hidden state nothing needs."""
+        if self.scoring is not None and not self.scoring.done:
+            return self.scoring.position
+        return len(self.token_ids) - 1
