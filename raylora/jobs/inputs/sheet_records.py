@@ -62,6 +62,9 @@ def sheet_records(
         if not (head := _head(book, file.sheet)):
             return
         header = _find_header(file, head, options, note)
+        if any(isinstance(cell, Unsaved) for cell in header.cells.values()):
+            cause = "a column's name is a formula with no saved value"
+            raise problem(file, header.number, f"{cause}; {_RECALCULATE}")
         given = [header.cells.get(at, "") for at in range(1, max(header.filled) + 1)]
         spelt = column_names(file, header.number, given, options)
         names = {column: spelt[column - 1] for column in sorted(header.filled)}

@@ -177,6 +177,8 @@ def test_a_formula_that_was_never_calculated(write):
     for row, name in ((["=C1", "a"], "model"), ([None, "=C1"], "prompt")):
         with pytest.raises(ConfigError, match=f"'Data', row 3: '{name}' is a formula with no sav"):
             survey(write([HEADER, BODY[0], row]))
+    with pytest.raises(ConfigError, match="row 1: a column's name is a formula"):
+        survey(write([["=Z1", "prompt"], BODY[0]]))
     path = write([["prompt", "size"], ["a", "=LEN(A2)"], ["b", "=LEN(A3)"]])
     assert inputs(path) == [{"prompt": "a", "size": None}, {"prompt": "b", "size": None}]
     [note] = notes_on(path)
