@@ -7,12 +7,22 @@ from raylora.errors import AdapterError, ConfigError, EngineDeadError, RayLoRAEr
 
 if TYPE_CHECKING:
     from raylora.engine.llm import LLM, AsyncLLM
+    from raylora.inputs import PromptType as PromptType
+    from raylora.inputs import TextPrompt as TextPrompt
+    from raylora.inputs import TokensPrompt as TokensPrompt
     from raylora.outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
         CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
         LikelihoodOutput,
         Logprob,
+        PoolingOutput,
         PoolingRequestOutput,
         RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
     )
     from raylora.params import PoolingParams, SamplingParams, StructuredOutputsParams
     from raylora.pipeline.faults import cause_of
@@ -28,20 +38,27 @@ __all__ = [
     "LLM",
     "AdapterError",
     "AsyncLLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "ConfigError",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineDeadError",
     "LikelihoodOutput",
     "LoRAEngineProcessorConfig",
     "LoRAEngineStage",
     "LoRARequest",
     "Logprob",
+    "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",
     "RayLoRAError",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "cause_of",
     "infer",
@@ -51,12 +68,12 @@ __all__ = [
 # Imported on first use, so that the engine needs no Ray and `--help` needs no torch.
 _HOMES = {
     "engine.llm": ("LLM", "AsyncLLM"),
+    "inputs": ("PromptType", "TextPrompt", "TokensPrompt"),
     "outputs": (
-        "CompletionOutput",
-        "LikelihoodOutput",
-        "Logprob",
-        "PoolingRequestOutput",
-        "RequestOutput",
+        *("CompletionOutput", "Logprob", "RequestOutput", "LikelihoodOutput"),
+        *("PoolingOutput", "PoolingRequestOutput", "EmbeddingOutput", "EmbeddingRequestOutput"),
+        *("ClassificationOutput", "ClassificationRequestOutput"),
+        *("ScoringOutput", "ScoringRequestOutput"),
     ),
     "params": ("PoolingParams", "SamplingParams", "StructuredOutputsParams"),
     "pipeline.faults": ("cause_of",),

@@ -37,6 +37,9 @@ class CompletionOutput:
     # The text without those two, if it has either.
     content: str | None = None
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
 
 @dataclass
 class RequestOutput:
@@ -51,6 +54,9 @@ class RequestOutput:
     # Taken from the weights that the forward pass used. None for the base model.
     lora_digest: str | None
     finished: bool = True
+
+    # As vLLM's are offline, for a decoder.
+    metrics = encoder_prompt = encoder_prompt_token_ids = None
 
 
 @dataclass
@@ -94,6 +100,46 @@ class PoolingRequestOutput:
     finished: bool = True
     # The text, after any chat template. None for a pair or bare token ids.
     prompt: str | None = None
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    # Under the activation that the model declares, so raw for a regression head.
+    probs: list[float]
+    label: str | None = None
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class EmbeddingRequestOutput(PoolingRequestOutput):
+    outputs: EmbeddingOutput  # type: ignore[assignment]
+
+
+@dataclass
+class ClassificationRequestOutput(PoolingRequestOutput):
+    outputs: ClassificationOutput  # type: ignore[assignment]
+
+
+@dataclass
+class ScoringRequestOutput(PoolingRequestOutput):
+    outputs: ScoringOutput  # type: ignore[assignment]
 
 
 @dataclass

@@ -1,13 +1,17 @@
-"""Per-request parameters, with vLLM's names, meanings and defaults. Checked on construction."""
+"""Per-request parameters, with vLLM's names, meanings and defaults.
+
+They are checked on construction, and again in the copy that a call takes.
+"""
 
 import json
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from raylora.errors import RequestError
+from raylora.errors import RequestError, unknown_name
 from raylora.values import (
     Check,
     as_count,
@@ -24,10 +28,20 @@ from raylora.values import (
     parse_json,
     shown,
 )
+from raylora.vllm_keywords import (
+    POOLING_KEYWORDS,
+    SAMPLING_KEYWORDS,
+    STRUCTURED_KEYWORDS,
+    also_taking,
+)
 
 MAX_SAMPLES = 4096
 MAX_LOGPROBS = 1024
 MAX_STOP_STRINGS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORDS_CHARS = 50_000
+MAX_ALLOWED_TOKENS = 300_000
+MAX_SALT_CHARS = 1024
 MAX_CHOICES = 50_000
 MAX_SCORED_CHOICES = 1024
 MAX_GRAMMAR_CHARS = 1_000_000
@@ -40,7 +54,7 @@ _MAX_FACTOR = 1e9
 _MIN_TEMPERATURE = 1e-5
 
 
-def _grammar_text(name: str, value: Any, limit: int = MAX_GRAMMAR_CHARS) -> str:
+def _limited_text(name: str, value: Any, limit: int = MAX_GRAMMAR_CHARS) -> str:
     text = as_text(name, value)
     if len(text) > limit:
         raise RequestError(f"{name} has {len(text)} characters; the limit is {limit}")
@@ -51,12 +65,12 @@ def _choices(name: str, value: Any) -> list[str]:
     choices = [as_text("each choice", item) for item in as_list(name, value, MAX_CHOICES)]
     if not choices:
         raise RequestError("choice must list at least one string")
-    _grammar_text(name, "".join(choices))
+    _limited_text(name, "".join(choices))
     return choices
 
 
 def _schema_text(name: str, value: Any) -> str:
-    schema = parse_json(name, _grammar_text(name, value)) if isinstance(value, str) else value
+    schema = parse_json(name, _limited_text(name, value)) if isinstance(value, str) else value
     if not isinstance(schema, Mapping):
         raise RequestError(f"json must be a JSON schema (an object), not {shown(value)}")
     try:
@@ -67,7 +81,7 @@ def _schema_text(name: str, value: Any) -> str:
         raise RequestError(f"the JSON schema holds a value that is not JSON: {error}") from None
     if (keys := schema_keys(text)) > MAX_SCHEMA_KEYS:
         raise RequestError(f"the JSON schema has {keys} keys; the limit is {MAX_SCHEMA_KEYS}")
-    return _grammar_text("the JSON schema", text)
+    return _limited_text("the JSON schema", text)
 
 
 def schema_keys(text: str) -> int:
@@ -105,14 +119,15 @@ def _clean_schema(node: Any, depth: int, role: str) -> Any:
 
 _STRUCTURED_CHECKS: dict[str, Check] = {
     "json": _schema_text,
-    "regex": partial(_grammar_text, limit=MAX_REGEX_CHARS),
+    "regex": partial(_limited_text, limit=MAX_REGEX_CHARS),
     "choice": _choices,
-    "grammar": _grammar_text,
+    "grammar": _limited_text,
     "json_object": as_switch,
     "disable_any_whitespace": as_switch,
 }
 
 
+@also_taking(STRUCTURED_KEYWORDS)
 @dataclass(frozen=True)
 class StructuredOutputsParams:
     """Constrains the output by just one of `json`, `regex`, `choice`, `grammar`, `json_object`."""
@@ -156,6 +171,20 @@ def _stop_strings(name: str, value: Any) -> list[str]:
     return stops
 
 
+def _bad_words(name: str, value: Any) -> list[str] | None:
+    words = [as_text("each bad word", item) for item in as_list(name, value, MAX_BAD_WORDS)]
+    if not all(word.strip() for word in words):
+        raise RequestError("bad_words cannot hold an empty or blank string")
+    _limited_text(name, "".join(words), MAX_BAD_WORDS_CHARS)
+    return words or None
+
+
+def _allowed_token_ids(name: str, value: Any) -> list[int]:
+    if token_ids := as_token_ids(name, as_list(name, value, MAX_ALLOWED_TOKENS)):
+        return token_ids
+    raise RequestError("allowed_token_ids is empty; None allows every token")
+
+
 def _logit_bias(name: str, value: Any) -> dict[int, float] | None:
     biases = {}
     for key, bias in as_dict(name, value).items():
@@ -193,12 +222,32 @@ _SAMPLING_CHECKS: dict[str, Check] = {
     "include_stop_str_in_output": as_switch,
     "logit_bias": _logit_bias,
     "structured_outputs": _structured_outputs,
+    "bad_words": _bad_words,
+    "allowed_token_ids": _allowed_token_ids,
+    "cache_salt": partial(_limited_text, limit=MAX_SALT_CHARS),
 }
 _SAMPLING_NAMES = {*_SAMPLING_CHECKS, "max_tokens"}
 
 
-@dataclass(frozen=True)
-class SamplingParams:
+@dataclass
+class _Settable:
+    """Parameters whose fields a script may set, as it may vLLM's."""
+
+    def __post_init__(self) -> None:
+        """Checks the fields."""
+
+    def clone(self) -> Self:
+        """A copy that shares nothing that could change. Its fields are checked anew."""
+        twin, known = copy(self), self.__dataclass_fields__
+        for name in vars(self).keys() - known.keys():
+            raise RequestError(unknown_name(f"{type(self).__name__} field", name, known))
+        twin.__post_init__()
+        return twin
+
+
+@also_taking(SAMPLING_KEYWORDS)
+@dataclass(unsafe_hash=True)
+class SamplingParams(_Settable):
     """How to generate. docs/generation.md describes each field."""
 
     n: int = 1
@@ -225,11 +274,15 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     logit_bias: Mapping[int, float] | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    bad_words: Sequence[str] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    # Only requests with the same one share cached prompts.
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         check_fields(self, _SAMPLING_CHECKS)
         if self.max_tokens is not None:
-            object.__setattr__(self, "max_tokens", as_count("max_tokens", self.max_tokens))
+            self.max_tokens = as_count("max_tokens", self.max_tokens)
             if self.min_tokens > self.max_tokens:
                 raise RequestError(
                     f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})"
@@ -252,6 +305,14 @@ class SamplingParams:
             options.setdefault("max_tokens", None)
         return cls(**options | as_options("sampling_params", values, _SAMPLING_NAMES))
 
+    @classmethod
+    def from_optional(cls, **values: Any) -> Self:
+        """As the constructor, but each `logit_bias` is clamped to ±100, as OpenAI's API has it."""
+        params = cls(**values)
+        if biases := params.logit_bias:
+            params.logit_bias = {token: min(max(b, -100.0), 100.0) for token, b in biases.items()}
+        return params
+
     @property
     def greedy(self) -> bool:
         return self.temperature < _MIN_TEMPERATURE
@@ -268,8 +329,9 @@ _POOLING_CHECKS: dict[str, Check] = {
 }
 
 
-@dataclass(frozen=True)
-class PoolingParams:
+@also_taking(POOLING_KEYWORDS)
+@dataclass(unsafe_hash=True)
+class PoolingParams(_Settable):
     """How to pool. None leaves the choice to the model and the task."""
 
     # embed: keep this many leading dimensions.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raylora.errors import RequestError
+from raylora.vllm_keywords import LORA_KEYWORDS, also_taking
 
 # Text, a pair to score, or a mapping with one of "prompt", "prompt_token_ids" (with optional
 # "token_type_ids") and "messages" (with optional "chat_template_kwargs", "tools" and
@@ -25,6 +26,7 @@ INPUT_COLUMNS = ("model", *PROMPT_COLUMNS, *OPTION_COLUMNS, *TOOL_COLUMNS)
 LIKELIHOOD_COLUMNS = ("completion", "choices")
 
 
+@also_taking(LORA_KEYWORDS)
 @dataclass(frozen=True)
 class LoRARequest:
     """Names an adapter. Its identity is the content at `lora_path`; name and id are labels."""
@@ -32,6 +34,10 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int
     lora_path: str
+    # A label too.
+    base_model_name: str | None = None
+    # It changes nothing: an adapter that was overwritten is read again anyway.
+    load_inplace: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.lora_path, str | os.PathLike) or not self.lora_path:
@@ -39,3 +45,15 @@ class LoRARequest:
                 f"lora_path must be a folder, a URI or a Hub id, not {self.lora_path!r}"
             )
         object.__setattr__(self, "lora_path", os.fspath(self.lora_path))
+
+    @property
+    def name(self) -> str:
+        return self.lora_name
+
+    @property
+    def adapter_id(self) -> int:
+        return self.lora_int_id
+
+    @property
+    def path(self) -> str:
+        return self.lora_path

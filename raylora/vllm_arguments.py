@@ -16,23 +16,26 @@ _NO_BEARING = {
     *("distributed_executor_backend", "disable_custom_all_reduce", "fully_sharded_loras"),
     *("disable_log_stats", "enable_log_requests", "disable_log_requests", "use_tqdm_on_load"),
     *("guided_decoding_backend", "max_logprobs", "served_model_name"),
-    *("limit_mm_per_prompt", "mm_processor_cache_gb"),
+    *("attention_config", "kernel_config", "profiler_config", "enable_extensible_kv_cache"),
+    *("optimization_level", "performance_mode", "enable_sleep_mode", "enable_expert_parallel"),
+    *("offload_num_in_group", "offload_prefetch_step", "offload_params"),
+    # A prompt with an image is refused.
+    *("limit_mm_per_prompt", "mm_processor_cache_gb", "mm_processor_kwargs"),
+    *("allowed_local_media_path", "allowed_media_domains", "language_model_only"),
 }
 ONE_GPU = "an engine runs on one GPU; use concurrency for more engines"
 _BY_TASK = "task_type decides it"
-_CONVERSIONS = {
-    "generate": ("none",),
-    "embed": ("embed",),
-    "classify": ("classify",),
-    "score": ("classify", "reward"),
-}
+_CONVERSIONS = {"embed": ("embed",), "classify": ("classify",), "score": ("classify", "reward")}
 # The values that ask for what raylora does anyway, and why the others are refused.
 _Fixed = dict[str, tuple[tuple[Any, ...], str]]
 _FIXED: _Fixed = {
     "tensor_parallel_size": ((1,), ONE_GPU),
     "pipeline_parallel_size": ((1,), ONE_GPU),
     "data_parallel_size": ((1,), ONE_GPU),
-    "quantization": ((), "quantized models are not supported"),
+    **dict.fromkeys(
+        ("quantization", "quantization_config"), ((), "quantized models are not supported")
+    ),
+    "kv_cache_memory_bytes": ((), "set gpu_memory_utilization or num_gpu_blocks_override"),
     "kv_cache_dtype": (("auto",), "the KV cache has the model's dtype"),
     "lora_dtype": (("auto",), "adapters run in the model's dtype"),
     "load_format": (
@@ -43,16 +46,25 @@ _FIXED: _Fixed = {
     "model_impl": (("auto", "vllm", "transformers"), "transformers' model classes are run"),
     "tokenizer_mode": (("auto", "hf"), "the model's own tokenizer is used"),
     "skip_tokenizer_init": ((False,), "the engine always loads the model's tokenizer"),
-    "generation_config": (("auto",), "the model's own EOS ids are used"),
+    "generation_config": (("auto", "vllm"), "the model's own EOS ids are used"),
     "logprobs_mode": (("raw_logprobs",), "logprobs are the model's own"),
-    "speculative_config": ((), "there is no speculative decoding"),
-    "cpu_offload_gb": ((0,), "weights stay on the device"),
-    "hf_token": ((), "set HF_TOKEN in the environment (for actors, in runtime_env)"),
+    **dict.fromkeys(
+        ("speculative_config", "spec_method", "spec_model", "spec_tokens"),
+        ((), "there is no speculative decoding"),
+    ),
+    **dict.fromkeys(("cpu_offload_gb", "offload_group_size"), ((0,), "weights stay on the device")),
+    **dict.fromkeys(
+        ("enable_return_routed_experts", "return_sampling_mask"),
+        ((False,), "outputs have no such field"),
+    ),
+    "enable_prompt_embeds": ((False,), "a prompt is text or token ids"),
+    "logits_processors": (([],), "there are no custom logits processors"),
+    "hf_token": ((True,), "set HF_TOKEN in the environment (for actors, in runtime_env)"),
     **dict.fromkeys(("hf_overrides", "rope_scaling"), ((), "change the model's config.json")),
     **dict.fromkeys(
         ("pooler_config", "override_pooler_config"), ((), "pooling is what the model declares")
     ),
-    "override_generation_config": ((), "give defaults in sampling_params"),
+    "override_generation_config": (({},), "give defaults in sampling_params"),
 }
 # The fields of `structured_outputs_config`, but for those that pick among vLLM's grammar engines.
 _GRAMMAR_ENGINE = ("backend", "disable_fallback")
@@ -72,8 +84,12 @@ def own_arguments(
     """Those whose name is in `own`. Each of the rest is passed over, or refused by name."""
     fixed = _FIXED | {
         "runner": (("auto", "generate" if task_type == "generate" else "pooling"), _BY_TASK),
-        "convert": (("auto", *_CONVERSIONS.get(task_type, ())), _BY_TASK),
+        "convert": (("auto", "none", *_CONVERSIONS.get(task_type, ())), _BY_TASK),
         "task": (("auto", task_type), _BY_TASK),
+        "tokenizer_revision": (
+            () if engine_kwargs.get("tokenizer") else (engine_kwargs.get("revision") or "main",),
+            "the model's own tokenizer has its revision; for another, give a folder as tokenizer",
+        ),
     }
     passed_over = {*own, *_NO_BEARING, "structured_outputs_config"}
     _check("engine argument", engine_kwargs, passed_over, fixed)
@@ -83,7 +99,10 @@ def own_arguments(
     if not isinstance(grammar, Mapping):
         raise ConfigError(f"structured_outputs_config must be a dict, not {grammar!r}")
     _check("structured_outputs_config field", grammar, _GRAMMAR_ENGINE, _GRAMMAR_FIELDS)
-    return {name: value for name, value in engine_kwargs.items() if name in own}
+    kept = {name: value for name, value in engine_kwargs.items() if name in own}
+    if kept.get("max_model_len") in (-1, "auto"):  # As much as fits, which is our default.
+        del kept["max_model_len"]
+    return kept
 
 
 def _check(kind: str, given: Mapping[str, Any], free: Collection[str], fixed: _Fixed) -> None:

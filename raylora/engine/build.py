@@ -82,7 +82,8 @@ def build_engine(config: EngineConfig) -> Engine:
     )
     sources = AdapterSources(config.lora_cache_dir, config.lora_disk_bytes)
     dismiss_team()
-    return Engine(config, sizes, loop, Intake(prepare, sources, adapters, loop), adapters)
+    intake = Intake(prepare, sources, adapters, loop)
+    return Engine(config, sizes, loop, intake, adapters, description.source, processor.tokenizer)
 
 
 def choose_kernels(config: EngineConfig, description: ModelDescription) -> Kernels:

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Collection, Iterable, Sequence
 
 from raylora.engine.plan import TokenScores
+from raylora.engine.sampling.bans import BadWords, bad_words, token_mask
 from raylora.errors import RequestError
 from raylora.outputs import CompletionOutput, FinishReason, Logprob, PositionLogprobs
 from raylora.params import SamplingParams
@@ -92,7 +93,26 @@ class Completion:
                 params.structured_outputs, tokenizer, self._eos_ids, self._stop_ids, quick
             )
         self.needs_history = self.seen is not None or self.grammar is not None
-        self.has_logits_processors = self.needs_history or bool(bias) or params.min_tokens > 0
+        self.allowed_mask = None
+        if params.allowed_token_ids:
+            _check_ids("allowed_token_ids", params.allowed_token_ids, vocab_size)
+            self.allowed_mask = token_mask(tuple(params.allowed_token_ids))
+        self._bad_words: BadWords | None = None
+        if params.bad_words:
+            tokenizer = processor.require_tokenizer("bad_words")
+            self._bad_words = bad_words(params.bad_words, tokenizer, vocab_size)
+            self.needs_history |= self._bad_words.needs_history
+        self.has_logits_processors = self.needs_history or bool(
+            bias or params.min_tokens or params.allowed_token_ids or params.bad_words
+        )
+
+    def banned_ids(self, position: int) -> array | None:
+        """The tokens that would complete a bad word, or end plain text before `min_tokens`."""
+        too_soon = position < self.params.min_tokens and self.grammar is None
+        if self._bad_words is None:
+            return self.ending_ids if too_soon else None
+        banned = self._bad_words.banned_after(self.token_ids)
+        return array("q", banned.union(self.ending_ids) if too_soon else banned)
 
     def unwanted_endings(self, position: int) -> Collection[int]:
         """The tokens that would end a structured output sooner than its parameters ask."""
@@ -136,8 +156,8 @@ class Completion:
                 "this dtype (try bfloat16 or float32)"
             )
         return (self.grammar and self.grammar.failure) or (
-            f"no token is allowed {place}: logit_bias, min_tokens and structured_outputs "
-            "together rule out the whole vocabulary"
+            f"no token is allowed {place}: logit_bias, bad_words, allowed_token_ids, min_tokens "
+            "and structured_outputs together rule out the whole vocabulary"
         )
 
     def output(self) -> CompletionOutput:

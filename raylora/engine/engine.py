@@ -21,6 +21,7 @@ from raylora.kernels.openmp import dismiss_team
 from raylora.outputs import EngineStats
 from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
 from raylora.requests import LoRARequest
+from raylora.text.tokenizer import Tokenizer
 
 # How long a call's first rows may wait for its last, so that all are ordered together.
 _GATHER_SECONDS = 2.0
@@ -34,6 +35,9 @@ class Engine:
     loop: EngineLoop
     intake: Intake
     adapters: HostCache
+    # The base's.
+    model_folder: str
+    tokenizer: Tokenizer | None
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()

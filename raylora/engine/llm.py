@@ -1,34 +1,58 @@
 """`LLM` blocks and `AsyncLLM` is for asyncio. The engine behind both steps on its own thread."""
 
 import asyncio
+import logging
 import os
+import threading
 import weakref
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import closing, suppress
+from copy import deepcopy
 from numbers import Integral
-from typing import Any, Self
-
-import numpy as np
-import torch
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from raylora.config import EngineConfig
+from raylora.engine import pooled
 from raylora.engine.build import build_engine
+from raylora.engine.calls import LoRARequests, Options, Prompts, listed, own_forms, run
+from raylora.engine.engine import Engine
+from raylora.engine.model_defaults import candidate_configs, saved_sampling_params
+from raylora.engine.pooling_methods import PoolingMethods
+from raylora.engine.progress import UseTqdm
 from raylora.engine.request import Request, RequestState
-from raylora.errors import AdapterError, RequestError
+from raylora.errors import ConfigError
+from raylora.inputs import PromptType
 from raylora.outputs import EngineStats, PoolingRequestOutput, RequestOutput
 from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
-from raylora.requests import LoRARequest, Prompt
-from raylora.values import native
+from raylora.requests import LoRARequest
+from raylora.values import as_dict, native
+from raylora.vllm_keywords import (
+    ATTRIBUTES,
+    CHAT_KEYWORDS,
+    GENERATE_KEYWORDS,
+    also_as_vllms_chat,
+    also_taking,
+)
 
-LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 Conversation = Sequence[Mapping[str, Any]]
+
+
+class _Unsaid(str):
+    """A default that can be told from the same value given."""
+
+
+_GENERATE = _Unsaid("generate")
 
 
 class Frontend:
     def __init__(
         self, model: str | os.PathLike[str], task_type: str = "generate", **engine_kwargs: Any
     ) -> None:
-        self._engine = build_engine(EngineConfig.from_kwargs(model, task_type, engine_kwargs))
+        self._start(EngineConfig.from_kwargs(model, task_type, engine_kwargs))
+
+    def _start(self, config: EngineConfig) -> None:
+        self._engine = build_engine(config)
         # Also runs at exit, where a daemon thread that is still inside torch would abort Python.
         self._finalizer = weakref.finalize(self, self._engine.shutdown)
 
@@ -46,7 +70,7 @@ class Frontend:
         self.shutdown()
 
 
-class LLM(Frontend):
+class LLM(Frontend, PoolingMethods):
     """Each method returns one output per prompt, in order.
 
     Parameters and `lora_request` are one value for all prompts, or one per prompt. The first
@@ -54,64 +78,92 @@ class LLM(Frontend):
     places in the list.
     """
 
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        task_type: str = _GENERATE,
+        *,
+        chat_template: str | os.PathLike[str] | None = None,
+        **engine_kwargs: Any,
+    ) -> None:
+        """With no `task_type`, the task is what the model was saved for."""
+        self._chat_template = None if chat_template is None else _read_template(chat_template)
+        self._reads_defaults = engine_kwargs.get("generation_config") != "vllm"
+        self._tokenizer: Any = None
+        self._choosing = threading.Lock()
+        if task_type is _GENERATE:
+            config, *self._spare = candidate_configs(model, engine_kwargs)
+        else:
+            config, self._spare = EngineConfig.from_kwargs(model, task_type, engine_kwargs), []
+        try:
+            self._start(config)
+        except ConfigError as error:
+            if not self._spare:
+                raise
+            logging.getLogger("raylora").warning("%s; the model is loaded to generate", error)
+            self._start(self._spare.pop())
+
+    @also_taking(GENERATE_KEYWORDS)
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompts,
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         lora_request: LoRARequests = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Options = None,
         *,
+        use_tqdm: UseTqdm = None,
         return_exceptions: bool = False,
     ) -> list[Any]:
-        listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         params = SamplingParams() if sampling_params is None else sampling_params
-        return self._run(listed, params, lora_request, tokenization_kwargs, return_exceptions)
+        options = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
+        return run(self._engine_to(generate=True), listed(prompts), params, *options)
 
+    @also_as_vllms_chat
+    @also_taking(CHAT_KEYWORDS)
     def chat(
         self,
         conversations: Conversation | Sequence[Conversation],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         lora_request: LoRARequests = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Options = None,
+        tokenization_kwargs: Options = None,
         *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
+        use_tqdm: UseTqdm = None,
         return_exceptions: bool = False,
     ) -> list[Any]:
-        """`generate`, through each row's own chat template."""
-        is_one = len(conversations) > 0 and isinstance(conversations[0], Mapping)
-        prompts = [
-            {"messages": messages, "chat_template_kwargs": chat_template_kwargs}
-            for messages in ([conversations] if is_one else conversations)
-        ]
-        options = (sampling_params, lora_request, tokenization_kwargs)
-        return self.generate(prompts, *options, return_exceptions=return_exceptions)
-
-    def encode(
-        self,
-        prompts: Prompt | Sequence[Prompt],
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
-        lora_request: LoRARequests = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-        *,
-        return_exceptions: bool = False,
-    ) -> list[Any]:
-        """embed, classify or score. For score, a tuple of two strings is one pair."""
-        is_pair = (
-            self._engine.config.task.scores_pairs
-            and isinstance(prompts, tuple)
-            and [type(part) for part in prompts] == [str, str]
+        """`generate`, through each row's own chat template. vLLM's `messages=` works too."""
+        options = _given(
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
         )
-        listed = [prompts] if is_pair or isinstance(prompts, str | Mapping) else list(prompts)
-        params = PoolingParams() if pooling_params is None else pooling_params
-        return self._run(listed, params, lora_request, tokenization_kwargs, return_exceptions)
+        variables: Any = chat_template_kwargs
+        if options or self._chat_template:
+            own = _given(**as_dict("chat_template_kwargs", variables))
+            variables = _given(chat_template=self._chat_template) | own | options
+        shared = {"chat_template_kwargs": variables, **_given(tools=tools, tool_choice=tool_choice)}
+        is_one = len(conversations) > 0 and isinstance(conversations[0], Mapping)
+        chats = [conversations] if is_one else conversations
+        return self.generate(
+            [{"messages": messages, **shared} for messages in chats],
+            *(sampling_params, lora_request, tokenization_kwargs),
+            use_tqdm=use_tqdm,
+            return_exceptions=return_exceptions,
+        )
 
     def likelihood(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompts,
         completions: str | Sequence[Any] | None = None,
         lora_request: LoRARequests = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Options = None,
         *,
+        use_tqdm: UseTqdm = None,
         return_exceptions: bool = False,
     ) -> list[Any]:
         """The logprobs of each completion: a text, token ids or chat turns.
@@ -122,45 +174,51 @@ class LLM(Frontend):
         is_many = isinstance(given, list | tuple) and not any(
             isinstance(each, Integral | Mapping) for each in given
         )
-        listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        if is_many and len(listed) == 1:
-            listed *= len(given)
+        rows = listed(prompts)
+        if is_many and len(rows) == 1:
+            rows *= len(given)
         params = [*map(LikelihoodParams, given)] if is_many else LikelihoodParams(given)
-        return self._run(listed, params, lora_request, tokenization_kwargs, return_exceptions)
+        options = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
+        return run(self._engine_to(generate=True), rows, params, *options)
 
-    def _run(
-        self,
-        prompts: list[Any],
-        params: object,
-        lora_request: LoRARequests,
-        tokenization_kwargs: Mapping[str, Any] | None,
-        return_exceptions: bool,
-    ) -> list[Any]:
-        rows = zip(
-            prompts,
-            _one_each("parameters", params, len(prompts)),
-            _one_each("lora_request", lora_request, len(prompts)),
-            strict=True,
-        )
-        requests = [
-            Request(str(index), prompt, row_params, adapter, tokenization_kwargs)
-            for index, (prompt, row_params, adapter) in enumerate(rows)
-        ]
-        outputs: list[Any] = []
-        try:
-            self._engine.submit_together(requests)
-            for request in requests:
-                try:
-                    outputs.append(_with_tensor(request.future.result().output()))
-                except (RequestError, AdapterError) as error:
-                    if not return_exceptions:
-                        raise
-                    outputs.append(error)
-        finally:
-            # Last first, so that cancelling one does not start the next.
-            for request in reversed(requests):
-                request.close()
-        return outputs
+    def get_tokenizer(self) -> Any:
+        """A copy of the base's, since using one of transformers' tokenizers can change it."""
+        if self._tokenizer is None:
+            if self._engine.tokenizer is None:
+                raise ConfigError("the model has no tokenizer; name one with `tokenizer`")
+            self._tokenizer = deepcopy(self._engine.tokenizer.hf)
+        return self._tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those in the model's generation_config.json. They apply only where they are passed."""
+        folder = self._engine.model_folder
+        return saved_sampling_params(folder) if self._reads_defaults else SamplingParams()
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """No later request reuses what was computed before now. Running ones need no reset."""
+        self._engine.loop.reset_prefix_cache()
+        return True
+
+    def get_world_size(self, include_dp: bool = True) -> int:
+        return 1
+
+    if not TYPE_CHECKING:  # Or a misspelt method would pass a type check.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ATTRIBUTES:
+                raise AttributeError(f"raylora's LLM has no {name}: {ATTRIBUTES[name]}")
+            return super().__getattribute__(name)
+
+    def _engine_to(self, generate: bool) -> Engine:
+        """If the model could either embed or generate, its first call decides."""
+        with self._choosing:
+            spare, self._spare = self._spare, []
+            if generate and spare and self._finalizer.alive:
+                self.shutdown()
+                self._start(spare[0])
+        return self._engine
 
 
 class AsyncLLM(Frontend):
@@ -168,16 +226,16 @@ class AsyncLLM(Frontend):
 
     async def generate(
         self,
-        prompt: Prompt,
+        prompt: PromptType,
         sampling_params: SamplingParams | None,
         request_id: str,
         lora_request: LoRARequest | None = None,
         *,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Options = None,
         stream: bool = False,
     ) -> AsyncIterator[RequestOutput]:
         """With `stream`, it first yields the output so far whenever that has grown."""
-        params = SamplingParams() if sampling_params is None else sampling_params
+        prompt, params = own_forms(prompt, sampling_params or SamplingParams(), {})
         if not stream:
             yield await self.compute(request_id, prompt, params, lora_request, tokenization_kwargs)
             return
@@ -202,16 +260,16 @@ class AsyncLLM(Frontend):
 
     async def encode(
         self,
-        prompt: Prompt,
+        prompt: PromptType,
         pooling_params: PoolingParams | None,
         request_id: str,
         lora_request: LoRARequest | None = None,
         *,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Options = None,
     ) -> AsyncIterator[PoolingRequestOutput]:
-        params = PoolingParams() if pooling_params is None else pooling_params
+        prompt, params = own_forms(prompt, pooling_params or PoolingParams(), {})
         output = await self.compute(request_id, prompt, params, lora_request, tokenization_kwargs)
-        yield _with_tensor(output)
+        yield pooled.with_tensors(output) if isinstance(output, PoolingRequestOutput) else output
 
     async def compute(self, *fields: Any) -> Any:
         """The output for a `Request`'s fields, of any task. A pooled result is a numpy array."""
@@ -221,17 +279,15 @@ class AsyncLLM(Frontend):
         return state.output()
 
 
-def _with_tensor(output: Any) -> Any:
-    if isinstance(output, PoolingRequestOutput):
-        for name, value in vars(output.outputs).items():
-            if isinstance(value, np.ndarray):
-                setattr(output.outputs, name, torch.from_numpy(value))
-    return output
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
-def _one_each(name: str, given: Any, count: int) -> Sequence[Any]:
-    if not isinstance(given, list | tuple):
-        return [given] * count
-    if len(given) != count:
-        raise RequestError(f"there are {count} prompts, but {name} has {len(given)} entries")
-    return given
+def _read_template(given: str | os.PathLike[str]) -> str:
+    """A template, or the file that holds one."""
+    if isinstance(given, str) and "{" in given:
+        return given
+    try:
+        return Path(given).read_text("utf-8")
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(f"chat_template is neither a template nor a file: {error}") from None

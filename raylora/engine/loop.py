@@ -90,6 +90,11 @@ class EngineLoop:
                 self._gatherers -= 1
                 self._wake.notify()
 
+    def reset_prefix_cache(self) -> None:
+        with self._wake:
+            if not self._stopping:
+                self.scheduler.reset_prefix_cache()
+
     def stats(self) -> EngineStats:
         with self._wake:
             return self._final_stats or self.scheduler.stats()

@@ -42,7 +42,7 @@ class Entries(NamedTuple):
     values: np.ndarray
 
 
-class GrammarMasks(NamedTuple):
+class TokenMasks(NamedTuple):
     rows: np.ndarray
     # uint8 [rows, bytes]: a bit per token, lowest first, set if it may come next.
     allowed: np.ndarray
@@ -59,9 +59,10 @@ class SamplingPlan:
     bias: Entries | None = None
     # The tokens that penalties apply to, and how often each was generated.
     seen: Entries | None = None
-    grammars: GrammarMasks | None = None
-    # -inf for the tokens that would end a sample before its `min_tokens`.
-    too_soon: Entries | None = None
+    # Of grammars and `allowed_token_ids`.
+    masks: TokenMasks | None = None
+    # -inf for the tokens that would complete a bad word, or end a sample before its `min_tokens`.
+    banned: Entries | None = None
 
 
 class PromptScoring(NamedTuple):

@@ -59,6 +59,14 @@ def test_defaults_are_vllms():
         ({"logit_bias": {"the": 1}}, "token id"),
         ({"logit_bias": {1: math.nan}}, r"logit_bias\[1\]"),
         ({"logit_bias": [1, 2]}, "mapping"),
+        ({"bad_words": "word"}, "must be a list"),
+        ({"bad_words": ["a", " "]}, "blank"),
+        ({"bad_words": ["a"] * 1025}, "limit is 1024"),
+        ({"bad_words": ["a" * 50_001]}, "limit is 50000"),
+        ({"allowed_token_ids": []}, "is empty"),
+        ({"allowed_token_ids": [-1]}, "at least 0"),
+        ({"allowed_token_ids": range(300_001)}, "limit is 300000"),
+        ({"cache_salt": 7}, "must be text"),
         ({"max_token": 3}, "did you mean 'max_tokens'"),
         ({"structured_outputs": {"regexp": "a"}}, "did you mean 'regex'"),
         ({"structured_outputs": {"regex": "a", "choice": ["b"]}}, "exactly one"),
@@ -129,6 +137,20 @@ def test_params_survive_copying():
     params = SamplingParams(stop="a", logit_bias={1: 2}, structured_outputs={"json": nested(3)})
     assert pickle.loads(pickle.dumps(params)) == dataclasses.replace(params) == params
     assert SamplingParams.from_mapping(dataclasses.asdict(params)) == params
+
+
+def test_a_clone_shares_nothing_that_can_change():
+    params = SamplingParams(stop=["a"], bad_words=["b"], logit_bias={1: 2}, allowed_token_ids=[3])
+    twin = params.clone()
+    assert twin == params
+    for name in ("stop", "bad_words", "logit_bias", "allowed_token_ids"):
+        assert getattr(twin, name) is not getattr(params, name)
+    assert len({SamplingParams(), SamplingParams(bad_words=[]), PoolingParams().clone()}) == 2
+
+
+def test_from_optional_takes_none_and_clamps_biases():
+    params = SamplingParams.from_optional(n=None, top_p=None, logit_bias={"1": 500, 2: -math.inf})
+    assert params == SamplingParams(logit_bias={1: 100, 2: -100})
 
 
 def test_pooling_params():

@@ -24,6 +24,8 @@ class StructuredOutputsConfig:
         {"structured_outputs_config": StructuredOutputsConfig()},
         {"tensor_parallel_size": 1, "quantization": None, "kv_cache_dtype": "auto"},
         {"swap_space": 4, "disable_log_stats": True, "runner": "generate"},
+        {"max_model_len": -1, "generation_config": "vllm", "tokenizer_revision": "main"},
+        {"hf_token": True, "enable_sleep_mode": True, "logits_processors": []},
     ],
 )
 def test_one_with_no_bearing_on_results_is_passed_over(given):
@@ -43,6 +45,8 @@ def test_one_with_no_bearing_on_results_is_passed_over(given):
         ({"load_format": "dummy"}, "load_format='dummy' cannot be honoured"),
         ({"logprobs_mode": "processed_logprobs"}, "logprobs_mode.*cannot be honoured"),
         ({"override_pooler_config": {"pooling_type": "CLS"}}, "what the model declares"),
+        ({"tokenizer_revision": "v2"}, "give a folder as tokenizer"),
+        ({"kv_cache_memory_bytes": 1 << 30}, "num_gpu_blocks_override"),
         ({"runner": "pooling"}, "task_type decides it"),
         ({"hf_token": "a secret"}, "^hf_token cannot be honoured: set HF_TOKEN"),
     ],

@@ -5,23 +5,23 @@ from functools import cache
 import numpy as np
 import torch
 
-from raylora.engine.plan import Entries, GrammarMasks, SamplingPlan
+from raylora.engine.plan import Entries, SamplingPlan, TokenMasks
 from raylora.kernels.transfer import upload
 
-# Grammar masks are widened to floats this many logits at a time.
+# Masks are widened to floats this many logits at a time.
 _MASKED_AT_ONCE = 1 << 22
 
 
 def process_logits(logits: torch.Tensor, plan: SamplingPlan) -> None:
-    """In place. Only grammars touch a whole row; the rest touch the tokens that they name."""
+    """In place. Only masks touch a whole row; the rest touch the tokens that they name."""
     if plan.bias is not None:
         _add(logits, plan.bias)
     if plan.seen is not None:
         _apply_penalties(logits, plan.seen, plan.params)
-    if plan.grammars is not None:
-        _apply_grammars(logits, plan.grammars)
-    if plan.too_soon is not None:
-        _add(logits, plan.too_soon)
+    if plan.masks is not None:
+        _apply_masks(logits, plan.masks)
+    if plan.banned is not None:
+        _add(logits, plan.banned)
 
 
 def _add(logits: torch.Tensor, entries: Entries) -> None:
@@ -42,19 +42,19 @@ def _apply_penalties(logits: torch.Tensor, seen: Entries, params: np.ndarray) ->
 
 @cache
 def _byte_masks(device: torch.device) -> torch.Tensor:
-    """[256, 8]: what a byte of a grammar's mask adds to its eight logits."""
+    """[256, 8]: what a byte of a mask adds to its eight logits."""
     bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
     return upload(np.where(bits, 0, -np.inf), device, np.float32)
 
 
-def _apply_grammars(logits: torch.Tensor, grammars: GrammarMasks) -> None:
+def _apply_masks(logits: torch.Tensor, masks: TokenMasks) -> None:
     # The masks cover their rows' own vocabularies, and past those the logits are -inf already.
-    device, width = logits.device, min(logits.shape[1], 8 * grammars.allowed.shape[1])
+    device, width = logits.device, min(logits.shape[1], 8 * masks.allowed.shape[1])
     chunk = max(1, _MASKED_AT_ONCE // width)
-    for indices, masks in zip(
-        upload(grammars.rows, device).split(chunk),
-        upload(grammars.allowed, device, np.uint8).split(chunk),
+    for indices, allowed in zip(
+        upload(masks.rows, device).split(chunk),
+        upload(masks.allowed, device, np.uint8).split(chunk),
         strict=True,
     ):
-        penalty = torch.nn.functional.embedding(masks.int(), _byte_masks(device))
+        penalty = torch.nn.functional.embedding(allowed.int(), _byte_masks(device))
         logits[:, :width].index_add_(0, indices, penalty.flatten(1)[:, :width])

@@ -17,6 +17,8 @@ class BlockManager:
         """
         self.count = count
         self.block_size = block_size
+        # It seeds the hashes, so a new one hides every earlier block until that is reused.
+        self.epoch = 0
         self._max_idle = max_idle
         self._untouched = 0
         self._free: list[int] = []
@@ -123,6 +125,8 @@ class BlockManager:
         else:
             digest = sequence.lease.variant.digest
             parent = f"{digest}/{sequence.cache_scope}/{sequence.rope_length}".encode()
+            salt = sequence.completion and sequence.completion.params.cache_salt
+            parent += f"/{self.epoch}/{salt!r}".encode()
         start = len(earlier) * self.block_size
         tokens = array("i", sequence.token_ids[start : start + self.block_size])
         return blake2b(parent + tokens.tobytes(), digest_size=32).digest()

@@ -1,4 +1,4 @@
-"""What the samples' biases, penalties and grammars ask of one step, as arrays."""
+"""What the samples' biases, penalties, bans and grammars ask of one step, as arrays."""
 
 from array import array
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from raylora.engine.completion import Completion
-from raylora.engine.plan import Entries, GrammarMasks, SamplingPlan
+from raylora.engine.plan import Entries, SamplingPlan, TokenMasks
 from raylora.text.grammar import allowed_tokens
 
 
@@ -18,10 +18,10 @@ def plan_sampling(
 
     A position may run ahead of the tokens appended so far, unless its sample `needs_history`.
     """
-    too_soon = {
-        row: (c.ending_ids, array("f", [-np.inf] * len(c.ending_ids)))
+    banned = {
+        row: (ids, array("f", [-np.inf]) * len(ids))
         for row, c in rows.items()
-        if positions[row] < c.params.min_tokens and c.grammar is None
+        if (ids := c.banned_ids(positions[row]))
     }
     return SamplingPlan(
         spans,
@@ -29,8 +29,8 @@ def plan_sampling(
         positions,
         bias=_entries({row: (c.bias_ids, c.bias_values) for row, c in rows.items()}),
         seen=_entries({row: (c.seen.ids, c.seen.counts) for row, c in rows.items() if c.seen}),
-        grammars=_masks(rows, positions),
-        too_soon=_entries(too_soon),
+        masks=_masks(rows, positions),
+        banned=_entries(banned),
     )
 
 
@@ -46,11 +46,21 @@ def _entries(rows: Mapping[int, tuple[array, array]]) -> Entries | None:
     )
 
 
-def _masks(rows: Mapping[int, Completion], positions: np.ndarray) -> GrammarMasks | None:
+def _masks(rows: Mapping[int, Completion], positions: np.ndarray) -> TokenMasks | None:
     grammars = {row: c.grammar for row, c in rows.items() if c.grammar is not None}
-    if not grammars:
+    listed = {row: c.allowed_mask for row, c in rows.items() if c.allowed_mask is not None}
+    if not grammars and not listed:
         return None
-    avoided = [rows[row].unwanted_endings(positions[row]) for row in grammars]
-    width = max(rows[row].vocab_size for row in grammars)
-    allowed = allowed_tokens(list(grammars.values()), avoided, width, torch.get_num_threads())
-    return GrammarMasks(np.array(list(grammars)), allowed)
+    masked = [*(grammars | listed)]
+    width = max(rows[row].vocab_size for row in masked)
+    allowed = np.empty((0, (width + 7) // 8), np.uint8)
+    if grammars:
+        avoided = [rows[row].unwanted_endings(positions[row]) for row in grammars]
+        allowed = allowed_tokens(list(grammars.values()), avoided, width, torch.get_num_threads())
+    if listed:
+        allowed = np.pad(allowed, ((0, len(masked) - len(grammars)), (0, 0)), constant_values=255)
+        for mask, row in zip(allowed, masked, strict=True):
+            if (own := listed.get(row)) is not None:
+                mask[: len(own)] &= own
+                mask[len(own) :] = 0
+    return TokenMasks(np.array(masked), allowed)

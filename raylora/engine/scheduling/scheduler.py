@@ -83,6 +83,11 @@ class Scheduler:
             device_adapter_bytes=self._slots.bytes,
         )
 
+    def reset_prefix_cache(self) -> None:
+        """Any thread may call this."""
+        if self._blocks is not None:
+            self._blocks.epoch += 1
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)
 

@@ -1,0 +1,127 @@
+"""The methods of `LLM` that embed, classify and score."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from raylora.engine import pooled
+from raylora.engine.calls import LoRARequests, Options, Prompts, listed, one_each, run
+from raylora.engine.engine import Engine
+from raylora.engine.progress import UseTqdm
+from raylora.errors import RequestError
+from raylora.params import PoolingParams
+from raylora.values import as_dict
+
+# By vLLM's name for a pooling task: the head that serves it.
+_POOLING_HEADS = {"embed": "embedding", "classify": "classifier"}
+
+
+class PoolingMethods(ABC):
+    _engine: Engine
+    _chat_template: str | None
+
+    @abstractmethod
+    def _engine_to(self, generate: bool) -> Engine: ...
+
+    def encode(
+        self,
+        prompts: Prompts,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Options = None,
+        *,
+        pooling_task: str | None = None,
+        use_tqdm: UseTqdm = None,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """embed, classify or score, as tensors. For score, a tuple of two strings is one pair."""
+        is_pair = (
+            self._engine.config.task.scores_pairs
+            and isinstance(prompts, tuple)
+            and [type(part) for part in prompts] == [str, str]
+        )
+        options = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
+        rows = [prompts] if is_pair else prompts
+        outputs = self._pool(pooling_task, rows, pooling_params, *options)
+        return pooled.shaped(pooled.with_tensors, outputs, return_exceptions)
+
+    def embed(
+        self,
+        prompts: Prompts,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Options = None,
+        use_tqdm: UseTqdm = None,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        options = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
+        outputs = self._pool("embed", prompts, pooling_params, *options)
+        return pooled.shaped(pooled.as_embedding, outputs, return_exceptions)
+
+    def classify(
+        self,
+        prompts: Prompts,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Options = None,
+        use_tqdm: UseTqdm = None,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """The head's outputs, under the activation that the model declares."""
+        options = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
+        outputs = self._pool("classify", prompts, pooling_params, *options)
+        return pooled.shaped(pooled.as_classification, outputs, return_exceptions)
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        *,
+        pooling_params: PoolingParams | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Options = None,
+        chat_template: str | None = None,
+        use_tqdm: UseTqdm = None,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """An output for each pair: a cross-encoder's own score, or an embedder's cosine."""
+        pairs: list[Any] = pooled.pairs_of(data_1, data_2)
+        if self._engine.config.task.head == "embedding":
+            if chat_template is not None:
+                raise RequestError("chat_template is for a cross-encoder, and this is an embedder")
+            options = (tokenization_kwargs, use_tqdm, return_exceptions)
+            tokenizer = self._engine.tokenizer
+            return pooled.similarities(
+                lambda texts, adapters: self._pool(
+                    "embed", texts, pooling_params, adapters, *options
+                ),
+                pairs,
+                one_each("lora_request", lora_request, len(pairs)),
+                tokenizer.hf.pad_token_id if tokenizer else None,
+                return_exceptions,
+            )
+        if template := chat_template or self._chat_template:
+            pairs = [pooled.as_chat(pair, template) for pair in pairs]
+            own = as_dict("tokenization_kwargs", tokenization_kwargs)
+            tokenization_kwargs = {"add_special_tokens": True} | own
+        others = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
+        outputs = self._pool("classify", pairs, pooling_params, *others)
+        return pooled.shaped(pooled.as_score, outputs, return_exceptions)
+
+    def _pool(
+        self, pooling_task: str | None, prompts: Any, params: Any, *options: Any
+    ) -> list[Any]:
+        task = self._engine.config.task
+        if pooling_task is not None and pooling_task not in _POOLING_HEADS:
+            raise RequestError(
+                f"pooling_task={pooling_task!r} cannot be honoured: it may be embed or classify"
+            )
+        if pooling_task is not None and task.head != _POOLING_HEADS[pooling_task]:
+            raise RequestError(
+                f"this engine has task_type={task.name!r}; to {pooling_task}, make one with "
+                f"LLM(model, convert={pooling_task!r})"
+            )
+        params = PoolingParams() if params is None else params
+        return run(self._engine_to(generate=False), listed(prompts), params, *options)
