@@ -18,6 +18,7 @@ from raylora.params import LikelihoodParams, SamplingParams
 from raylora.text.completions import CompletionEncoder
 from raylora.text.pooling_prompt import encode_for_pooling
 from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
+from raylora.text.replies import ReplyReader
 
 # What one request may hold, over all its samples. Each is about a gigabyte at worst.
 MAX_REQUEST_TOKENS = 20_000_000
@@ -86,8 +87,9 @@ class Preparer:
         head.check(params)
         if isinstance(params, SamplingParams):  # Generation needs room for one token.
             prompt = encode(request.prompt, max_len=self._max_model_len - 1, truncate=False)
-            state = RequestState(request, hold, processor, prompt, sequences=[])
-            self._add_samples(state, variant, vocab_size, params, quick)
+            replies = ReplyReader(processor, request.prompt, prompt, params)
+            state = RequestState(request, hold, processor, prompt, sequences=[], replies=replies)
+            self._add_samples(state, variant, vocab_size, replies.params, quick)
             return state
         if isinstance(params, LikelihoodParams):
             wholes = CompletionEncoder(encode, processor, self._max_model_len)(

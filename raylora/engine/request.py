@@ -21,6 +21,7 @@ from raylora.outputs import (
 from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
 from raylora.requests import LoRARequest, Prompt
 from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
+from raylora.text.replies import ReplyReader
 
 _ABANDONED: Future[RequestState] = Future()
 _ABANDONED.cancel()
@@ -66,6 +67,7 @@ class RequestState:
     # Those that have not finished.
     sequences: list[Sequence]
     completions: list[Completion] = field(default_factory=list)
+    replies: ReplyReader | None = None
     # For prompt logprobs; or for a completion, and then each choice.
     scorings: list[Scoring] = field(default_factory=list)
     pooled: PoolingOutput | None = None
@@ -108,12 +110,13 @@ class RequestState:
                 None,
                 *(position_logprobs(s, self.processor, asked.top) for s in asked.scores),
             ]
+        samples = [completion.output() for completion in self.completions]
         return RequestOutput(
             request_id=request.request_id,
             prompt=self.prompt.text,
             prompt_token_ids=self.prompt.token_ids,
             prompt_logprobs=logprobs,
-            outputs=[completion.output() for completion in self.completions],
+            outputs=[*map(self.replies.read, samples)] if self.replies else samples,
             num_cached_tokens=self.num_cached_tokens,
             lora_request=request.lora_request,
             lora_digest=self.digest,

@@ -12,17 +12,24 @@ import pyarrow.compute as pc
 
 from raylora.errors import RequestError
 from raylora.jobs.inputs.reading import READ_ERROR, ROW, Chunk, Source
+from raylora.openai.answers import HAS_TOOLS_COLUMN
+from raylora.requests import TOOL_COLUMNS
 from raylora.stage.schema import (
     ERROR_COLUMN,
     TOKEN_BYTES,
     TOKEN_BYTES_COLUMN,
     output_schema,
     renamed_inputs,
+    renamed_results,
 )
 
 _PREFIX = "input:"
 # The summary reads these by name, whatever the task.
 _ALWAYS_RESERVED = {ROW, "outputs", "num_generated_tokens"}
+_NO_TOOLS = (
+    "an earlier raylora began this job, whose results have no place for tool calls; run requests "
+    "with tools into a new output"
+)
 
 
 class JobRows:
@@ -31,20 +38,25 @@ class JobRows:
     ) -> None:
         """A job with `committed` rows gets no result column that they lack."""
         self._source, self._inputs = source, source.schema.names
-        results = [*output_schema(source.task)]
-        if token_bytes:
+        public = output_schema(source.task)
+        results = [*public]
+        if token_bytes:  # The answers are to be in OpenAI's format.
             results.append(pa.field(TOKEN_BYTES_COLUMN, TOKEN_BYTES))
+            results.append(pa.field(HAS_TOOLS_COLUMN, pa.bool_()))
+        aside = renamed_results(self._inputs, public.names)
         had = None if committed is None else committed.names[len(self._inputs) :]
-        self._results = pa.schema(field for field in results if had is None or field.name in had)
-        self.left_out = [
-            name for name in output_schema(source.task).names if had and name not in had
-        ]
-        reserved = _ALWAYS_RESERVED | set(self._results.names)
+        self._results = pa.schema(
+            field for field in results if had is None or aside.get(field.name, field.name) in had
+        )
+        self.left_out = [name for name in public.names if name not in self._results.names]
+        self.renamed_results = {old: new for old, new in aside.items() if old not in self.left_out}
+        results = [field.with_name(aside.get(field.name, field.name)) for field in self._results]
+        reserved = _ALWAYS_RESERVED | {field.name for field in results}
         self.renamed = renamed_inputs(self._inputs, reserved, "{}_")
         inputs = (
             field.with_name(self.renamed.get(field.name, field.name)) for field in source.schema
         )
-        self.schema = pa.schema([*inputs, *self._results, (ROW, pa.int64())])
+        self.schema = pa.schema([*inputs, *results, (ROW, pa.int64())])
 
     def pending(self, packed_bits: np.ndarray, quote_strings: bool) -> Iterator[pa.Table]:
         """The rows whose bit is set, as the stage reads them."""
@@ -58,6 +70,15 @@ class JobRows:
             columns["model"] = pc.if_else(is_base, None, columns["model"])
         if TOKEN_BYTES_COLUMN in self._results.names:
             columns[TOKEN_BYTES_COLUMN] = pa.nulls(len(chunk.requests), TOKEN_BYTES)
+        has_tools = columns["tools"].is_valid()
+        if HAS_TOOLS_COLUMN in self._results.names:
+            columns[HAS_TOOLS_COLUMN] = has_tools
+        if "tool_calls" in self.left_out:
+            # As when the job began: these are the input's own columns, or the request is refused.
+            columns |= dict.fromkeys(TOOL_COLUMNS, pa.nulls(len(has_tools), pa.string()))
+            if self._source.is_openai:
+                columns[READ_ERROR] = pc.if_else(has_tools, _NO_TOOLS, columns[READ_ERROR])
+                columns["messages"] = pc.if_else(has_tools, None, columns["messages"])
         return pa.table({_PREFIX + name: chunk.inputs[name] for name in self._inputs} | columns)
 
     def from_stage(self, table: pa.Table) -> pa.Table:

@@ -15,6 +15,8 @@ from raylora.stage.schema import ERROR_COLUMN, TOKEN_BYTES_COLUMN
 
 Row = dict[str, Any]
 
+# Whether the request had `tools`. A job that 0.1.0 began has no such column.
+HAS_TOOLS_COLUMN = "__has_tools__"
 # What the format puts for a token that cannot occur, as JSON has no infinity.
 _LOWEST_LOGPROB = -9999.0
 
@@ -76,15 +78,17 @@ def _choices(inputs: list[Row], key: str, created: int) -> Row:
     choices = []
     for index, (row, sample) in enumerate(samples):
         choice: Row = {"index": index}
-        positions = sample["logprobs"]
+        positions, reason = sample["logprobs"], sample["finish_reason"]
         if is_chat:
-            choice["message"] = {"role": "assistant", "content": sample["text"], "refusal": None}
+            choice["message"] = _message(sample, bool(row.get(HAS_TOOLS_COLUMN)))
+            if reason == "stop" and "tool_calls" in choice["message"]:
+                reason = "tool_calls"
             choice["logprobs"] = positions and _chat_logprobs(positions, row)
         else:
             choice["text"] = sample["text"]
             choice["logprobs"] = positions and _completion_logprobs(positions)
             choice |= _prompt_logprobs(row)
-        choices.append({**choice, "finish_reason": sample["finish_reason"]})
+        choices.append({**choice, "finish_reason": reason})
     prompt = sum(row["num_input_tokens"] for row in inputs)
     generated = sum(len(sample["token_ids"]) for _, sample in samples)
     return {
@@ -108,7 +112,21 @@ def _samples(row: Row) -> list[Row]:
         "finish_reason": row["finish_reason"],
         "logprobs": row["logprobs"],
     }
-    return row["outputs"] or [only]
+    samples = row["outputs"] or [only]
+    parsed = row.get("parsed_outputs") or [{}] * len(samples)
+    return [sample | parts for sample, parts in zip(samples, parsed, strict=True)]
+
+
+def _message(sample: Row, has_tools: bool) -> Row:
+    """With no tools in the request, `content` is the whole text, as it was in 0.1.0."""
+    message = {"role": "assistant", "content": sample["text"], "refusal": None}
+    if has_tools and "content" in sample:
+        message["content"] = sample["content"]
+    if has_tools and sample.get("tool_calls"):
+        message |= {"content": sample["content"] or None, "tool_calls": sample["tool_calls"]}
+    if sample.get("reasoning"):
+        message["reasoning"] = sample["reasoning"]
+    return message
 
 
 def _chat_logprobs(positions: list[list[Row]], row: Row) -> Row:

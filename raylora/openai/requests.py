@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from raylora.errors import RequestError
-from raylora.values import as_choice, as_dict, as_list, as_options, as_whole, shown
+from raylora.values import as_choice, as_dict, as_list, as_options, as_switch, as_whole, shown
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 URL_TASKS: dict[str, str] = {CHAT: "generate", COMPLETIONS: "generate", EMBEDDINGS: "embed"}
@@ -28,7 +28,6 @@ OPENAI_SCHEMA = pa.schema(
 
 _NO_BEARING = {
     "metadata",
-    "parallel_tool_calls",
     # A guess at the answer, which can only make it come sooner.
     "prediction",
     "prompt_cache_key",
@@ -52,12 +51,14 @@ _ONLY_OFF: dict[str, tuple[Any, ...]] = {
     "moderation": (),
     "reasoning_effort": (),
     "suffix": ("",),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-_REMEDIES = {"reasoning_effort": "; if the chat template reads it, put it in chat_template_kwargs"}
+_REMEDIES = {
+    "functions": "; use tools",
+    "function_call": "; use tool_choice",
+    "reasoning_effort": "; if the chat template reads it, put it in chat_template_kwargs",
+}
 # Parts of an earlier turn that chat templates do not write.
 _UNWRITTEN = {"audio": "content", "function_call": "tool_calls", "refusal": "content"}
 _LINE_KEYS = {"custom_id", "method", "url", "body", "model"}
@@ -114,6 +115,7 @@ def expand(
     if body.get("chat_template_kwargs") and url != CHAT:
         raise RequestError(f"body.chat_template_kwargs has no meaning for {url}")
     shared = {key: body.pop(key) for key in ("model", "chat_template_kwargs") if key in body}
+    shared |= _tools(body, url)
     if "truncate_prompt_tokens" in body:
         cut = body.pop("truncate_prompt_tokens")
         shared["tokenization_kwargs"] = {"truncate_prompt_tokens": cut}
@@ -176,6 +178,24 @@ def _chat(body: Columns) -> Columns:
             if isinstance(turn, dict) and turn.get(key):
                 raise RequestError(f"body.messages[{index}].{key} is not supported; use {instead}")
     return {"messages": messages}
+
+
+def _tools(body: Columns, url: str) -> Columns:
+    """Takes what bears on tools out of `body`, as the stage's columns."""
+    tools, choice = body.pop("tools", []), body.pop("tool_choice", "auto")
+    parallel = body.pop("parallel_tool_calls", True)
+    if tools == [] and choice in ("auto", "none"):
+        return {}
+    if url != CHAT:
+        raise RequestError(f"body.tools and body.tool_choice have no meaning for {url}")
+    if not as_list("body.tools", tools):
+        raise RequestError("body.tool_choice asks for a call, but body.tools is missing or empty")
+    if isinstance(choice, str):
+        choice = {"type": as_choice("body.tool_choice", choice, ("auto", "none", "required"))}
+    choice = as_dict("body.tool_choice", choice)
+    if not as_switch("body.parallel_tool_calls", parallel):
+        choice["parallel_tool_calls"] = False
+    return {"tools": tools, "tool_choice": choice}
 
 
 def _set_once(body: Columns, key: str, value: Any, given_as: str) -> None:

@@ -62,6 +62,15 @@ def _sample(sample: CompletionOutput) -> dict[str, Any]:
     }
 
 
+def _parsed(output: Any) -> list[dict[str, Any]] | None:
+    if all(sample.content is None for sample in output.outputs):
+        return None
+    return [
+        {**vars(sample), "content": sample.text if sample.content is None else sample.content}
+        for sample in output.outputs
+    ]
+
+
 _READERS: dict[str, Callable[[Any], Any]] = {
     "lora_name": lambda output: output.lora_request and output.lora_request.lora_name,
     "lora_digest": lambda output: output.lora_digest,
@@ -73,6 +82,9 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "outputs": lambda output: [*map(_sample, output.outputs)] if len(output.outputs) > 1 else None,
     "logprobs": lambda output: _logprobs(output.outputs[0].logprobs),
     "prompt_logprobs": lambda output: _logprobs(output.prompt_logprobs),
+    "tool_calls": lambda output: output.outputs[0].tool_calls,
+    "reasoning": lambda output: output.outputs[0].reasoning,
+    "parsed_outputs": _parsed,
     "embeddings": vector,
     "probs": vector,
     "label": lambda output: output.outputs.label,

@@ -36,6 +36,17 @@ _SAMPLE = pa.struct(
         "logprobs": _LOGPROBS,
     }
 )
+_FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
+_TOOL_CALLS = pa.list_(pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION}))
+_PARSED = pa.struct({"content": pa.string(), "reasoning": pa.string(), "tool_calls": _TOOL_CALLS})
+# 0.1.0 passed an input of one of these names through, so here it is the result that gives way.
+PARSED_COLUMNS = {
+    "tool_calls": _TOOL_CALLS,
+    "reasoning": pa.string(),
+    # One for each sample. `outputs` keeps the type that it was released with.
+    "parsed_outputs": pa.list_(_PARSED),
+}
+ASIDE = "raylora_"
 
 COMMON_COLUMNS = {
     "num_input_tokens": pa.int64(),
@@ -52,6 +63,7 @@ _RESULTS = {
         "outputs": pa.list_(_SAMPLE),
         "logprobs": _LOGPROBS,
         "prompt_logprobs": _LOGPROBS,
+        **PARSED_COLUMNS,
     },
     "embed": {"embeddings": VECTOR},
     "classify": {"probs": VECTOR, "label": pa.string(), "logits": VECTOR},
@@ -74,8 +86,19 @@ def output_schema(task: str) -> pa.Schema:
 
 
 def holds_results(task: str, names: Collection[str]) -> bool:
-    """Whether these columns include a run of this task. One of 0.1.0 has no `logits`."""
-    return set(output_schema(task).names) - {"logits"} <= set(names)
+    """Whether these columns include a run of this task. One of 0.1.0 lacks the newer ones."""
+    return set(output_schema(task).names) - {"logits", *PARSED_COLUMNS} <= set(names)
+
+
+def renamed_results(inputs: Collection[str], results: Collection[str]) -> dict[str, str]:
+    """New names for the results that give way to an input, unless an earlier run made that."""
+    last = {"parsed_outputs", f"{ASIDE}parsed_outputs"}
+    again = "generated_text" in inputs and not last.isdisjoint(inputs)
+    return {
+        name: ASIDE + name
+        for name in PARSED_COLUMNS
+        if name in results and name in inputs and (not again or ASIDE + name in inputs)
+    }
 
 
 def renamed_inputs(inputs: Collection[str], results: Collection[str], again: str) -> dict[str, str]:

@@ -15,7 +15,13 @@ from raylora.outputs import EngineStats
 from raylora.stage.batch import Batch
 from raylora.stage.results import column, result_table, token_bytes
 from raylora.stage.rows import RowReader, RowRequest, describe_row
-from raylora.stage.schema import ERROR_COLUMN, TOKEN_BYTES, TOKEN_BYTES_COLUMN, holds_results
+from raylora.stage.schema import (
+    ERROR_COLUMN,
+    TOKEN_BYTES,
+    TOKEN_BYTES_COLUMN,
+    holds_results,
+    renamed_results,
+)
 from raylora.stage.settings import StageSettings, check_argument_names
 
 # With no batch_size, a batch is a whole block. Its rows go to the engine this many at a time.
@@ -94,7 +100,11 @@ class LoRAEngineStage:
 
     def _results(self, batch: Batch, rows: list[Row]) -> pa.Table:
         outputs, errors = [row.output for row in rows], [row.error for row in rows]
-        return result_table(self._settings.task_type, outputs, errors)
+        results = result_table(self._settings.task_type, outputs, errors)
+        renamed = renamed_results(batch.names, results.column_names)
+        for name, new in renamed.items():
+            self._warn(f"the input has a column {name!r} of its own, so that result is {new!r}")
+        return results.rename_columns([renamed.get(name, name) for name in results.column_names])
 
     def _replaced(self, batch: Batch, results: pa.Table) -> set[str]:
         """An earlier run of this task is replaced, but for its errors. Another task's stays."""

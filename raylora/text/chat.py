@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -43,9 +43,14 @@ _NEED_NO_MENTION = {
 _REASONING = frozenset({"reasoning_content", "reasoning", "thinking"})
 
 
-def read_chat(template: ChatTemplate, messages: Any, kwargs: Any, generating: bool) -> Chat:
+def read_chat(
+    template: ChatTemplate, messages: Any, kwargs: Any, generating: bool, tools: Sequence[Any] = ()
+) -> Chat:
+    """`tools` have been read already, and take the place of any in `kwargs`."""
     turns = _conversation(messages)
     options = _plain(as_dict("chat_template_kwargs", kwargs))
+    if tools:
+        options["tools"] = tools
     if reserved := sorted(_RESERVED & options.keys()):
         raise RequestError(
             f"chat_template_kwargs cannot set {reserved[0]!r}; truncation is set in "

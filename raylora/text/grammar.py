@@ -25,6 +25,10 @@ _STACK_BYTES_PER_KEY = 16 << 10
 _stack_size_lock = threading.Lock()
 # Left unbounded, a model that is unsure what comes next can fill max_tokens with blanks.
 _JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
+# Of `:`, `(`, `[` and `{` in a grammar: each may take its compiler a level deeper.
+MAX_GRAMMAR_PARTS = 50_000
+# Opens the grammar that enforces a `tool_choice`, so that its errors name what the user gave.
+TOOL_GRAMMAR = "// tool_choice\n"
 
 
 class Grammar:
@@ -91,7 +95,7 @@ class GrammarCompiler:
 
 def _key(params: StructuredOutputsParams) -> Hashable:
     choices = params.choice and tuple(params.choice)
-    return params.json, params.regex, choices, params.disable_any_whitespace
+    return params.json, params.regex, choices, params.grammar, params.disable_any_whitespace
 
 
 def _token_table(tokenizer: Tokenizer, eos_ids: frozenset[int]) -> Any:
@@ -118,6 +122,9 @@ def _compile_on_deep_stack(params: StructuredOutputsParams, token_table: Any) ->
     The recursion passes each key of the schema at most once, which bounds the stack it needs.
     """
     keys = schema_keys(params.json) if isinstance(params.json, str) else 0
+    if params.grammar and (keys := sum(map(params.grammar.count, ":([{"))) > MAX_GRAMMAR_PARTS:
+        limit = f"it has {keys:,} rules, keys and brackets; the limit is {MAX_GRAMMAR_PARTS:,}"
+        raise _unusable(params, limit)
     with ThreadPoolExecutor(1, thread_name_prefix="raylora-grammar") as pool:
         with _stack_size_lock:
             usual = threading.stack_size(_BASE_STACK_BYTES + keys * _STACK_BYTES_PER_KEY)
@@ -131,7 +138,6 @@ def _compile_on_deep_stack(params: StructuredOutputsParams, token_table: Any) ->
 def _compile(params: StructuredOutputsParams, token_table: Any) -> Any:
     from llguidance import LLMatcher, LLParserLimits
 
-    kind = "regex" if params.regex is not None else "choice" if params.choice else "JSON schema"
     try:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(token_table, _grammar_source(params), log_level=0, limits=limits)
@@ -142,18 +148,30 @@ def _compile(params: StructuredOutputsParams, token_table: Any) -> Any:
     except ValueError as error:
         problem = str(error)[:_MAX_ERROR_CHARS]
     if problem:
-        raise RequestError(f"structured_outputs: unusable {kind}: {problem}")
+        raise _unusable(params, problem)
     return matcher
 
 
+def _unusable(params: StructuredOutputsParams, problem: str) -> RequestError:
+    if (params.grammar or "").startswith(TOOL_GRAMMAR):
+        # Its places are in a grammar that the user never saw.
+        problem = re.sub(r"^at \d+\(\d+\): |\n +\d+ \|(?s:.*)", "", problem)
+        return RequestError(f"tool_choice cannot be enforced with these tools: {problem}")
+    given = (name for name in ("regex", "choice", "grammar") if getattr(params, name) is not None)
+    return RequestError(f"structured_outputs: unusable {next(given, 'JSON schema')}: {problem}")
+
+
 def _problem(matcher: Any) -> str:
-    message = matcher.get_error().removesuffix("<non-verbose/>").strip()[:_MAX_ERROR_CHARS]
+    message = matcher.get_error().partition("<backtrace>")[0].removesuffix("<non-verbose/>")
+    message = message.strip()[:_MAX_ERROR_CHARS]
     return "no text can match it" if message == "NoExtensionBias" else message
 
 
 def _grammar_source(params: StructuredOutputsParams) -> str:
-    from llguidance import LLMatcher, regex_to_lark
+    from llguidance import LLMatcher, grammar_from, regex_to_lark
 
+    if params.grammar is not None:
+        return grammar_from("grammar", params.grammar)
     if params.regex is not None:
         # Whoever writes \d wants 0-9, and not the digits of every script.
         return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(params.regex, 'd')}/")

@@ -9,7 +9,7 @@ from raylora.model.heads.head import Pooling
 from raylora.model.heads.text_recipe import TextRecipe
 from raylora.params import PoolingParams
 from raylora.requests import Prompt
-from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
+from raylora.text.prompt_processor import CHAT_KEYS, EncodedPrompt, PromptProcessor
 from raylora.text.truncation import Tokenization
 from raylora.values import as_dict, as_list, parse_json
 
@@ -65,7 +65,7 @@ def _texts(prompt: Prompt) -> tuple[str, ...]:
     given: object = prompt
     if isinstance(prompt, Mapping):
         fields = {name for name, value in prompt.items() if value is not None}
-        given = prompt["prompt"] if fields - {"chat_template_kwargs"} == {"prompt"} else None
+        given = prompt["prompt"] if fields.difference(CHAT_KEYS) == {"prompt"} else None
     texts = tuple(given) if isinstance(given, tuple | list) and len(given) == 2 else (given,)
     return texts if all(isinstance(text, str) and text for text in texts) else ()
 

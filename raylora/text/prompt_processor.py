@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from raylora.adapters.files import TOKENIZER_FILES, bears_on_text
+from raylora.adapters.files import TOKENIZER_FILES, bears_on_text, json_object
 from raylora.errors import RequestError, warning_once
 from raylora.requests import Prompt
 from raylora.text import tokenizer_files
@@ -14,16 +14,31 @@ from raylora.text.chat import ChatTemplate, check_nothing_is_lost, read_chat
 from raylora.text.grammar import GrammarCompiler
 from raylora.text.templates import Chat, TemplateRenderer
 from raylora.text.tokenizer import Tokenizer
+from raylora.text.tools import read_tools
 from raylora.text.truncation import Tokenization
 from raylora.values import as_options, as_text, as_token_ids, shown
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "messages", "chat_template_kwargs")
+# What goes with `messages`. `tool_choice` has no bearing on the tokens: `ReplyReader` reads it.
+CHAT_KEYS = ("chat_template_kwargs", "tools", "tool_choice")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "messages", *CHAT_KEYS)
 
 
 class EncodedPrompt(NamedTuple):
     text: str | None
     token_ids: list[int]
     token_type_ids: list[int] | None
+
+
+class EncodedChat(EncodedPrompt):
+    """It also has what the template was given, which says how a reply is to be read."""
+
+    chat: Chat
+
+    @classmethod
+    def of(cls, encoded: EncodedPrompt, chat: Chat) -> "EncodedChat":
+        made = cls(*encoded)
+        made.chat = chat
+        return made
 
 
 @dataclass(frozen=True)
@@ -44,9 +59,11 @@ class PromptProcessor:
         template: ChatTemplate,
         configured_eos_ids: Sequence[int],
         shared: Shared | None = None,
+        response_template: str | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.template = template
+        self.response_template = response_template
         self.shared = shared or Shared()
         self._configured_eos_ids = configured_eos_ids
         own = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
@@ -65,22 +82,28 @@ class PromptProcessor:
     ) -> "PromptProcessor":
         tokenizer = tokenizer_files.load_tokenizer(source, revision, trust_remote_code)
         template = getattr(tokenizer.hf, "chat_template", None) if tokenizer else None
-        return cls(tokenizer, template, eos_token_ids)
+        saved = tokenizer_files.response_template(vars(tokenizer.hf)) if tokenizer else None
+        return cls(tokenizer, template, eos_token_ids, response_template=saved)
 
     def for_adapter(self, side_files: Mapping[str, bytes]) -> "PromptProcessor":
         """It may load a tokenizer, so keep the result for as long as the adapter."""
         files = {name: data for name, data in side_files.items() if bears_on_text(name)}
         if not files:
             return self
+        tokenizer = self._adapter_tokenizer(files)
+        template = tokenizer_files.adapter_template(files) or self.template
+        saved = tokenizer_files.response_template(json_object(files, "tokenizer_config.json"))
         processor = PromptProcessor(
-            self._adapter_tokenizer(files),
-            tokenizer_files.adapter_template(files) or self.template,
+            tokenizer,
+            template,
             tokenizer_files.adapter_eos_ids(files) or self._configured_eos_ids,
             self.shared,
+            saved or (self.response_template if template == self.template else None),
         )
         unchanged = (
             processor.tokenizer is self.tokenizer
             and processor.template == self.template
+            and processor.response_template == self.response_template
             and processor.eos_token_ids == self.eos_token_ids
         )
         return self if unchanged else processor
@@ -157,7 +180,7 @@ class PromptProcessor:
         fields = as_options("prompt", prompt, _PROMPT_KEYS)
         if "prompt_token_ids" in fields:
             # As in vLLM, a `prompt` beside ids is their text.
-            self._warn_unread(fields, "prompt_token_ids", ("messages", "chat_template_kwargs"))
+            self._warn_unread(fields, "prompt_token_ids", ("messages", *CHAT_KEYS))
             return self._from_ids(fields, how, pair_types)
         if "token_type_ids" in fields:
             raise RequestError("token_type_ids go with prompt_token_ids, which is missing")
@@ -166,7 +189,7 @@ class PromptProcessor:
             return self._from_chat(fields, how)
         if "prompt" not in fields:
             raise RequestError("the prompt is null: give prompt, messages or prompt_token_ids")
-        self._warn_unread(fields, "prompt", ("chat_template_kwargs",))
+        self._warn_unread(fields, "prompt", CHAT_KEYS)
         return self._from_text(_prompt_text("the prompt", fields["prompt"]), None, how, pair_types)
 
     def _warn_unread(self, fields: Mapping[str, Any], used: str, others: Sequence[str]) -> None:
@@ -199,7 +222,8 @@ class PromptProcessor:
 
     def _from_chat(self, fields: Mapping[str, Any], how: Tokenization) -> EncodedPrompt:
         tokenizer, options = self.require_tokenizer("a chat"), fields.get("chat_template_kwargs")
-        given = read_chat(self.template, fields["messages"], options, how.generating)
+        tools = read_tools(fields["tools"], how.quick) if "tools" in fields else []
+        given = read_chat(self.template, fields["messages"], options, how.generating, tools)
         chat = given._replace(variables=tokenizer.special_tokens | given.variables)
         outcome = self.shared.templates.render(chat, how.quick)
         check_nothing_is_lost(given, outcome, self.shared.warn)
@@ -208,13 +232,13 @@ class PromptProcessor:
             how.check_chars(len(text))
             ids = self._sanitized_ids(tokenizer, given, how)
         elif how.add_special_tokens:
-            return self._from_text(text, None, how, False)
+            return EncodedChat.of(self._from_text(text, None, how, False), given)
         else:  # The template has written the special tokens already.
             ids = tokenizer.encode(how.enough_of(text, tokenizer), None, False).ids
         if len(ids) > how.limit:
             fixed = [ids[0] == tokenizer.bos_id] + [False] * (len(ids) - 1)
             ids = [ids[i] for i in how.kept(fixed, None, tokenizer.hf.truncation_side)]
-        return EncodedPrompt(text, ids, None)
+        return EncodedChat.of(EncodedPrompt(text, ids, None), given)
 
     def _sanitized_ids(self, tokenizer: Tokenizer, chat: Chat, how: Tokenization) -> list[int]:
         """With control tokens in the row's own text as plain text, as `apply_chat_template` does.

@@ -1,4 +1,4 @@
-"""The process that renders chat templates.
+"""The process that renders chat templates, and reads replies by response templates.
 
 A template is a program, and Jinja's sandbox bounds neither its time nor its memory. Here the
 system does, and the engine's GIL stays free meanwhile.
@@ -18,12 +18,14 @@ import psutil
 from cachetools import LRUCache, cached
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from raylora.text.saved_format import read_response
 from raylora.text.templates import (
     MAX_MEMORY_BYTES,
     MAX_RENDERED_CHARS,
     Chat,
     Outcome,
     Part,
+    Response,
     TemplateLimit,
 )
 
@@ -121,7 +123,8 @@ def _within_limits(job: bytes, seconds: float) -> Outcome:
         try:
             signal.setitimer(signal.ITIMER_PROF, seconds + _GRACE_SECONDS)
             signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
-            return _outcome(pickle.loads(job))
+            work = pickle.loads(job)
+            return Outcome(read_response(work)) if isinstance(work, Response) else _outcome(work)
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             signal.setitimer(signal.ITIMER_PROF, 0)

@@ -49,6 +49,18 @@ class Chat(NamedTuple):
         return bool(self.turns[part.turn].get("tool_calls"))
 
 
+class Response(NamedTuple):
+    """A sample to be read by a tokenizer's `response_template`, which is given as JSON text."""
+
+    template: str
+    # The end of the prompt, which may have begun the reply.
+    prefix: str
+    text: str
+    tools: list[Any]
+    # Whether the model ended it.
+    whole: bool
+
+
 class Outcome(NamedTuple):
     text: str = ""
     # Parts that have no bearing on the text: the first aside, and the first of any other kind.
@@ -82,6 +94,16 @@ class TemplateRenderer:
             self._try_on_one_turn(chat, limit)
         raise RequestError(f"the chat template {limit.value}; mend it, or shorten the messages")
 
+    def parse(self, response: Response) -> Outcome:
+        """A template that has passed a limit is not run again, since its caller waits for it."""
+        with self._lock:
+            limit = self._always_passes.get(hash(response.template))
+        outcome = Outcome(limit=limit) if limit else self._run(response, False, MAX_SECONDS)
+        with self._lock:
+            if outcome.limit:
+                self._always_passes[hash(response.template)] = outcome.limit
+        return outcome
+
     def close(self) -> None:
         for workers in self._idle.values():
             while workers:
@@ -97,9 +119,9 @@ class TemplateRenderer:
             with self._lock:
                 self._always_passes[hash(chat.template)] = limit if again else None
 
-    def _run(self, chat: Chat, quick: bool, seconds: float) -> Outcome:
+    def _run(self, work: Chat | Response, quick: bool, seconds: float) -> Outcome:
         try:
-            job = pickle.dumps(chat)
+            job = pickle.dumps(work)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             return Outcome(error=f"it takes only plain data ({error})")
         if len(job) > MAX_MEMORY_BYTES // 4:

@@ -40,6 +40,11 @@ class Tokenizer:
         # Whether control tokens in a chat's own text are to be read as plain text.
         self.sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
         self.added_tokens = {i: str(token) for i, token in tokenizer.added_tokens_decoder.items()}
+        self.added_ids = {text: i for i, text in self.added_tokens.items()}
+        # Those that `skip_special_tokens` leaves out.
+        self.special_ids = frozenset(
+            i for i, token in tokenizer.added_tokens_decoder.items() if token.special
+        )
 
         probe = self.encode("a", None, True)
         added = probe.details.special_tokens_mask

@@ -138,6 +138,12 @@ def adapter_template(files: Mapping[str, bytes]) -> ChatTemplate:
     return named["default"] if named.keys() == {"default"} else named
 
 
+def response_template(settings: Mapping[str, Any]) -> str | None:
+    """As JSON text: how a tokenizer says that its model's replies are to be read."""
+    found = settings.get("response_template")
+    return json.dumps(found) if found else None
+
+
 def adapter_eos_ids(files: Mapping[str, bytes]) -> list[int]:
     found = json_object(files, "generation_config.json").get("eos_token_id")
     ids = [] if found is None else found if isinstance(found, list) else [found]

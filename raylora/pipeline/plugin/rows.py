@@ -13,14 +13,13 @@ from raylora.pipeline.plugin.requests import RayRowReader
 from raylora.pipeline.stage import LoRAEngineStage
 from raylora.stage.batch import Batch
 from raylora.stage.results import activated, column
-from raylora.stage.schema import ERROR_COLUMN, TOKEN_IDS, VECTOR, holds_results
+from raylora.stage.schema import ASIDE, ERROR_COLUMN, TOKEN_IDS, VECTOR, holds_results
 from raylora.stage.stage import Row
 
 RowFunction = Callable[[dict[str, Any]], dict[str, Any]]
 
 # Ray's stage writes no such column, so to `postprocess` one of these in the input is the user's.
 _NOT_RAYS = ("finish_reason", "outputs", "probs", "label", "score", "logits")
-_ASIDE = "raylora_"
 _request_ids = itertools.count()
 
 
@@ -39,7 +38,7 @@ class LoRAEngineProcessorStage(LoRAEngineStage):
         results = super()._results(batch, rows)
         users = self._users_columns(batch)
         results = results.rename_columns(
-            [_ASIDE + name if name in users else name for name in results.column_names]
+            [ASIDE + name if name in users else name for name in results.column_names]
         )
         outputs = [row.output for row in rows]
         done = [None if row.output is None else row for row in rows]
@@ -62,7 +61,7 @@ class LoRAEngineProcessorStage(LoRAEngineStage):
         """Of an earlier processor's columns, only those that it found there are the user's."""
         again = holds_results(self._settings.task_type, [*batch.names, ERROR_COLUMN])
         present = set(_NOT_RAYS).intersection(batch.names)
-        return {name for name in present if not again or _ASIDE + name in batch.names}
+        return {name for name in present if not again or ASIDE + name in batch.names}
 
     def _replaced(self, batch: Batch, results: pa.Table) -> set[str]:
         # Ray's stage overwrites input columns that have its results' names.

@@ -17,6 +17,7 @@ from tests.unit.jobs.test_inputs import read, save
 
 TURNS = [{"role": "user", "content": "hi"}]
 SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "integer"}}}
+TOOLS = [{"type": "function", "function": {"name": "sky"}}]
 TYPES = {
     CHAT: chat.CompletionCreateParams,
     COMPLETIONS: CompletionCreateParams,
@@ -37,9 +38,12 @@ APPLIED = {
     "logprobs": 3,
     "messages": TURNS * 2,
     "response_format": SCHEMA,
+    "tools": TOOLS,
 }
+# These apply only beside tools.
+WITH_TOOLS = {"tool_choice": "required", "parallel_tool_calls": False}
 PASSED_OVER = {
-    *("metadata", "parallel_tool_calls", "prediction", "safety_identifier", "service_tier"),
+    *("metadata", "prediction", "safety_identifier", "service_tier"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     *("store", "stream", "stream_options", "user"),
 }
@@ -71,6 +75,8 @@ def test_every_key_is_applied_passed_over_or_refused_by_name(url, key):
     if key in APPLIED:
         value = False if (url, key) == (CHAT, "logprobs") else APPLIED[key]
         assert served(url, **{key: value}) != served(url)
+    elif key in WITH_TOOLS:
+        assert served(url, tools=TOOLS, **{key: WITH_TOOLS[key]}) != served(url, tools=TOOLS)
     elif key in PASSED_OVER:
         assert served(url, **{key: "anything"}) == served(url)
     else:
@@ -90,7 +96,7 @@ def test_every_key_of_a_message_reaches_the_template_or_is_refused_by_name(key):
 
 def test_values_that_ask_for_nothing_are_served():
     nothing = {"tools": [], "tool_choice": "auto", "function_call": "none", "verbosity": "medium"}
-    assert served(CHAT, audio=None, **nothing) == served(CHAT)
+    assert served(CHAT, audio=None, parallel_tool_calls=False, **nothing) == served(CHAT)
     assert served(CHAT, max_tokens=3, max_completion_tokens=3) == served(CHAT, max_tokens=3)
     whole = dict.fromkeys(keys_of(JSONSchema), "x") | SCHEMA["json_schema"]
     with_all = served(CHAT, response_format=SCHEMA | {"json_schema": whole})
@@ -105,6 +111,9 @@ def test_values_that_ask_for_nothing_are_served():
         (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "key 'schema'"),
         (CHAT, {"response_format": SCHEMA | {"type": "json_object"}}, "has a json_schema"),
         (CHAT, {"prompt": "x"}, "key 'prompt'"),
+        (CHAT, {"tool_choice": "required"}, "body.tools is missing"),
+        (CHAT, {"tools": TOOLS, "tool_choice": "sky"}, "unknown body.tool_choice 'sky'"),
+        (COMPLETIONS, {"tools": TOOLS}, "have no meaning"),
         (COMPLETIONS, {"chat_template_kwargs": {"a": 1}}, "has no meaning"),
     ],
 )

@@ -145,3 +145,24 @@ def test_grammars_compile_once_and_their_cache_is_bounded(monkeypatch):
     for number in (36, 35):
         completion(structured_outputs={"regex": str(number)})
         assert len(compiled) == 36 - number
+
+
+@pytest.mark.parametrize("text", ['start: "a" /[0-9]{2}/', 'root ::= "a" [0-9]{2}'])
+def test_a_grammar_is_lark_or_gbnf(text):
+    assert all(re.fullmatch(r"a\d\d", output.text) for output in outputs({"grammar": text}))
+    assert outputs({"grammar": text.replace('"a"', '"b"')})[0].text.startswith("b")
+
+
+def test_a_grammar_may_be_deep_but_not_without_limit():
+    def chain(count):
+        rules = "".join(f"r{index}: r{index + 1}\n" for index in range(count))
+        return {"grammar": f'start: r0\n{rules}r{count}: "a"'}
+
+    assert outputs(chain(20_000), count=1)[0].text == "a"
+    for constraint, cause in [
+        (chain(grammar.MAX_GRAMMAR_PARTS), "the limit is 50,000"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "root ::= " + "(" * 5000}, "GBNF"),
+    ]:
+        with pytest.raises(RequestError, match=f"unusable grammar: .*{cause}"):
+            outputs(constraint)
