@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from raylora.pipeline.local_ray import local_ray
     from raylora.pipeline.plugin.processor import LoRAEngineProcessorConfig
     from raylora.pipeline.stage import LoRAEngineStage
+    from raylora.pipeline.sweep import sweep
     from raylora.requests import LoRARequest
 
 __version__ = "0.1.0"
@@ -63,6 +64,7 @@ __all__ = [
     "cause_of",
     "infer",
     "local_ray",
+    "sweep",
 ]
 
 # Imported on first use, so that the engine needs no Ray and `--help` needs no torch.
@@ -81,6 +83,7 @@ _HOMES = {
     "pipeline.local_ray": ("local_ray",),
     "pipeline.plugin.processor": ("LoRAEngineProcessorConfig",),
     "pipeline.stage": ("LoRAEngineStage",),
+    "pipeline.sweep": ("sweep",),
     "requests": ("LoRARequest",),
 }
 

@@ -25,6 +25,7 @@ from raylora.lora.request import LoRARequest
 from raylora.sampling_params import StructuredOutputsParams
 from tests.support.parity import assert_exact
 from tests.support.tiny import make_adapter, tiny_model
+from tests.support.tool_calls import ASK, ENGINE, TOOLS, tool_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, logprobs=1, ignore_eos=True)
 HELLO = [{"role": "user", "content": "hi"}]
@@ -157,6 +158,15 @@ def test_chat_options_reach_the_template(llm):
     assert prompt(tools=tools, chat_template=template, chat_template_kwargs={"x": 1}) == "now1hi"
     with pytest.raises(RequestError, match="chat_template_content_format cannot be honoured"):
         prompt(chat_template_content_format="openai")
+
+
+def test_chat_enforces_a_tool_choice():
+    choice = {"type": "function", "function": {"name": "lamp"}}
+    params = SamplingParams(max_tokens=200, temperature=0)
+    with LLM(tool_model(), **ENGINE) as llm:
+        options = {"tools": TOOLS, "chat_template_kwargs": {"enable_thinking": False}}
+        (output,) = llm.chat(messages=ASK, sampling_params=params, tool_choice=choice, **options)
+    assert [call["function"]["name"] for call in output.outputs[0].tool_calls] == ["lamp"]
 
 
 @pytest.mark.parametrize("form", [str, Path, Path.read_text])
