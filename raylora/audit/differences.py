@@ -14,6 +14,8 @@ _SHOWN_TOKENS = 12
 _SHOWN_CHARS = 120
 _VALUE_NAMES = {
     ("generate", "logprobs"): "a logprob",
+    ("likelihood", "logprobs"): "a logprob",
+    ("likelihood", "choice_logprobs"): "a choice's sum",
     ("embed", "data"): "a value of the embedding",
     ("classify", "data"): "a value of probs",
     ("score", "data"): "the score",
@@ -73,7 +75,7 @@ def cautions(probes: Sequence[Probe], reference: Reference) -> Iterator[str]:
         if unanswered and probe.row.texts and reference.tokenizer.chat_template:
             yield (
                 "its answer to a text prompt is empty. The model has a chat template, and only "
-                "`messages` go through it"
+                "`messages` go through it, or text under --chat"
             )
     folder = reference.declared.adapter
     added = reference.model.config.vocab_size - reference.base_vocab_size

@@ -39,9 +39,12 @@ class Probe:
     stopped: bool = False
 
     def highest_token(self, prompt: Prompt) -> int:
-        return max(prompt.token_ids + [token for _, token in self.candidates])
+        chosen = [max(choice.token_ids) for choice in prompt.choices]
+        return max(prompt.token_ids + chosen + [token for _, token in self.candidates])
 
     def measure(self, reference: Reference, prompt: Prompt) -> Values:
+        if prompt.completions or prompt.choices:
+            return reference.likelihoods(prompt)
         if not self.candidates:
             return reference.results(prompt, self.row.pooling_params)
         # Fed the engine's continuation, so that one near tie does not change all that follows it.
@@ -63,7 +66,9 @@ def run_probes(
             return await engine.compute(str(index), *request._replace(params=params))
 
         try:
-            if settings.task.generates:
+            if settings.task.scores_completions:
+                probes[index].append(_scored(row, await compute(request.params)))
+            elif settings.task.generates:
                 output = await compute(replace(greedy, ignore_eos=True, logprobs=_CANDIDATES))
                 probes[index].append(_generated(row, output, await compute(greedy)))
             else:
@@ -82,6 +87,14 @@ def run_probes(
         return probes
     finally:
         engine.shutdown()
+
+
+def _scored(row: Row, output: Any) -> Probe:
+    lists = {name: getattr(output, name) for name in ("logprobs", "choice_logprobs")}
+    values = {name: torch.tensor(each) for name, each in lists.items() if each}
+    return Probe(
+        row, output.lora_digest, output.prompt_token_ids + (output.token_ids or []), values
+    )
 
 
 def _pooled(row: Row, output: Any) -> Probe:

@@ -1,5 +1,6 @@
 """A few of the user's own rows for each adapter, drawn in one pass over the input."""
 
+import json
 import random
 from collections import Counter
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from raylora.jobs.inputs.reading import READ_ERROR, REQUEST_SCHEMA, Note
 from raylora.reference import Row
 from raylora.requests import OPTION_COLUMNS, LoRARequest
 from raylora.stage.batch import Batch
-from raylora.stage.rows import RowReader, RowRequest
+from raylora.stage.rows import LISTED_COMPLETION, RowReader, RowRequest
 from raylora.stage.settings import StageSettings
 
 
@@ -46,7 +47,7 @@ def draw_samples(
         drawn = {name: rows for name, rows in drawn.items() if name in kept}
 
     reader, names = RowReader(settings), settings.adapter_names()
-    defaults = {column: settings.defaults(column) for column in OPTION_COLUMNS}
+    defaults = vars(settings) | {column: settings.defaults(column) for column in OPTION_COLUMNS}
     samples = []
     for name, rows in drawn.items():
         samples.append(sample := Sample(name))
@@ -59,6 +60,8 @@ def draw_samples(
         for index, cells in enumerate(rows):
             try:
                 request = read(index)
+                if cells[LISTED_COMPLETION]:
+                    cells["completion"] = json.loads(cells[LISTED_COMPLETION])
                 sample.rows.append((Row.read(cells, defaults, settings.task.scores_pairs), request))
             except RequestError as error:
                 sample.errors.append(str(error))

@@ -77,6 +77,8 @@ def run(args: argparse.Namespace) -> int:
         source.task,
         dynamic_lora_loading_path=args.adapters,
         lora_modules=named_values("--lora-module", args.lora_module) or None,
+        chat=args.chat,
+        system_prompt=args.system,
         engine_kwargs=json_object("--engine-kwargs", args.engine_kwargs) | flags,
         **defaults,
     )
@@ -85,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
     if all(sample.name is None for sample in samples):
         raise ConfigError(
             f"no readable row of {args.input} names an adapter, so there is nothing to verify; "
-            "name the column that does with --model-column"
+            "name the column that does with --model-column, or pass --default-adapter"
         )
 
     def progress(count: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from raylora.reference.completions import encode_completions
 from raylora.reference.declared import Declared
 from raylora.reference.folder import Folder
 from raylora.reference.peft_loading import apply_adapter, head_size, quietly, read_tensors
@@ -36,7 +37,8 @@ class Reference:
         tokenizer: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        self.task = task
+        self._scores_completions = task == "likelihood"
+        task = self.task = "generate" if self._scores_completions else task
         self.device = torch.device(device)
         base, own = Folder(str(model), revision), None if adapter is None else Folder(str(adapter))
         declared = self.declared = Declared(base, own, task)
@@ -97,11 +99,14 @@ class Reference:
         """What the trained model reads for a row."""
         sentence, generating = self._sentence, self.task == "generate"
         # Generation needs room for one token.
-        max_len = (max_model_len or _max_positions(self.model.config)) - generating
+        max_len = max_model_len or _max_positions(self.model.config)
+        max_len -= generating and not self._scores_completions
         if sentence is not None:
             max_len = min(max_len, sentence.library.max_seq_length or max_len)
         cut = Truncation.read(row.tokenization_kwargs, max_len, sentence is not None, generating)
         with quietly():
+            if self._scores_completions:
+                return encode_completions(self.tokenizer, row, cut, self.eos_token_ids)
             if sentence is not None and sentence.reads(row):
                 return sentence.encode(row, cut)
             return encode_row(self.tokenizer, row, cut, self.eos_token_ids if generating else None)
@@ -111,6 +116,18 @@ class Reference:
         """[len, vocab], or its `last` rows: row i predicts token i + 1."""
         logits = self.model(**self._inputs(token_ids), logits_to_keep=last).logits
         return logits[0].float().log_softmax(-1).cpu()
+
+    def likelihoods(self, prompt: Prompt) -> dict[str, torch.Tensor]:
+        """By the names of a likelihood's fields: those that the row has."""
+
+        def each_token(token_ids: list[int], start: int) -> torch.Tensor:
+            table = self.logprobs(token_ids)[start - 1 : -1]
+            return table.gather(1, torch.tensor(token_ids[start:])[:, None])[:, 0]
+
+        values = {"logprobs": each_token(*prompt.completions[0])} if prompt.completions else {}
+        if prompt.choices:
+            values["choice_logprobs"] = torch.stack([each_token(*c).sum() for c in prompt.choices])
+        return values
 
     def greedy(self, token_ids: Sequence[int], n: int) -> list[int]:
         """The next `n` likeliest tokens, one after another, past any EOS."""

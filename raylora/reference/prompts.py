@@ -3,10 +3,16 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from raylora.reference.chat import Chat
 from raylora.reference.rows import Row
+
+
+class Scored(NamedTuple):
+    token_ids: list[int]
+    # The tokens from here on are scored.
+    start: int
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,9 @@ class Prompt:
     prompt_length: int | None = None
     # The parts of the row that its chat template did not write.
     left_out: list[str] = field(default_factory=list)
+    # For a likelihood: its completion if it has one, and its choices.
+    completions: list[Scored] = field(default_factory=list)
+    choices: list[Scored] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

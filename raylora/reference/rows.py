@@ -21,10 +21,13 @@ class Row:
     pooling_params: Mapping[str, Any] = field(default_factory=dict)
     # The prompt columns that are filled in. The first is the one that counts.
     columns: tuple[str, ...] = ()
+    # Text, token ids or turns.
+    completion: Any = None
+    choices: list[str] | None = None
 
     @classmethod
     def read(cls, cells: Mapping[str, Any], defaults: Mapping[str, Any], pairs: bool) -> "Row":
-        """Nested cells may be JSON text. `defaults` has the job's options, by column."""
+        """Nested cells may be JSON text. `defaults` has the stage's arguments."""
         order = ("tokenized_prompt", "messages", *(["text_1"] if pairs else []), "prompt")
         columns = tuple(name for name in order if cells.get(name) is not None)
         fields: dict[str, Any] = {
@@ -39,7 +42,16 @@ class Row:
             fields["texts"] = (cells["text_1"], cells["text_2"])
         else:
             fields["texts"] = (cells["prompt"],)
-        return cls(**fields, columns=columns)
+        system = defaults.get("system_prompt")
+        if columns[0] == "prompt" and (defaults.get("chat") or system is not None):
+            fields["messages"] = [{"role": "user", "content": fields.pop("texts")[0]}]
+        if turns := fields.get("messages"):
+            if system is not None and turns[0]["role"] not in ("system", "developer"):
+                turns.insert(0, {"role": "system", "content": system})
+            if tools := json.loads(cells.get("tools") or "[]"):
+                fields["chat_template_kwargs"]["tools"] = tools
+        choices = _parsed(cells.get("choices"))
+        return cls(**fields, columns=columns, completion=cells.get("completion"), choices=choices)
 
 
 def _parsed(cell: Any) -> Any:
