@@ -1,17 +1,23 @@
-"""The flags that `run` and `verify` share: the weights, and how to read the input."""
+"""The flags that `run`, `sweep` and `verify` share: the weights, and how to read the input."""
 
 import argparse
 from typing import Any
 
 from raylora.errors import ConfigError
 from raylora.jobs.inputs.options import FORMATS, ReadOptions
-from raylora.requests import INPUT_COLUMNS
+from raylora.requests import INPUT_COLUMNS, LIKELIHOOD_COLUMNS
 from raylora.values import as_choice, as_dict, as_settings
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, rows_name_them: bool = True) -> None:
     parser.add_argument("--model", required=True, help="the base model: a Hub id, folder or URI")
-    parser.add_argument("--adapters", metavar="ROOT", help="holds one folder for each adapter")
+    if rows_name_them:
+        parser.add_argument("--adapters", metavar="ROOT", help="holds one folder for each adapter")
+        parser.add_argument("--default-adapter", metavar="NAME", help="for rows that name none")
+        parser.add_argument("--model-column", metavar="COLUMN", help="names each row's adapter")
+    else:
+        parser.set_defaults(default_adapter=None, model_column=None)
+        return
     parser.add_argument(
         "--lora-module",
         action="append",
@@ -29,13 +35,18 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--no-quoting", action="store_true", help='CSV: treat " as plain text')
     group.add_argument("--sheet", metavar="NAME", help="Excel; default: the one that has prompts")
     group.add_argument("--prompt-column", metavar="COLUMN", help="default: prompt")
-    group.add_argument("--model-column", metavar="COLUMN", help="names each row's adapter")
+    group.add_argument(
+        "--prompt-template", metavar="TEXT", help='a prompt of several columns: "{Subject}: {Body}"'
+    )
+    group.add_argument("--chat", action="store_true", help="a text prompt is the user's turn")
+    group.add_argument("--system", metavar="TEXT", help="the system's turn; implies --chat")
     group.add_argument(
         "--column",
         action="append",
         default=[],
         metavar="NAME=COLUMN",
-        help=f"read one of {', '.join(INPUT_COLUMNS)} from another column; repeatable",
+        help=f"read one of {', '.join(INPUT_COLUMNS + LIKELIHOOD_COLUMNS)}, or a sweep's answer "
+        "or label, from another column; repeatable",
     )
     group.add_argument(
         "--param-column",
@@ -66,6 +77,8 @@ def read_options(args: argparse.Namespace) -> ReadOptions:
         columns=columns,
         param_columns=param_columns,
         sheet=args.sheet,
+        prompt_template=args.prompt_template,
+        default_adapter=args.default_adapter,
     )
 
 

@@ -1,4 +1,4 @@
-"""The table that `check` and `verify` print: a row per adapter, then the reasons, then a tally."""
+"""Tables with a row per adapter. Under those of `check` and `verify` come reasons and a tally."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -15,16 +15,25 @@ _STYLES = {"ok": "green", "no effect": "yellow"}
 _PIPE_WIDTH = 1000
 
 
+def grepable_console() -> Console:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    return console
+
+
+def new_table(headers: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold", no_wrap=header in ("digest", "verdict"))
+    return table
+
+
 def print_verdicts(
     headers: Sequence[str], rows: Sequence[Sequence[str]], notes: Sequence[tuple[str, str]]
 ) -> None:
     """The last cell of a row is its verdict. `notes` are (adapter, text)."""
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = _PIPE_WIDTH
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for header in headers:
-        table.add_column(header, overflow="fold", no_wrap=header in ("digest", "verdict"))
+    console, table = grepable_console(), new_table(headers)
     for *cells, verdict in rows:
         table.add_row(*map(plain, cells), plain(verdict, _STYLES.get(verdict, "red")))
     console.print(table)

@@ -34,7 +34,8 @@ def advise(summary: Summary, source: Source, settings: StageSettings) -> Advice:
     # Advice that cannot be had must not fail a finished job.
     with suppress(RayLoRAError, OSError):
         folders = _folders(summary, settings)
-        unused = any(map(_has_template, folders)) and source.has_plain_prompts()
+        is_raw = not settings.chats
+        unused = is_raw and any(map(_has_template, folders)) and source.has_plain_prompts()
     return Advice(unused, list(_sentences(summary, source, settings, unused)))
 
 
@@ -54,7 +55,7 @@ def _sentences(
         remedy = (
             "send `messages` to /v1/chat/completions"
             if source.is_openai
-            else 'give a `messages` column, such as [{"role": "user", "content": "Hi"}]'
+            else "pass --chat and name a new output, or give a `messages` column"
         )
         yield (
             "No chat template was applied to the rows that give `prompt` text: the model has one. "

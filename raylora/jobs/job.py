@@ -1,25 +1,22 @@
 """A job from files to files, which the same command finishes however often it is stopped."""
 
-import os
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from raylora.errors import ConfigError, RayLoRAError
 from raylora.jobs.advice import Advice, advise
+from raylora.jobs.computing import Computation, Connect, Watcher, noting_interrupts
 from raylora.jobs.inputs.options import ReadOptions
 from raylora.jobs.inputs.reading import ROW, Note, Source, survey
 from raylora.jobs.inputs.stage_rows import PARAM_HOMES
-from raylora.jobs.resume.committer import Committer
 from raylora.jobs.resume.identity import READ_DIFFERENTLY, changed_adapters, identify
 from raylora.jobs.resume.output import OpenOutput, Output
-from raylora.jobs.resume.parts import Parts, Progress
+from raylora.jobs.resume.parts import Progress
 from raylora.jobs.resume.rereading import READING, has_other_columns, misread_rows
 from raylora.jobs.resume.summary import Summary, has_failed
 from raylora.jobs.rows import JobRows
@@ -28,8 +25,6 @@ from raylora.stage.settings import StageSettings
 from raylora.storage.paths import StoragePath
 from raylora.storage.uris import absolute, public_name
 from raylora.tasks import TASKS
-
-_GO_ON = "run the same command to go on"
 
 
 @dataclass(frozen=True)
@@ -58,43 +53,18 @@ class Outcome:
     advice: Advice
 
 
-class Watcher(Protocol):
-    def note(self, text: str) -> None: ...
-
-    def phase(self, text: str) -> None: ...
-
-    def starting(self, what: str, done: int, total: int) -> None: ...
-
-    def progress(self, done: int, failed: int, total: int) -> None: ...
-
-
-# Gives a Ray, as a function from a stream of tables to their results.
-Connect = Callable[[], AbstractContextManager[Any]]
-
-
+@noting_interrupts()
 def run_job(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
-    """`connect` is called only if there are rows to compute.
-
-    Whatever stops the job while it computes or publishes gets a note of how many rows are saved.
-    """
-    try:
-        return _run(job, connect, watcher)
-    except KeyboardInterrupt as error:
-        if not hasattr(error, "__notes__"):
-            error.add_note(f"This run had not begun to compute; {_GO_ON}")
-        raise
-
-
-def _run(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
+    """`connect` is called only if there are rows to compute."""
     output = Output(job.output)
-    _check_apart(StoragePath.parse(job.input), output.location)
+    output.check_apart(StoragePath.parse(job.input))
     if job.task:
         # A survey can take minutes, and a typo should not wait for it.
         StageSettings(job.model, job.task, **job.stage_arguments)
     watcher.phase("reading the input")
     source, arguments = _plan(job, survey(job.input, job.read_options, job.task, watcher.note))
     settings = StageSettings(absolute(job.model), **arguments)
-    _check_fit(source, settings)
+    check_fit(source, settings)
     check_room(output.file_kind, JobRows(source).schema, source.num_rows)
     total, is_jsonl = source.num_rows, output.file_kind == "jsonl"
     if not total:
@@ -103,34 +73,27 @@ def _run(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
         watcher.note("the output is a table of results; a .jsonl one has the Batch output format")
     watcher.phase("checking for earlier results")
     identity = identify(source, settings)
-    with _resumable(output), output.open(identity) as opened:
-        progress = _resume(job, source, settings, output, opened, watcher.note)
+    with output.open(identity) as opened:
+        if opened.published:
+            progress = Progress(np.zeros(total, bool), opened.published)
+        else:
+            progress = opened.parts.progress(total)
+        if discard_stale(job, progress.summary, settings, output, opened, watcher.note):
+            progress = opened.parts.progress(total)
         committed = opened.parts.schema()
         rows = JobRows(source, is_jsonl and source.is_openai and settings.task.generates, committed)
         if progress.pending.any():
             progress = _one_reading(source, rows, output, opened, progress, watcher.note)
-            _note_columns(rows, watcher.note)
+            note_columns(rows, watcher.note)
         pending, summary = progress
-        this_run, seconds, saved = Summary(), 0.0, _Saved(opened.parts, summary.rows, total)
-        with saved.noted():
+        work = Computation(opened.parts, watcher, total, summary.rows, summary.failed_rows)
+        with work.noted():
             if pending.any():
-                if summary.rows:
-                    watcher.note(f"resuming: {summary.rows:,} of {total:,} rows are done")
-                watcher.starting("Ray", summary.rows, total)
-                everything = {"model": settings.model, **arguments, **job.tuning}
                 read = partial(rows.pending, np.packbits(pending), is_jsonl)
-                with connect() as infer_stream:
-                    what = f"the engines: loading {public_name(job.model)}, then the first rows"
-                    watcher.starting(what, summary.rows, total)
-                    started = time.monotonic()
-                    tables = infer_stream(read, int(pending.sum()), **everything)
-                    with closing(tables), Committer(saved.commit, job.commit_seconds) as commits:
-                        for table in map(rows.from_stage, tables):
-                            commits.add(table)
-                            this_run.add(table)
-                            failed = summary.failed_rows + this_run.failed_rows
-                            watcher.progress(summary.rows + this_run.rows, failed, total)
-                    seconds = time.monotonic() - started
+                everything = {"model": settings.model, **arguments, **job.tuning}
+                work.run(
+                    rows, read, everything, connect, public_name(job.model), job.commit_seconds
+                )
                 pending, summary = opened.parts.progress(total)
                 if pending.any():
                     raise RayLoRAError(f"{pending.sum():,} rows have no result")
@@ -139,30 +102,7 @@ def _run(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
             batch_model = public_name(job.model) if source.is_openai else None
             write = writer(output.file_kind, schema, watcher.note, batch_model)
             opened.finish(summary, asdict(advice), schema, write)
-    return Outcome(summary, this_run, seconds, str(output.state / "summary.json"), advice)
-
-
-@dataclass
-class _Saved:
-    """Counts the rows that would outlive this process."""
-
-    parts: Parts
-    rows: int
-    total: int
-
-    def commit(self, table: pa.Table) -> None:
-        self.parts.commit(table)
-        self.rows += len(table)
-
-    @contextmanager
-    def noted(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            # A fault before the first row, such as a mistyped model, needs another command.
-            if self.rows or not isinstance(error, Exception):
-                error.add_note(f"{self.rows:,} of {self.total:,} rows are saved; {_GO_ON}")
-            raise
+    return Outcome(summary, work.this_run, work.seconds, str(output.state / "summary.json"), advice)
 
 
 def _plan(job: Job, source: Source) -> tuple[Source, dict[str, Any]]:
@@ -176,39 +116,36 @@ def _plan(job: Job, source: Source) -> tuple[Source, dict[str, Any]]:
     return replace(source, base_name=job.model), arguments
 
 
-def _check_apart(input: StoragePath, output: StoragePath) -> None:
-    if input.filesystem.type_name == output.filesystem.type_name:
-        resolve = os.path.realpath if input.is_local else str
-        if f"{resolve(output.path)}/".startswith(f"{resolve(input.path)}/"):
-            raise ConfigError(f"the output {output} is inside the input, which a rerun would read")
-
-
-def _check_fit(source: Source, settings: StageSettings) -> None:
+def check_fit(source: Source, settings: StageSettings) -> None:
+    default = source.options.default_adapter
+    replace(settings, default_adapter=default)  # Checks the name.
+    if source.is_openai and settings.chats:
+        raise ConfigError(
+            f"--chat and --system have no meaning for {source.name}: an OpenAI request's url says "
+            "whether it is a chat, and its messages are whole"
+        )
     needs_names = settings.adapter_names().configured or settings.require_adapter
-    if needs_names and source.num_rows and not source.names_adapters:
+    if source.num_rows and needs_names and not (source.names_adapters or default):
         raise ConfigError(
             f"{source.name} has no 'model' column to say which adapter each row needs; its columns "
-            f"are {', '.join(map(repr, source.schema.names[:50]))}. Name one with --model-column"
+            f"are {', '.join(map(repr, source.schema.names[:50]))}. Name one with --model-column, "
+            "or give every row one adapter with --default-adapter"
         )
     for param in source.options.param_columns:
         if PARAM_HOMES[param] != settings.task.params_column:
             raise ConfigError(f"{param} has no meaning for the task {source.task}")
 
 
-def _resume(
+def discard_stale(
     job: Job,
-    source: Source,
+    summary: Summary,
     settings: StageSettings,
     output: Output,
     opened: OpenOutput,
     note: Note,
-) -> Progress:
-    """What is done, once the results that are to be computed again have been discarded."""
-    if opened.published:
-        progress = Progress(np.zeros(source.num_rows, bool), opened.published)
-    else:
-        progress = opened.parts.progress(source.num_rows)
-    changed = changed_adapters(progress.summary, settings)
+) -> bool:
+    """Discards the results that are to be computed again. False if there are none."""
+    changed = changed_adapters(summary, settings)
     if changed and not job.redo_changed_adapters:
         remedy = "Put it back, pass --redo-changed-adapters"
         raise output.refusal([change.description for change in changed.values()], remedy)
@@ -217,8 +154,8 @@ def _resume(
         if not change.readable:
             note(f"{change.description}; its finished rows are kept")
             del changed[label]
-    if not changed and not (job.retry_failed and progress.summary.failed_rows):
-        return progress
+    if not changed and not (job.retry_failed and summary.failed_rows):
+        return False
 
     def unwanted(table: pa.Table) -> pa.Array:
         labels = zip(table["lora_name"].to_pylist(), table["lora_digest"].to_pylist(), strict=True)
@@ -227,7 +164,7 @@ def _resume(
 
     opened.reopen()
     opened.parts.discard(unwanted)
-    return opened.parts.progress(source.num_rows)
+    return True
 
 
 def _one_reading(
@@ -257,19 +194,10 @@ def _one_reading(
     return progress
 
 
-def _note_columns(rows: JobRows, note: Note) -> None:
+def note_columns(rows: JobRows, note: Note) -> None:
     for name, new_name in rows.renamed.items():
         note(f"the input's column {name!r} has a result's name, so it is {new_name!r}")
+    for name, new_name in rows.renamed_results.items():
+        note(f"the input has a column {name!r} of its own, so that result is {new_name!r}")
     for name in rows.left_out:
         note(f"this job's finished rows have no {name!r} result, so the rest get none either")
-
-
-@contextmanager
-def _resumable(output: Output) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RayLoRAError(
-            f"cannot write {output.location}: {error}. What was committed is safe; mend the "
-            "cause and run the same command to carry on"
-        ) from None

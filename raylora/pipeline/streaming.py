@@ -33,9 +33,9 @@ class _OneTask(Datasource):
         return [self._task]
 
 
-def infer_stream(
+def infer_read(
     read: Callable[[], Iterator[pa.Table]], num_rows: int, **arguments: Any
-) -> Generator[pa.Table, None, None]:
+) -> ray.data.Dataset:
     """The results of the rows that `read` gives in a worker, in no order."""
     metadata = BlockMetadata(num_rows=num_rows, size_bytes=None, input_files=None, exec_stats=None)
     context = ray.data.DataContext.get_current().copy()
@@ -43,7 +43,13 @@ def infer_stream(
     with ray.data.DataContext.current(context):
         source = _OneTask(ReadTask(read, metadata))
         # It waits on the engine for most of the job, so it must not hold a CPU.
-        ds = infer(ray.data.read_datasource(source, num_cpus=0, override_num_blocks=1), **arguments)
+        ds = ray.data.read_datasource(source, num_cpus=0, override_num_blocks=1)
+        return infer(ds, **arguments)
+
+
+def infer_stream(*stream: Any, **arguments: Any) -> Generator[pa.Table, None, None]:
+    """`infer_read`, as tables."""
+    ds = infer_read(*stream, **arguments)
     try:
         for table in ds.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             if len(table):

@@ -47,8 +47,12 @@ class StoragePath:
         )
 
     def sibling(self, name: str) -> StoragePath:
+        return self.parent / name
+
+    @property
+    def parent(self) -> StoragePath:
         path, shown = posixpath.dirname(self.path), posixpath.dirname(self.shown)
-        return StoragePath(self.filesystem, path, shown) / name
+        return StoragePath(self.filesystem, path, shown)
 
     @property
     def name(self) -> str:

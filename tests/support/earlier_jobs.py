@@ -8,7 +8,7 @@ import pyarrow as pa
 from raylora.jobs.inputs.reading import ROW, survey
 from raylora.jobs.resume.identity import identify
 from raylora.jobs.resume.output import Output
-from raylora.stage.schema import ERROR_COLUMN, output_schema
+from raylora.stage.schema import ERROR_COLUMN, PARSED_COLUMNS, output_schema
 from raylora.stage.settings import StageSettings
 
 _COMMON = {
@@ -18,7 +18,7 @@ _COMMON = {
     ERROR_COLUMN: pa.string(),
 }
 RESULTS = {
-    "generate": output_schema("generate"),
+    "generate": pa.schema(f for f in output_schema("generate") if f.name not in PARSED_COLUMNS),
     "classify": pa.schema({"probs": pa.list_(pa.float32()), "label": pa.string(), **_COMMON}),
     "score": pa.schema({"score": pa.float32(), **_COMMON}),
 }

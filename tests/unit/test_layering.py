@@ -100,7 +100,8 @@ def test_what_is_declared_is_what_is_imported():
         return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = map(spelt, project["dependencies"] + project["optional-dependencies"]["verify"])
+    extras = project["optional-dependencies"]
+    declared = map(spelt, project["dependencies"] + extras["verify"] + extras["excel"])
     tops = {name.partition(".")[0] for names in IMPORTS.values() for name in names}
     distributions = packages_distributions()
     imported = {

@@ -1,6 +1,5 @@
 """Input columns that are only passed through, though their names suggest that they are applied."""
 
-import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raylora.jobs.inputs.options import ReadOptions, loosely
-from raylora.jobs.inputs.stage_rows import PARAM_HOMES
+from raylora.jobs.inputs.stage_rows import PARAM_HOMES, TURNS
 from raylora.requests import INPUT_COLUMNS
 from raylora.tasks import TASKS
 
@@ -24,20 +23,17 @@ _SYNONYMS = {
     **dict.fromkeys(("conversation", "conversations"), "messages"),
     "model_id": "model",
 }
-_SYSTEM_TURN = "a system turn belongs in a `messages` column"
-_NO_SUCH_COLUMN = {
-    **dict.fromkeys(("system", "system_prompt", "system_message"), _SYSTEM_TURN),
-    "tools": "tools belong in `chat_template_kwargs`",
-}
+_SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 # In TRL's data sets, these hold the answer that a reward model rates.
 _ANSWERS = ("completion", "chosen", "rejected")
-_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 def turns_note(values: Mapping[str, Any], options: ReadOptions) -> str | None:
     """A conversational data set has turns in `prompt`, and a CSV makes text of them."""
     name = options.sources.get("prompt", "")
-    if not isinstance(text := values.get(name), str) or not _TURNS.match(text):
+    if options.task_columns or not isinstance(text := values.get(name), str):
+        return None
+    if not TURNS.match(text):
         return None
     return (
         f"{name!r} looks like chat turns, and goes to the model as plain text; to apply the chat "
@@ -54,7 +50,7 @@ def lookalike_notes(
     columns = [name for name in INPUT_COLUMNS if name not in unneeded]
     beside: dict[str, str] = {}
     for name in schema.names:
-        if name in options.wanted.values():
+        if name in options.wanted.values() or name in options.sources.values():
             continue
         loose, passed = loosely(name), f"the column {name!r} is only passed through"
         meant = _SYNONYMS.get(loose) or next(
@@ -62,8 +58,8 @@ def lookalike_notes(
         )
         if loose in PARAM_HOMES:
             yield f"{passed}; --param-column {loose} applies it"
-        elif loose in _NO_SUCH_COLUMN:
-            yield f"{passed}; {_NO_SUCH_COLUMN[loose]}"
+        elif loose in _SYSTEM_COLUMNS:
+            yield f"{passed}; a system turn belongs in a `messages` column, or in --system"
         elif loose in _ANSWERS and TASKS[task].head == "classifier":
             yield f"{passed}; the head reads only the prompt or `messages`, so put the answer there"
         # A flag has said where that column is.

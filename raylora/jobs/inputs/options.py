@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from raylora.errors import ConfigError
-from raylora.requests import INPUT_COLUMNS, PROMPT_COLUMNS
+from raylora.requests import INPUT_COLUMNS, LIKELIHOOD_COLUMNS, PROMPT_COLUMNS, TOOL_COLUMNS
+from raylora.stage.evaluation import TRUTH_COLUMNS
+from raylora.stage.prompt_template import PromptTemplate
 from raylora.values import as_choice, as_settings
 
 MAX_ROW_CHARS = 16_000_000
@@ -47,12 +49,19 @@ class ReadOptions:
     # A sampling or pooling parameter -> the input column that holds it.
     param_columns: Mapping[str, str] = field(default_factory=dict)
     sheet: str | None = None
+    prompt_template: str | None = None
+    # For the rows that name none.
+    default_adapter: str | None = None
+    # Read besides INPUT_COLUMNS. `survey` sets a task's own.
+    task_columns: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         with as_settings():
             as_choice("input format", self.format or FORMATS[0], FORMATS)
             for name in self.columns:
-                as_choice("stage column", name, INPUT_COLUMNS)
+                as_choice("stage column", name, INPUT_COLUMNS + LIKELIHOOD_COLUMNS + TRUTH_COLUMNS)
+        if self.template and self.columns.keys() & PROMPT_COLUMNS:
+            raise ConfigError("--prompt-template makes the prompt, so no column can be named as it")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise ConfigError(f"the delimiter must be one character, not {self.delimiter!r}")
         if self.encoding is not None:
@@ -62,10 +71,16 @@ class ReadOptions:
                 raise ConfigError(f"unknown text encoding {self.encoding!r}") from None
 
     @cached_property
+    def template(self) -> PromptTemplate | None:
+        return None if self.prompt_template is None else PromptTemplate(self.prompt_template)
+
+    @cached_property
     def sources(self) -> dict[str, str]:
         """The input column that each stage column is read from."""
         claimed = {loosely(name) for name in (*self.columns.values(), *self.param_columns.values())}
-        sources = {name: name for name in INPUT_COLUMNS if name not in claimed}
+        claimed |= set(PROMPT_COLUMNS if self.template else ())
+        read = INPUT_COLUMNS + (self.task_columns or ())
+        sources = {name: name for name in read if name not in claimed}
         if self.columns.keys() & PROMPT_COLUMNS:
             # Or a `messages` column that happens to be there would win over the named one.
             for rival in ("prompt", "messages", "tokenized_prompt"):
@@ -74,12 +89,16 @@ class ReadOptions:
 
     @cached_property
     def prompt_sources(self) -> list[str]:
+        if self.template:
+            return self.template.columns
         return [self.sources[name] for name in PROMPT_COLUMNS if name in self.sources]
 
     @cached_property
     def wanted(self) -> dict[str, str]:
-        """Every input column that bears on a request, by its loose name."""
-        names = (*self.sources.values(), *self.param_columns.values())
+        """The input columns that bear on a request however they are spelt, by loose name."""
+        # A catalogue's `Tools` is its own, and keeps its name.
+        loose = (at for name, at in self.sources.items() if name not in TOOL_COLUMNS)
+        names = (*loose, *self.columns.values(), *self.param_columns.values(), *self.prompt_sources)
         return {loosely(name): name for name in names}
 
     def respell(self, names: Iterable[str]) -> list[str]:
@@ -88,6 +107,7 @@ class ReadOptions:
         A flag that gives one twin's exact spelling has chosen, and the other stays as it is.
         """
         given = list(names)
-        chosen = {*self.columns.values(), *self.param_columns.values()}.intersection(given)
+        flagged = [*self.columns.values(), *self.param_columns.values()]
+        chosen = set(flagged + (self.template.columns if self.template else [])).intersection(given)
         spelt = [self.wanted.get(loosely(name), name) for name in given]
         return [old if new in chosen else new for old, new in zip(given, spelt, strict=True)]

@@ -30,7 +30,9 @@ from raylora.jobs.inputs.sheet_records import sheet_records, with_sheet
 from raylora.jobs.inputs.stage_rows import STAGE_SCHEMA, stage_row
 from raylora.jobs.inputs.text import Record, problem, scan
 from raylora.openai import requests as openai
+from raylora.requests import INPUT_COLUMNS, LIKELIHOOD_COLUMNS
 from raylora.storage.paths import StoragePath
+from raylora.tasks import TASKS
 
 ROW = "__row__"
 READ_ERROR = "__read_error__"
@@ -83,10 +85,20 @@ class Source:
     def names_adapters(self) -> bool:
         return self.is_openai or self._model_column in self.schema.names
 
+    @property
+    def has_cells(self) -> bool:
+        """Whether every value was read as text."""
+        return self.files[0].format in _TABLE_FORMATS
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that are read and that the input has, by the stage's names."""
+        present = [name for name, at in self.options.sources.items() if at in self.schema.names]
+        return present + ["prompt"] * bool(self.options.template)
+
     def has_plain_prompts(self) -> bool:
         """Whether any row's own text is what the model is given. It may read the input."""
-        present = [name for name, at in self.options.sources.items() if at in self.schema.names]
-        if not self.is_openai and {"prompt", "text_1"}.isdisjoint(present):
+        if not self.is_openai and {"prompt", "text_1"}.isdisjoint(self.columns):
             return False
         for _, requests in self.chunks():
             alone = pc.and_(requests["messages"].is_null(), requests["tokenized_prompt"].is_null())
@@ -115,7 +127,8 @@ class Source:
             first += count
 
     def _parquet_chunks(self, file: InputFile, first: int, wanted: np.ndarray) -> Iterator[Chunk]:
-        used = [name for name in self.schema.names if name in self.options.wanted.values()]
+        read = {*self.options.wanted.values(), *self.options.sources.values()}
+        used = [name for name in self.schema.names if name in read]
         start = 0
         for table in parquet_tables(file, self.schema, self.options):
             picked = np.flatnonzero(wanted[start : start + len(table)])
@@ -179,6 +192,8 @@ class Source:
             if request.get("model") not in (None, "", name):
                 return {READ_ERROR: f"its folder names {name!r}, but it names {request['model']!r}"}
             request["model"] = name
+        if self.options.default_adapter and not request.get("model"):
+            request["model"] = self.options.default_adapter
         return request
 
     @property
@@ -190,7 +205,7 @@ def survey(
     input: str, options: ReadOptions | None = None, task: str | None = None, note: Note = _no_note
 ) -> Source:
     """With no `task`, an OpenAI batch has that of its first request, and any other generates."""
-    options = options or ReadOptions()
+    options = _for_task(options or ReadOptions(), task)
     root = StoragePath.parse(input)
     listed = list_files(root, options.format, note)
     if options.sheet is not None and listed[0].format != "xlsx":
@@ -217,6 +232,14 @@ def survey(
     return source
 
 
+def _for_task(options: ReadOptions, task: str | None) -> ReadOptions:
+    if task and TASKS[task].scores_completions and not options.task_columns:
+        options = replace(options, task_columns=LIKELIHOOD_COLUMNS)
+    for name in options.columns.keys() - {*INPUT_COLUMNS, *(options.task_columns or ())}:
+        raise ConfigError(f"--column {name} has no meaning for the task {task or 'generate'}")
+    return options
+
+
 def _scan(file: InputFile, options: ReadOptions, note: Note) -> InputFile:
     with _reading(file):
         file = scan(file, options.encoding, note)
@@ -224,10 +247,15 @@ def _scan(file: InputFile, options: ReadOptions, note: Note) -> InputFile:
 
 
 def _survey_openai(source: Source, note: Note) -> Source:
-    if source.options.param_columns:
+    flags = {
+        "--param-column": source.options.param_columns,
+        "--prompt-template": source.options.prompt_template,
+        "--default-adapter": source.options.default_adapter,
+    }
+    for flag in filter(flags.get, flags):
         raise ConfigError(
-            f"--param-column has no meaning for {source.name}: an OpenAI request's parameters are "
-            "in its body"
+            f"{flag} has no meaning for {source.name}: an OpenAI request's prompt, model and "
+            "parameters are in its body"
         )
     batch = BatchSurvey(source.task, note)
     counts = tuple(
@@ -270,6 +298,8 @@ def _check_columns(source: Source, names: Sequence[list[str]], note: Note) -> No
         required.append(options.sources["model"])
     for file, count, columns in zip(source.files, source.counts, names, strict=True):
         has = f"its columns are {', '.join(map(repr, columns[:50])) or 'none'}"
+        if count and options.template and (missing := options.template.missing_from(columns)):
+            raise ConfigError(f"{file.location}: {missing}; {has}")
         if count and not set(columns) & set(options.prompt_sources):
             may_wrap = count == 1 and file.format in ("json", "jsonl")
             raise ConfigError(

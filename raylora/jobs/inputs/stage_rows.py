@@ -15,19 +15,23 @@ from raylora.errors import AdapterError, RequestError
 from raylora.jobs.inputs.options import MAX_ROW_CHARS, ReadOptions
 from raylora.jobs.inputs.text import TOO_LONG
 from raylora.params import PoolingParams, SamplingParams
-from raylora.requests import INPUT_COLUMNS, OPTION_COLUMNS
+from raylora.requests import INPUT_COLUMNS, LIKELIHOOD_COLUMNS, OPTION_COLUMNS
+from raylora.stage.rows import LISTED_COMPLETION
 from raylora.values import as_dict, as_text, as_token_ids, is_null, parse_json, shown
 
 # Nested values travel as JSON text, which keeps each row's own keys, their order and their types.
 STAGE_SCHEMA = pa.schema(
     (name, pa.list_(pa.int64()) if name == "tokenized_prompt" else pa.string())
-    for name in INPUT_COLUMNS
+    for name in (*INPUT_COLUMNS, *LIKELIHOOD_COLUMNS, LISTED_COMPLETION)
 )
 # A parameter -> the stage column that it belongs in.
 PARAM_HOMES = {field.name: "sampling_params" for field in fields(SamplingParams)} | {
     field.name: "pooling_params" for field in fields(PoolingParams)
 }
 
+TURNS = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+
+_STAGE_COLUMNS = set(STAGE_SCHEMA.names)
 _MAX_TOKEN_ID = 2**31 - 1
 _COUNTS = {"n", "max_tokens", "min_tokens", "top_k", "seed", "dimensions"}
 # `0,7` and `1,25`, but not `1,250`.
@@ -45,9 +49,16 @@ def stage_row(values: Mapping[str, Any], options: ReadOptions, cells: bool) -> d
     row: dict[str, Any] = {
         name: value
         for name, source in options.sources.items()
-        if not is_null(value := values.get(source))
+        if name in _STAGE_COLUMNS and not is_null(value := values.get(source))
     }
-    for name in ("messages", *OPTION_COLUMNS):
+    if options.template:
+        row["prompt"] = options.template.fill(values)
+    if options.task_columns:
+        _separate_lists(row, cells)
+    if isinstance(tools := row.get("tools"), str) and _PYTHON_REPR.match(tools):
+        with suppress(RequestError):  # Only a chat reads them, and it then says what is wrong.
+            row["tools"] = _from_repr("tools", tools)
+    for name in ("messages", "choices", LISTED_COMPLETION, *OPTION_COLUMNS):
         if isinstance(value := row.get(name), str) and _PYTHON_REPR.match(value):
             row[name] = _from_repr(name, value)
     for param, source in options.param_columns.items():
@@ -60,6 +71,18 @@ def stage_row(values: Mapping[str, Any], options: ReadOptions, cells: bool) -> d
     if cells and "model" in row:
         row["model"] = row["model"].strip()
     return typed(row)
+
+
+def _separate_lists(row: dict[str, Any], cells: bool) -> None:
+    """TRL's `prompt` and `completion` may hold turns, and the stage's columns hold one type."""
+
+    def is_list(name: str) -> bool:
+        return bool(TURNS.match(row[name])) if cells else isinstance(row[name], list)
+
+    if "prompt" in row and "messages" not in row and is_list("prompt"):
+        row["messages"] = row.pop("prompt")
+    if "completion" in row and is_list("completion"):
+        row[LISTED_COMPLETION] = row.pop("completion")
 
 
 def typed(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,6 +167,7 @@ def _json_text(name: str, value: Any) -> str:
 _CONVERTERS: dict[str, Any] = {
     "model": _adapter_name,
     "prompt": _prompt,
+    "completion": as_text,
     "text_1": as_text,
     "text_2": as_text,
     "tokenized_prompt": _token_ids,

@@ -48,6 +48,8 @@ def identify(source: Source, settings: StageSettings) -> Identity:
         "task": settings.task_type,
         "adapters": root and public_name(os.fspath(root)),
         "require_adapter": settings.require_adapter,
+        "chat": settings.chats or None,
+        "system_prompt": settings.system_prompt,
         **{f"input.{name}": value for name, value in asdict(source.options).items()},
         **{name: getattr(engine, name) for name in _ENGINE_SETTINGS},
         **{

@@ -10,6 +10,7 @@ Parquet readers pass over names that start with `_` or `.`.
 import hashlib
 import io
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -18,7 +19,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raylora import __version__
-from raylora.errors import ConfigError, some_of
+from raylora.errors import ConfigError, RayLoRAError, some_of
 from raylora.jobs.resume.identity import READ_DIFFERENTLY, Identity, differences
 from raylora.jobs.resume.ownership import own
 from raylora.jobs.resume.parts import Parts
@@ -37,7 +38,9 @@ _NAMED_DIFFERENCES = 8
 class Output:
     """Looks before anything is written: an output that is not a job's own is refused."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, grows: bool = False) -> None:
+        """`grows`: later runs may add rows, so a finished file's parts are kept."""
+        self.grows = grows
         self.location = location = StoragePath.parse(text)
         stem, _, extension = location.name.lower().rpartition(".")
         extension = extension if stem and not text.endswith("/") else ""
@@ -63,6 +66,15 @@ class Output:
             if names - {self.state.name, "lost+found", ".DS_Store"}:
                 raise self.in_the_way()
 
+    def check_apart(self, input: StoragePath) -> None:
+        output = self.location
+        if input.filesystem.type_name == output.filesystem.type_name:
+            resolve = os.path.realpath if input.is_local else str
+            if f"{resolve(output.path)}/".startswith(f"{resolve(input.path)}/"):
+                raise ConfigError(
+                    f"the output {output} is inside the input, which a rerun would read"
+                )
+
     def in_the_way(self) -> ConfigError:
         return ConfigError(
             f"{self.location} exists and is not this job's output, so it was left as it is; "
@@ -81,8 +93,14 @@ class Output:
 
     @contextmanager
     def open(self, identity: Identity) -> Iterator["OpenOutput"]:
-        with own(self.state, self.location) as check:
-            yield OpenOutput(self, identity, check)
+        try:
+            with own(self.state, self.location) as check:
+                yield OpenOutput(self, identity, check)
+        except OSError as error:
+            raise RayLoRAError(
+                f"cannot write {self.location}: {error}. What was committed is safe; mend the "
+                "cause and run the same command to carry on"
+            ) from None
 
 
 class OpenOutput:
@@ -136,10 +154,10 @@ class OpenOutput:
             self._publish(schema, write)
             self.published = summary
             self._save()
-        if output.file_kind and not summary.failed_rows:
+        if output.file_kind and not (summary.failed_rows or output.grows):
             # With nothing to retry, they are only a second copy.
             self.parts.clear()
-        self._write_json(output.state / "summary.json", summary.to_json() | remarks)
+        self.write_json(output.state / "summary.json", summary.to_json() | remarks)
 
     def _publish(self, schema: pa.Schema, write: Writer) -> None:
         output = self._output
@@ -186,9 +204,9 @@ class OpenOutput:
             "written": self._written,
             "published": self.published and self.published.to_json(),
         }
-        self._write_json(self._output.job_file, state)
+        self.write_json(self._output.job_file, state)
 
-    def _write_json(self, location: StoragePath, values: dict[str, Any]) -> None:
+    def write_json(self, location: StoragePath, values: dict[str, Any]) -> None:
         text = json.dumps({"format": FORMAT, **values}, indent=1) + "\n"
         self._check()
         location.write(text.encode(), self._output.state)

@@ -76,8 +76,8 @@ class Parts:
         for part in self.files():
             part.filesystem.delete_file(part.path)
 
-    def tables(self) -> Iterator[pa.Table]:
-        return map(_read, self.files())
+    def tables(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
+        return (_read(part, columns) for part in self.files())
 
     def schema(self) -> pa.Schema | None:
         """The one that every part has. None before the first."""

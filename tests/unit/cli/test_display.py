@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from raylora.cli.run import display
-from raylora.cli.run.display import Display
+from raylora.cli import display
+from raylora.cli.display import Display
 
 
 @pytest.mark.parametrize("on_a_terminal", ["0", "1"])

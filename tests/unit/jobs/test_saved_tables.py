@@ -12,7 +12,7 @@ import pytest
 from raylora import ConfigError
 from raylora.jobs.inputs.options import MAX_ROW_CHARS, ReadOptions
 from raylora.jobs.inputs.reading import READ_ERROR, survey
-from raylora.requests import INPUT_COLUMNS
+from raylora.requests import INPUT_COLUMNS, TOOL_COLUMNS
 from tests.unit.jobs.test_inputs import ROWS, read, save
 
 TURNS = [{"role": "user", "content": 'it\'s "so"\nnaïve'}]
@@ -47,7 +47,7 @@ def test_an_empty_model_cell_beside_its_twin_is_not_the_base_model(tmp_path):
 
 
 @KINDS
-@pytest.mark.parametrize("name", INPUT_COLUMNS)
+@pytest.mark.parametrize("name", [name for name in INPUT_COLUMNS if name not in TOOL_COLUMNS])
 def test_a_twin_of_any_stage_column_is_refused(tmp_path, kind, name):
     twin = name.title().replace("_", " ")
     path = save_table(tmp_path, kind, [{"prompt": "a", name: "b", twin: "c"}])

@@ -14,7 +14,6 @@ import torch
 from raylora import AdapterError, ConfigError, EngineDeadError, RequestError, SamplingParams
 from raylora.stage.schema import ERROR_COLUMN, TOKEN_BYTES_COLUMN, output_schema
 from raylora.stage.stage import LoRAEngineStage
-from raylora.tasks import TASKS
 from tests.support.faulty_actors import break_the_device
 from tests.support.stage_jobs import GREEDY, job_for
 
@@ -85,7 +84,7 @@ async def until_idle(stage):
 
 
 @each_format
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", ["generate", "embed", "classify", "score"])
 def test_each_row_is_exact_and_in_the_batchs_order(stages, task, convert):
     job = job_for(task)
     rows = job.rows(5)
@@ -267,7 +266,7 @@ def test_with_only_a_model_a_cell_is_a_path_and_no_column_is_the_base(new_stage,
 
 
 @each_format
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", ["generate", "embed", "classify", "score"])
 def test_good_failed_and_empty_batches_have_one_schema(stages, task, convert, tmp_path):
     good, failed = (table_of(job_for(task).rows(2, (name,))) for name in ("bob", "nobody"))
     for index, table in enumerate([good, failed, good.slice(0, 0)]):

@@ -290,8 +290,8 @@ def test_a_shipped_copy_of_a_stock_causal_lm_only_warns(tmp_path, caplog):
     auto_map = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
     base = config_only("phi3", tmp_path, auto_map=auto_map)
     with caplog.at_level(logging.WARNING, "raylora"):
-        for task in TASKS.values():
-            describe(base, task)
+        for task in ("generate", "embed", "classify", "score"):
+            describe(base, TASKS[task])
     assert sum("Phi3ForCausalLM" in message for message in caplog.messages) == 1
 
 
@@ -300,4 +300,7 @@ def test_a_shipped_copy_of_a_stock_causal_lm_only_warns(tmp_path, caplog):
 )
 def test_a_classifier_does_not_generate_through_its_tied_embedding(kind, remedy, tmp_path):
     with pytest.raises(ConfigError, match=remedy):
-        LLM(config_only("qwen2", tmp_path, architectures=[f"Qwen2For{kind}Classification"]))
+        LLM(
+            config_only("qwen2", tmp_path, architectures=[f"Qwen2For{kind}Classification"]),
+            "generate",
+        )

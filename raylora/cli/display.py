@@ -1,4 +1,4 @@
-"""What `raylora run` shows while it works: one bar on a terminal, and a few lines in a log."""
+"""What a job shows while it works: one bar on a terminal, and a few lines in a log."""
 
 import logging
 import sys

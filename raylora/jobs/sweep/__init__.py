@@ -1,0 +1,1 @@
+"""`raylora sweep` without its flags: one evaluation file under many adapters, and their ranking."""
