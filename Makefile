@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 # Two processes of one thread each: tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
-.PHONY: demo test test-integration lint mutants release-tests bench bench-pipeline bench-paging gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
+.PHONY: demo test test-integration lint mutants release-tests bench bench-likelihood bench-pipeline bench-paging gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
 
 demo: $(VENV)/.runtime
 	@$(BIN)/raylora demo
@@ -34,6 +34,9 @@ release-tests: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.cpu $(if $(VLLM),--vllm $(VLLM)) --json reports/cpu.json
+
+bench-likelihood: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.likelihood
 
 bench-pipeline: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.pipeline
