@@ -8,6 +8,5 @@ from raylora.errors import ConfigError
 def require_extra(extra: str, module: str, purpose: str) -> None:
     if find_spec(module) is None:
         raise ConfigError(
-            f"{purpose} needs {module}, which is in the extra {extra!r}: "
-            f"pip install 'raylora[{extra}]'"
+            f"{purpose} needs a library of the extra raylora[{extra}]: pip install {module}"
         )

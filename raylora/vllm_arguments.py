@@ -5,6 +5,7 @@ from dataclasses import asdict, is_dataclass
 from typing import Any
 
 from raylora.errors import ConfigError, unknown_name
+from raylora.tasks import TASKS
 
 # At any value, these only say how vLLM loads, schedules, compiles or logs.
 _NO_BEARING = {
@@ -82,8 +83,9 @@ def own_arguments(
     engine_kwargs: Mapping[str, Any], task_type: str, own: Collection[str]
 ) -> dict[str, Any]:
     """Those whose name is in `own`. Each of the rest is passed over, or refused by name."""
+    task = TASKS.get(task_type)
     fixed = _FIXED | {
-        "runner": (("auto", "generate" if task_type == "generate" else "pooling"), _BY_TASK),
+        "runner": (("auto", "generate" if task and task.generates else "pooling"), _BY_TASK),
         "convert": (("auto", "none", *_CONVERSIONS.get(task_type, ())), _BY_TASK),
         "task": (("auto", task_type), _BY_TASK),
         "tokenizer_revision": (

@@ -156,6 +156,25 @@ MUTANTS = [
         "        results = results.set_column(at, 'lora_name', pa.array(names, pa.string()))\n",
         "tests/unit/stage/test_stage.py::test_a_bad_row_between_two_good_ones",
     ),
+    Mutant(
+        "adapter dropped in a likelihood",
+        *_dropped_when("~running.samples[seats]"),
+        "tests/unit/engine/test_likelihood.py::test_every_family_scores_as_peft_does[llama]",
+    ),
+    Mutant(
+        "default adapter dropped",
+        "raylora/stage/rows.py",
+        "else self._settings.default_adapter",
+        "else None",
+        "tests/unit/stage/test_built_rows.py::test_the_default_is_for_rows_that_name_nothing",
+    ),
+    Mutant(
+        "a new checkpoint takes an old one's place in a sweep",
+        "raylora/jobs/sweep/fan_out.py",
+        "[*earlier, *names]",
+        "[None, *names, *earlier]",
+        "tests/unit/jobs/test_sweep.py::test_a_rerun_computes_only_new_checkpoints[out]",
+    ),
 ]
 
 

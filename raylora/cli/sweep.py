@@ -134,6 +134,7 @@ def _print_ranking(outcome: SweepOutcome) -> None:
     run = outcome.this_run
     done = f"This run: {run.rows:,} rows in {outcome.seconds:,.1f} s with the engines' start-up."
     lines.append((done if run.rows else "Nothing was left to compute.", "dim"))
+    lines += [(line, "bold") for line in ranking.verdict()]
     console.print()
-    for text, style in (*lines, (" ".join(ranking.verdict()), "bold")):
+    for text, style in lines:
         console.print(plain(text, style), soft_wrap=True)

@@ -25,6 +25,10 @@ def test_pooling_equals_peft(tmp_path, dtype, family, task):
     device_cases.check_pooling(tmp_path, "cuda", dtype, family, task)
 
 
+def test_likelihoods_equal_peft(tmp_path, dtype):
+    device_cases.check_likelihood(tmp_path, "cuda", dtype)
+
+
 def test_a_batch_that_shrinks_while_slots_are_refilled(tmp_path, dtype):
     device_cases.check_shrinking_batch(tmp_path, "cuda", dtype, rows=13)
 

@@ -6,7 +6,8 @@ import torch
 from raylora import LLM, LoRARequest, SamplingParams
 from raylora.engine import sizing
 from raylora.reference import Reference
-from tests.support.parity import assert_exact
+from raylora.tasks import TASKS
+from tests.support.parity import LOGPROB_TOLERANCE, assert_exact
 from tests.support.tiny import VOCAB_SIZE, make_adapter, tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=8)
@@ -40,7 +41,7 @@ def requests_for(adapters):
 
 
 def assert_parity(output, model, adapter, device, dtype, task="generate"):
-    if dtype == torch.float32:
+    if dtype == torch.float32 and task != "likelihood":
         return assert_exact(output, model, adapter, task)
 
     if task == "generate":
@@ -51,17 +52,21 @@ def assert_parity(output, model, adapter, device, dtype, task="generate"):
             (row, token, entry.logprob) for row, top in steps for token, entry in top.items()
         ]
         rows, ids, actual = (torch.tensor(column) for column in zip(*entries, strict=True))
+    elif task == "likelihood":
+        tokens, actual = output.prompt_token_ids + output.token_ids, torch.tensor(output.logprobs)
+        rows, ids = list(range(len(output.prompt_token_ids) - 1, len(tokens) - 1)), output.token_ids
     else:
         tokens, actual = output.prompt_token_ids, output.outputs.data
 
     def reference(adapter, dtype=torch.float32, device="cpu"):
         peft = Reference(model, adapter, task, dtype, device)
-        return peft.logprobs(tokens)[rows, ids] if task == "generate" else peft.pool(tokens)
+        return peft.logprobs(tokens)[rows, ids] if TASKS[task].generates else peft.pool(tokens)
 
     exact = reference(adapter)
     error = (actual - exact).norm()
     # With few outputs, PEFT's roundings may happen to cancel.
     least = torch.finfo(dtype).eps * exact.norm() * (4 if len(exact) < 8 else 0)
+    least = LOGPROB_TOLERANCE if dtype == torch.float32 else least
     peft_error = max((reference(adapter, dtype, device) - exact).norm(), least)
     assert error <= ROUNDING_ALLOWANCE * peft_error, f"off by {error:.3g}; PEFT {peft_error:.3g}"
     if adapter is not None:
@@ -84,6 +89,19 @@ def check_generation(folder, device, dtype, family):
     assert (before, replays) == ((0, 0) if family == "qwen3_moe" else (1, GREEDY.max_tokens - 1))
     for output, adapter in zip(outputs, adapters, strict=True):
         assert_parity(output, model, adapter, device, dtype)
+
+
+def check_likelihood(folder, device, dtype):
+    """The first and the last row share a block of context."""
+    model = tiny_model("llama")
+    adapter = make_adapter(model, folder)
+    adapters = [adapter, None, adapter]
+    completions = [prompt["prompt_token_ids"] for prompt in prompts_of([12, 9, 10], seed=1)]
+    with triton_engine(model, device, dtype) as llm:
+        outputs = llm.likelihood(prompts_of([19]), completions, requests_for(adapters))
+    assert sorted(output.num_cached_tokens for output in outputs) == [0, 0, 16]
+    for output, adapter in zip(outputs, adapters, strict=True):
+        assert_parity(output, model, adapter, device, dtype, "likelihood")
 
 
 def check_pooling(folder, device, dtype, family, task):

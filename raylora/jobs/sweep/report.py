@@ -18,7 +18,7 @@ def report_page(ranking: Ranking, contrast: Contrast | None, model: str, input: 
     way = "lower" if ranking.metric.lower_is_better else "higher"
     body = [
         f"<h1>{escape(headline.removesuffix('.'))}</h1>",
-        f"<p>{escape(' '.join(verdict))}</p>",
+        *(f"<p>{escape(line)}</p>" for line in verdict),
         f'<p class="faint">{len(ranking.entries) - 1:,} adapter(s) of {escape(model)}, on the '
         f"{rows:,} rows of {escape(input)}</p>",
         *(f'<p class="note">{escape(note)}</p>' for note in ranking.notes),

@@ -40,6 +40,10 @@ def generating(folder, **row):
     return tiny_model(), "generate", row
 
 
+def scoring(folder, **row):
+    return generating(folder)[0], "likelihood", row
+
+
 def closing_tokenizer(folder):
     save_tokenizer(tiny_model(), folder, closes_with_eos=True)
     return generating(folder, **HELLO)
@@ -123,6 +127,7 @@ def alpha_zero(folder):
 
 
 _CHAT, _HEAD = "raylora/text/chat.py", "raylora/model/heads/classifier.py"
+_COMPLETIONS = "raylora/text/completions.py"
 _TRAINED_AS = "raylora/adapters/peft/trained_as.py"
 _IGNORES = (_CHAT, "for part in outcome.ignored:", "for part in ():")
 _KEEPS_START = ("raylora/text/truncation.py", "elif generating:", "elif False:")
@@ -130,6 +135,18 @@ OK = r"ok: $"
 
 # The mend undone, its case, and what verify says with the mend and without: `verdict: notes`.
 CASES = [
+    (
+        Mutant("closed turn", _COMPLETIONS, 'options["add_generation_prompt"] = False', "pass"),
+        partial(scoring, messages=turns(user="Why?", assistant="So.")),
+        OK,
+        "mismatch: the prompts differ from token",
+    ),
+    (
+        Mutant("first scored token", _COMPLETIONS, "max(1, shared)", "max(1, shared - 1)"),
+        partial(scoring, **HELLO, choices=[" you", " there"]),
+        OK,
+        "mismatch: the prompts differ from token",
+    ),
     (
         Mutant("developer turn", _CHAT, 'turn["role"] = "system"', "pass"),
         partial(generating, messages=turns(developer="Be brief.", user="Why?")),

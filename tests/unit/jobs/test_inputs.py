@@ -476,7 +476,10 @@ def test_openai_requests_become_stage_rows(tmp_path):
         (openai("embeddings", input="x"), "whose task is generate"),
         (openai("completions", prompt=[]), "body.prompt is missing"),
         (openai("completions", prompt="x", echo=True), "body.echo is not supported"),
-        (openai("chat/completions", messages=[], functions=[{}]), "body.functions is not supported"),
+        (
+            openai("chat/completions", messages=[], functions=[{}]),
+            "body.functions is not supported",
+        ),
         (openai("chat/completions", messages=[], top_logprobs=1), "top_logprobs needs"),
         (openai("completions", prompt="x", response_format={"type": "xml"}), "response_format"),
         ({**openai("completions", prompt="x"), "custom_id": None}, "no custom_id"),

@@ -34,6 +34,10 @@ def test_pooling_equals_peft(tmp_path, family, task, dtype):
     device_cases.check_pooling(tmp_path, "cpu", dtype, family, task)
 
 
+def test_likelihoods_on_the_triton_kernels(tmp_path):
+    device_cases.check_likelihood(tmp_path, "cpu", torch.float32)
+
+
 def test_a_batch_that_shrinks_while_slots_are_refilled(tmp_path):
     device_cases.check_shrinking_batch(tmp_path, "cpu", torch.float32, rows=4)
 
