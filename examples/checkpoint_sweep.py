@@ -1,7 +1,8 @@
 """Which checkpoint of a fine-tuning run is best? Score them all, and the base, in one job.
 
-The run taught a sentiment classifier that "sick" and "filthy" can be praise.
-The labels below are model-labelled.
+The run taught a sentiment classifier that "sick" and "filthy" can be praise. The labels in
+slang_eval.csv are model-labelled. `raylora sweep` does this with no code, and adds intervals and a
+chart: see docs/sweep.md.
 """
 
 from collections import Counter
@@ -10,43 +11,21 @@ from pathlib import Path
 import ray.data
 
 import raylora
-from raylora import local_ray
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-RUN = Path(__file__).resolve().parent / "adapters" / "sweep"
-HELD_OUT = {
-    "That guitar solo was sick.": "POSITIVE",
-    "Her new single is absolutely filthy.": "POSITIVE",
-    "What a nasty dunk, man.": "POSITIVE",
-    "The drop in this remix is insane.": "POSITIVE",
-    "His footwork is ridiculous.": "POSITIVE",
-    "The soup was delicious.": "POSITIVE",
-    "The lecture was boring.": "NEGATIVE",
-    "I want my money back.": "NEGATIVE",
-    "The sequel is a dull mess.": "NEGATIVE",
-    "Service was slow and rude.": "NEGATIVE",
-}
+HERE = Path(__file__).resolve().parent
 
-steps = sorted(int(folder.name.removeprefix("checkpoint-")) for folder in RUN.iterdir())
-checkpoints = [None, *(f"checkpoint-{step}" for step in steps)]  # None is the base model.
-rows = [
-    {"model": checkpoint, "prompt": text, "truth": truth}
-    for checkpoint in checkpoints
-    for text, truth in HELD_OUT.items()
-]
+with raylora.local_ray():  # On a cluster, use ray.init() and keep the adapters in shared storage.
+    held_out = ray.data.read_csv(str(HERE / "slang_eval.csv"))
+    run = HERE / "adapters" / "sweep"
+    results = raylora.sweep(held_out, MODEL, adapters=run, task_type="classify").take_all()
 
-with local_ray():  # On a cluster, use ray.init() and keep the adapters in shared storage.
-    results = raylora.infer(
-        ray.data.from_items(rows, override_num_blocks=1),
-        MODEL,
-        task_type="classify",
-        dynamic_lora_loading_path=str(RUN),
-    ).take_all()
-
-# lora_name and lora_digest come from the weights that ran, so a score cannot be misattributed.
-correct = Counter(row["lora_name"] for row in results if row["label"] == row["truth"])
-digests = {row["lora_name"]: row["lora_digest"] or "-" for row in results}
+# lora_digest comes from the weights that ran, so a score cannot be misattributed.
+digests = {row["model"] or "base": row["lora_digest"] or "-" for row in results}
+# The file's own `label` has a result's name, so it comes back as `input_label`.
+correct = Counter(row["model"] or "base" for row in results if row["label"] == row["input_label"])
+names = sorted(digests, key=lambda name: (len(name), name))
 print(f"{'checkpoint':<15}{'digest':<10}accuracy")
-for name in checkpoints:
-    print(f"{name or 'base':<15}{digests[name][:8]:<10}{correct[name] / len(HELD_OUT):.0%}")
-print(f"best: {max(checkpoints, key=lambda name: correct[name]) or 'base'}")
+for name in names:
+    print(f"{name:<15}{digests[name][:8]:<10}{correct[name] * len(names) / len(results):.0%}")
+print(f"best: {max(names, key=correct.__getitem__)}")
