@@ -363,6 +363,8 @@ def _completion(name: str, value: Any) -> str | list[Any]:
 
 
 def _scored_choices(name: str, value: Any) -> list[str]:
+    if isinstance(value, str) and value.lstrip()[:1] != "[":
+        raise RequestError(f'{name} must be a list, as in ["Lima", "Rome"], not {shown(value)}')
     value = parse_json(name, value) if isinstance(value, str) else value
     if not (items := as_list(name, value, MAX_SCORED_CHOICES)):
         raise RequestError(f"{name} is an empty list")

@@ -170,9 +170,9 @@ MUTANTS = [
     ),
     Mutant(
         "a new checkpoint takes an old one's place in a sweep",
-        "raylora/jobs/sweep/fan_out.py",
-        "[*earlier, *names]",
-        "[None, *names, *earlier]",
+        "raylora/jobs/sweep/places.py",
+        "[*earlier, *adapters]",
+        "[None, *adapters, *earlier]",
         "tests/unit/jobs/test_sweep.py::test_a_rerun_computes_only_new_checkpoints[out]",
     ),
 ]

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from raylora.storage.paths import StoragePath
 
 _NO_BEARING = ("temperature", "top_p", "top_k", "seed", "n", "logprobs", "dimensions")
+_AFTER_FAILURES = (
+    "Rows are numbered from 0. A rerun tries an adapter again once its files have changed, and any "
+    "failed row with --retry-failed. A mended input needs a new output."
+)
 _SHOWN_ADAPTERS = 40
 _SHOWN_CAUSES = 10
 _MESSAGE_CHARS = 500
@@ -66,7 +70,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from raylora.adapters.checkpoints import find_checkpoints
     from raylora.cli.display import Display
-    from raylora.jobs.sweep.job import Sweep, run_sweep
+    from raylora.jobs.sweep.job import run_sweep
+    from raylora.jobs.sweep.plan import Sweep
     from raylora.jobs.sweep.report import report_page
     from raylora.storage.uris import public_name
 
@@ -121,15 +126,14 @@ def _print_ranking(outcome: SweepOutcome) -> None:
     if hidden := len(ranking.entries) - table.row_count:
         console.print(plain(f"({hidden:,} more, which --json and --report list)", "dim"))
 
-    causes: dict[str, list[str]] = {}
-    for entry in ranking.entries:
-        if entry.error:
-            causes.setdefault(entry.error[:_MESSAGE_CHARS], []).append(entry.label)
-    lines = [(f"{some_of(names, 3)}: {cause}", "red") for cause, names in causes.items()]
-    if rest := lines[_SHOWN_CAUSES:]:
-        lines[_SHOWN_CAUSES:] = [(f"There are {len(rest):,} more causes.", "red")]
-    if causes:
-        lines.append(("The same command with --retry-failed computes the failed rows again.", ""))
+    lines = [(ranking.about, "dim")]
+    for failure in ranking.failures[:_SHOWN_CAUSES]:
+        text = f"{some_of(failure.labels, 3)}, {failure.where}: {failure.example[:_MESSAGE_CHARS]}"
+        lines.append((text, "red"))
+    if rest := ranking.failures[_SHOWN_CAUSES:]:
+        lines.append((f"There are {len(rest):,} more causes, which --report lists.", "red"))
+    if ranking.failures:
+        lines.append((_AFTER_FAILURES, ""))
     lines += [(note, "yellow") for note in ranking.notes]
     run = outcome.this_run
     done = f"This run: {run.rows:,} rows in {outcome.seconds:,.1f} s with the engines' start-up."

@@ -1,6 +1,7 @@
 """A ranking's metric against training step, as SVG."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from html import escape
@@ -13,6 +14,17 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 876, 28, 292
 _COLOURS = 6
 _TICKS = 6
 _LABEL_CHARS = 40
+_FAR_OFF = 2
+_LOG_FROM = 8
+
+
+def shown_range(ranking: Ranking, entries: list[Entry]) -> tuple[float, float]:
+    """Their intervals, and the base's score unless it is so far off that it would flatten them."""
+    ends = [end for entry in entries or ranking.ranked for end in entry.interval or ()]
+    low, high, base = min(ends, default=0), max(ends, default=1), ranking.base.score
+    if base is None or (high > low and max(base - high, low - base) > _FAR_OFF * (high - low)):
+        return low, high
+    return min(low, base), max(high, base)
 
 
 def step_chart(ranking: Ranking) -> str:
@@ -25,11 +37,17 @@ def step_chart(ranking: Ranking) -> str:
         return ""
     points = [point for run in runs.values() for point in run]
     base = ranking.base.score
-    values = [end for _, entry in points for end in entry.interval or ()]
-    values += [] if base is None else [base]
-    steps = _ticks(0, max(step for step, _ in points), smallest=1)
-    scores = _ticks(min(values), max(values), smallest=0.001)
-    x, y = _scale(steps, _LEFT, _RIGHT), _scale(scores, _BOTTOM, _TOP)
+    places = (place_in_run(entry.name or "") for entry in ranking.entries if entry.score is None)
+    failed = sorted({place.step for place in places if place})
+    steps = _ticks(0, max([*failed, *(step for step, _ in points)]), smallest=1)
+    low, high = shown_range(ranking, [entry for _, entry in points])
+    # A loss that falls tenfold would leave the late checkpoints, which matter most, on one line.
+    is_log = ranking.metric.lower_is_better and 0 < _LOG_FROM * low < high
+    scores = _log_ticks(low, high) if is_log else _ticks(low, high, smallest=0.001)
+    x, y = (
+        _scale(steps, _LEFT, _RIGHT),
+        _scale(scores, _BOTTOM, _TOP, math.log if is_log else float),
+    )
 
     marks = []
     for tick in scores:
@@ -38,7 +56,13 @@ def step_chart(ranking: Ranking) -> str:
         marks.append(_text(_LEFT - 8, y(tick) + 4, text, "end"))
     marks += (_text(x(tick), _BOTTOM + 20, f"{tick:,.0f}") for tick in steps)
     marks.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 6, "training step"))
-    if base is not None:
+    marks += (_text(x(step), _BOTTOM - 6, "failed", kind="failed") for step in failed)
+    if base is not None and not scores[0] <= base <= scores[-1]:
+        way = "above" if base > scores[-1] else "below"
+        marks.append(
+            _text(_RIGHT, 14, f"base model, {ranking.shown(base)}, is {way} this range", "end")
+        )
+    elif base is not None:
         marks.append(f'<path class="base" d="M{_LEFT} {y(base)}H{_RIGHT}"/>')
         marks.append(_text(_RIGHT, y(base) - 7, f"base model, {ranking.shown(base)}", "end"))
     legend = []
@@ -86,10 +110,17 @@ def _ticks(low: float, high: float, smallest: float) -> list[float]:
     return [round(stride * at, 9) for at in range(first, max(last, first + 1) + 1)]
 
 
-def _scale(ticks: list[float], start: float, stop: float) -> Callable[[float], float]:
-    return lambda value: round(
-        start + (value - ticks[0]) / (ticks[-1] - ticks[0]) * (stop - start), 1
-    )
+def _log_ticks(low: float, high: float) -> list[float]:
+    powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
+    ticks = [k * 10.0**power for power in powers for k in ((1, 2, 5) if len(powers) < 8 else (1,))]
+    return ticks[bisect_right(ticks, low) - 1 : bisect_left(ticks, high) + 1]
+
+
+def _scale(
+    ticks: list[float], start: float, stop: float, warp: Callable[[float], float] = float
+) -> Callable[[float], float]:
+    first, last = warp(ticks[0]), warp(ticks[-1])
+    return lambda value: round(start + (warp(value) - first) / (last - first) * (stop - start), 1)
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle", kind: str = "") -> str:

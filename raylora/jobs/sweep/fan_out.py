@@ -1,10 +1,9 @@
 """An input's rows once for each adapter, numbered so that a later run can add adapters.
 
-Row `r` under the adapter in place `p` is row `p * rows + r`. A place is never given twice.
+Row `r` under the adapter in place `p` is row `p * rows + r`.
 """
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,35 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raylora.errors import ConfigError
 from raylora.jobs.inputs.reading import READ_ERROR, REQUEST_SCHEMA, ROW, Chunk, Source
-from raylora.jobs.resume.output import OpenOutput, Output
+from raylora.jobs.sweep.places import Places
 from raylora.requests import PROMPT_COLUMNS
 from raylora.stage.evaluation import Metric
 from raylora.stage.rows import LISTED_COMPLETION
 
-_PLACES_FILE = "sweep.json"
 # A smaller input is read once, and a larger one again for each adapter.
 _KEPT_BYTES = 256 << 20
 _READ_BY = {"completion": ("completion", LISTED_COMPLETION), "choices": ("choices",)}
-
-Names = tuple[str | None, ...]
-
-
-def assign_places(output: Output, opened: OpenOutput, names: Iterable[str]) -> Names:
-    """The base, the adapters of earlier runs, then the new ones."""
-    location, earlier = output.state / _PLACES_FILE, [None]
-    if opened.parts.files():
-        try:
-            earlier = list(json.loads(location.read())["adapters"])
-        except (OSError, ValueError, LookupError, TypeError):
-            raise ConfigError(
-                f"{location} is missing or damaged, so the sweep cannot be resumed; choose "
-                "another output"
-            ) from None
-    places = tuple(dict.fromkeys([*earlier, *names]))
-    opened.write_json(location, {"adapters": places})
-    return places
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +27,7 @@ class FanOut(Source):
     """Its `schema` starts with `model`. Its other fields are those of `original`."""
 
     original: Source
-    places: Names
+    places: Places
     # Of a likelihood's two columns, the one to compute.
     reads: str | None
     # By input row. Such a row is not computed.
@@ -56,7 +35,7 @@ class FanOut(Source):
 
     @classmethod
     def of(
-        cls, source: Source, places: Names, metric: Metric, errors: Mapping[int, str]
+        cls, source: Source, places: Places, metric: Metric, errors: Mapping[int, str]
     ) -> "FanOut":
         own = {"schema": source.schema.insert(0, pa.field("model", pa.string()))}
         given = vars(source) | own

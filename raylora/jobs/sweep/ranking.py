@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from raylora.jobs.sweep.scores import Scores
 from raylora.stage.evaluation import Metric
 
 BASE_NAME = "(base model)"
+_CHANGED = "its files changed during the sweep; pass --redo-changed-adapters"
 _RESAMPLES = 4000
 _TAIL = 0.025
 _DRAWS_AT_ONCE = 1 << 23
@@ -47,12 +48,32 @@ class Entry:
         return place.step if place else None
 
 
+class SharedFailure(NamedTuple):
+    """Rows that fail for one reason, under each of these adapters."""
+
+    labels: list[str]
+    rows: int
+    first_row: int
+    example: str
+
+    @property
+    def where(self) -> str:
+        return (
+            f"{self.rows:,} rows from row {self.first_row}"
+            if self.rows > 1
+            else f"row {self.first_row}"
+        )
+
+
 @dataclass
 class Ranking:
     metric: Metric
     # The best first, and those with no score last.
     entries: list[Entry]
     notes: list[str] = field(default_factory=list)
+    failures: list[SharedFailure] = field(default_factory=list)
+    # What exactly is measured.
+    about: str = ""
 
     @property
     def ranked(self) -> list[Entry]:
@@ -70,6 +91,8 @@ class Ranking:
         if entry.score is None:
             return "-", "-", "not ranked"
         place = "best" if entry is self.entries[0] else "tied with best" * entry.tied_with_best
+        if place and entry is not self.entries[0] and entry.digest == self.entries[0].digest:
+            place = "same as best"
         standing = ", ".join(filter(None, (place, "beats base" * bool(entry.beats_base))))
         return self.shown(entry.score), " to ".join(map(self.shown, entry.interval or ())), standing
 
@@ -77,11 +100,16 @@ class Ranking:
         if not self.ranked:
             return ["Nothing could be ranked."]
         best, *rest = self.ranked
+        if not (self.metric.lower_is_better or best.score):
+            spelling = f"Compare the output's results with its {self.metric.truth!r} column."
+            return ["No answer at all was right.", spelling]
         tied = [entry.label for entry in rest if entry.tied_with_best]
         better = [entry.label for entry in self.ranked if entry.beats_base]
         lines = [f"Best: {best.label}, {self.metric.name} {self.shown(best.score or 0)}."]
         if rest:
             lines.append(f"Tied with it: {some_of(tied)}." if tied else "None is tied with it.")
+        if lost := [entry.label for entry in self.entries if entry.score is None and entry.name]:
+            lines.append(f"Failed, and not ranked: {some_of(lost)}.")
         if self.base.score is None:
             return [*lines, "The base model has no score to compare with."]
         beating = f"Better than the base: {some_of(better)}."
@@ -100,7 +128,12 @@ class Ranking:
             for entry in self.entries
         ]
         best = self.ranked[0].name if self.ranked else None
-        return {"metric": self.metric.name, "best": best, "adapters": adapters, "notes": self.notes}
+        return {
+            "metric": self.metric.name,
+            "best": best,
+            "adapters": adapters,
+            "notes": [self.about, *self.notes],
+        }
 
 
 def rank(
@@ -108,7 +141,7 @@ def rank(
 ) -> Ranking:
     """The base comes first in `names`. With `batch_size`, loss is a mean of batches' means."""
     entries = [_entry(name, index, scores) for index, name in enumerate(names)]
-    ranking = Ranking(metric, entries)
+    ranking = Ranking(metric, entries, failures=_failures(entries, scores))
     # Every adapter is judged on the same rows. To leave out one's failures could flatter it.
     counted: Any = ~scores.failed.all(axis=0) | (not metric.lower_is_better)
     usable: Any = (~scores.failed).any(axis=1)
@@ -136,9 +169,18 @@ def _entry(name: str | None, index: int, scores: Scores) -> Entry:
     first = min(summary.failures.values(), key=lambda each: each.first_row, default=None)
     error = first and first.example
     if len(digests) > 1:
-        error = "its files changed during the sweep; pass --redo-changed-adapters"
+        error = _CHANGED
     digest = digests[0] if len(digests) == 1 else None
     return Entry(name, index, digest, summary.rows, summary.failed_rows, error or None)
+
+
+def _failures(entries: list[Entry], scores: Scores) -> list[SharedFailure]:
+    shared: dict[tuple[int, int, str], list[str]] = {}
+    for entry, summary in zip(entries, scores.summaries, strict=True):
+        causes = [(each.rows, each.first_row, each.example) for each in summary.failures.values()]
+        for cause in [(entry.rows, 0, _CHANGED)] if entry.error == _CHANGED else causes:
+            shared.setdefault(cause, []).append(entry.label)
+    return [SharedFailure(shared[cause], *cause) for cause in sorted(shared, key=lambda c: -c[0])]
 
 
 def _batch_shares(tokens: np.ndarray, batch_size: int) -> np.ndarray:
@@ -190,7 +232,7 @@ def _cautions(
     if (rows := weights.shape[1]) < _ENOUGH_ROWS:
         yield f"With only {rows} row(s), the intervals are narrower than they should be."
     if left_out:
-        yield f"{left_out:,} row(s) failed under every adapter, and are in no loss."
+        yield f"{left_out:,} row(s) failed under every adapter, and are left out for all."
     if not ranking.metric.lower_is_better and any(entry.failed for entry in ranked):
         yield "A failed row counts as a wrong answer."
     unranked = (e for e in ranking.entries if e not in ranked and left_out < e.failed < e.rows)

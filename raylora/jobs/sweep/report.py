@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
 
-from raylora.jobs.sweep.chart import step_chart
+from raylora.errors import some_of
+from raylora.jobs.sweep.chart import shown_range, step_chart
 from raylora.jobs.sweep.contrasts import Contrast, ContrastedRow
 from raylora.jobs.sweep.ranking import Entry, Ranking
 
@@ -13,14 +14,14 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def report_page(ranking: Ranking, contrast: Contrast | None, model: str, input: str) -> bytes:
-    metric, rows = ranking.metric.name, ranking.base.rows
+    metric, rows = ranking.metric.name.replace("_", " "), ranking.base.rows
     headline, *verdict = ranking.verdict()
     way = "lower" if ranking.metric.lower_is_better else "higher"
     body = [
         f"<h1>{escape(headline.removesuffix('.'))}</h1>",
         *(f"<p>{escape(line)}</p>" for line in verdict),
-        f'<p class="faint">{len(ranking.entries) - 1:,} adapter(s) of {escape(model)}, on the '
-        f"{rows:,} rows of {escape(input)}</p>",
+        f'<p class="faint">Adapters of {escape(model)}, on the {rows:,} rows of {escape(input)}. '
+        f"{escape(ranking.about)}</p>",
         *(f'<p class="note">{escape(note)}</p>' for note in ranking.notes),
     ]
     if chart := step_chart(ranking):
@@ -29,11 +30,12 @@ def report_page(ranking: Ranking, contrast: Contrast | None, model: str, input: 
             f'<p class="faint">{way.capitalize()} is better. The band is each score\'s 95% '
             "interval. A filled point is tied with the best, by a paired bootstrap.</p>",
         )
-    headers = ("adapter", metric, "95% interval", "", "", "failed", "digest")
-    body += "<h2>Ranking</h2>", _table(headers, _ranked_rows(ranking))
-    if failed := [entry for entry in ranking.entries if entry.error]:
-        cells = ([_cell(e.label), _cell(f"{e.failed:,}"), _cell(e.error or "")] for e in failed)
-        body += "<h2>Failures</h2>", _table(("adapter", "rows", "the first one's error"), cells)
+    headers: Sequence[str] = ("adapter", metric, "95% interval", "", "verdict", "failed", "digest")
+    body += "<h2>Ranking</h2>", _table(headers, _ranked_rows(ranking), "ranking")
+    if failures := ranking.failures:
+        texts = ((some_of(each.labels, 8), each.where, each.example) for each in failures)
+        headers = ("adapters", "rows, numbered from 0", "the first one's error")
+        body += "<h2>Failures</h2>", _table(headers, ([*map(_cell, each)] for each in texts))
     if contrast:
         body += _contrast(contrast, ranking)
     style = files(__package__).joinpath("report.css").read_text()
@@ -47,12 +49,11 @@ def report_page(ranking: Ranking, contrast: Contrast | None, model: str, input: 
 
 
 def _ranked_rows(ranking: Ranking) -> Iterator[list[str]]:
-    ends = [end for entry in ranking.ranked for end in entry.interval or ()]
-    low, high = min(ends, default=0), max(ends, default=1)
+    low, high = shown_range(ranking, [entry for entry in ranking.ranked if entry.name])
 
     def bar(entry: Entry) -> str:
         start, at, stop = (
-            100 * (value - low) / (high - low or 1)
+            100 * min(max((value - low) / (high - low or 1), 0), 1)
             for value in sorted([*(entry.interval or ()), entry.score or 0])
         )
         kind = "tied" if entry.tied_with_best else "behind"
@@ -64,11 +65,11 @@ def _ranked_rows(ranking: Ranking) -> Iterator[list[str]]:
     for entry in ranking.entries:
         score, interval, standing = ranking.cells(entry)
         yield [
-            _cell(entry.label),
+            _cell(entry.label, "name"),
             _cell(score, "number"),
             _cell(interval, "number faint"),
-            _cell("") if entry.score is None else bar(entry),
-            _cell(standing),
+            bar(entry) if entry.score is not None and low <= entry.score <= high else _cell(""),
+            _cell(standing, "verdict"),
             _cell(f"{entry.failed:,}" if entry.failed else "", "number bad"),
             _cell((entry.digest or "")[:12], "digest faint"),
         ]
@@ -97,6 +98,9 @@ def _contrast(contrast: Contrast, ranking: Ranking) -> Iterator[str]:
         ("worse", contrast.worse, contrast.num_worse),
     )
     for way, rows, count in ways:
+        if not rows:
+            yield f"<h2>On no row is {escape(contrast.adapter)} {way} than the base</h2>"
+            continue
         yield f"<h2>Where {escape(contrast.adapter)} is {way} than the base</h2>"
         which = (
             f"The {len(rows)} furthest apart, by loss per token"
@@ -104,9 +108,9 @@ def _contrast(contrast: Contrast, ranking: Ranking) -> Iterator[str]:
             else f"The first {len(rows)}"
         )
         more = f" {which}:" if count > len(rows) else ""
-        yield f'<p class="faint">{count:,} of {ranking.base.rows:,} rows.{more}</p>'
-        if rows:
-            yield _table(headers, (cells(row, way == "better") for row in rows))
+        share = f"{count:,} of {ranking.base.rows:,} rows, numbered from 0"
+        yield f'<p class="faint">{share}.{more}</p>'
+        yield _table(headers, (cells(row, way == "better") for row in rows))
 
 
 def _cell(text: str, kind: str = "text") -> str:
@@ -114,7 +118,7 @@ def _cell(text: str, kind: str = "text") -> str:
     return f'<td class="{kind}" dir="auto">{escape(short)}</td>'
 
 
-def _table(headers: Sequence[str], rows: Iterable[list[str]]) -> str:
+def _table(headers: Sequence[str], rows: Iterable[list[str]], kind: str = "") -> str:
     head = "".join(f"<th>{escape(header)}</th>" for header in headers)
     body = "\n".join(f"<tr>{''.join(cells)}</tr>" for cells in rows)
-    return f'<div class="wide"><table><tr>{head}</tr>\n{body}</table></div>'
+    return f'<div class="wide {kind}"><table><tr>{head}</tr>\n{body}</table></div>'

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from raylora.errors import RequestError
+from raylora.errors import ConfigError, RequestError
 from raylora.jobs.inputs.column_types import is_json_text
 from raylora.jobs.inputs.reading import READ_ERROR, Source
 from raylora.params import LikelihoodParams
@@ -16,6 +16,7 @@ from raylora.stage.schema import renamed_results
 from raylora.values import is_null, shown
 
 _INDEX = re.compile(r"(\d{1,9})(\.0)?")
+_PAST_THE_END = ""
 _PARSED = "parsed_outputs"
 
 
@@ -57,28 +58,39 @@ def read_truths(source: Source, metric: Metric) -> Truths:
     # For choices: the rows whose answer is one choice's text and another's index.
     doubtful: dict[int, frozenset[int]] = {}
     ways: set[str] = set()
+    indexes: set[str] = set()
     for row, (cell, request) in enumerate(_cells(source, metric.truth)):
         accepted: frozenset[Any] = frozenset()
         try:
             if request[READ_ERROR] is None:
                 accepted = _texts(metric.truth, cell)
             if accepted and metric == CHOICE_ACCURACY:
-                by_text, by_index = _chosen(cell, accepted, request["choices"])
+                choices = LikelihoodParams(choices=request["choices"]).choices or ()
+                if accepted.isdisjoint(map(str.strip, choices)):
+                    indexes |= accepted | (
+                        {_PAST_THE_END} if str(len(choices)) in accepted else set()
+                    )
+                by_text, by_index = _chosen(cell, accepted, choices)
                 accepted = by_text or by_index
                 if not (by_text and by_index):
                     ways.add("text" if by_text else "index")
                 elif by_text != by_index:
                     doubtful[row] = by_index
         except RequestError as error:
-            truths.errors[row] = f"row {row}: {error}"
+            truths.errors[row] = str(error)
         truths.accepted.append(accepted)
+    if _PAST_THE_END in indexes and "0" not in indexes:
+        raise ConfigError(
+            f"the answers in {source.name} seem to count the choices from 1: none is 0, and some "
+            "are the number of choices. Count from 0, or give the choice's text"
+        )
     # JSON and Parquet tell a number from a text. In a table, the other rows may tell.
     for row, by_index in doubtful.items() if source.has_cells else ():
         if ways == {"index"}:
             truths.accepted[row] = by_index
         elif ways != {"text"}:
             truths.errors[row] = (
-                f"row {row}: the answer is one choice's text and another's index; save the rows "
+                "the answer is one choice's text and another's index; save the rows "
                 "as JSONL, where an index is a number and a text is in quotes"
             )
     return truths
@@ -109,9 +121,11 @@ def _texts(name: str, cell: Any) -> frozenset[str]:
     return frozenset(texts)
 
 
-def _chosen(cell: Any, texts: frozenset[str], given: Any) -> tuple[frozenset[int], frozenset[int]]:
+def _chosen(
+    cell: Any, texts: frozenset[str], choices: Sequence[str]
+) -> tuple[frozenset[int], frozenset[int]]:
     """The choices that the answer names by their text, and by their index."""
-    if not (choices := LikelihoodParams(choices=given).choices):
+    if not choices:
         raise RequestError("the row has no choices")
     by_text = frozenset(at for at, choice in enumerate(choices) if choice.strip() in texts)
     by_index: frozenset[int] = frozenset()

@@ -1,24 +1,30 @@
 """The bootstrap, on scores whose truth is known."""
 
+import re
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from raylora.jobs.resume.summary import Summary
+from raylora.jobs.sweep.chart import step_chart
 from raylora.jobs.sweep.ranking import rank
 from raylora.jobs.sweep.scores import Scores
 from raylora.stage.evaluation import EXACT_MATCH, LOSS
 
 
-def ranked(amounts, metric=LOSS, weights=1, **options):
+def ranking(amounts, metric=LOSS, weights=1, prefix="a", **options):
     """The first row of `amounts` is the base's."""
     amounts = np.array(amounts, np.float32)
-    names = [None, *(f"a{index}" for index in range(1, len(amounts)))]
+    names = [None, *(f"{prefix}{index}" for index in range(1, len(amounts)))]
     summaries = [Summary(amounts.shape[1], adapters=Counter([(name, name)])) for name in names]
     weights = np.broadcast_to(np.float32(weights), amounts.shape)
     scores = Scores(amounts, weights, np.zeros(amounts.shape, bool), summaries)
-    return {entry.name: entry for entry in rank(names, scores, metric, **options).entries}
+    return rank(names, scores, metric, **options)
+
+
+def ranked(*arguments, **options):
+    return {entry.name: entry for entry in ranking(*arguments, **options).entries}
 
 
 def test_pairing_shows_a_small_steady_gain_among_rows_that_vary():
@@ -58,3 +64,15 @@ def test_loss_by_token_or_by_batch():
     assert ranked(amounts, weights=tokens)[None].score == pytest.approx(44 / 10)
     by_batch = ranked(amounts, weights=tokens, batch_size=2)[None].score
     assert by_batch == pytest.approx((2 * 14 / 4 + 30 / 6) / 3)
+
+
+@pytest.mark.parametrize(
+    "losses", [[9, 0.31, 0.3, 0.32], [5, 4, 0.03, 0.02, 0.025], [2, 1, 1e-7], [1, 0, 0], [2, 2]]
+)
+def test_the_chart_keeps_checkpoints_apart_whatever_the_range(losses):
+    chart = step_chart(ranking([[each] * 2 for each in losses], prefix="checkpoint-"))
+    heights = [float(y) for y in re.findall(r'cy="([^"]+)"', chart)]
+    assert all(0 < y < 340 for y in heights)
+    order = np.argsort(losses[1:])
+    gaps = -np.diff(np.take(heights, order))
+    assert list(gaps > 5) == list(np.diff(np.take(losses[1:], order)) > 0)

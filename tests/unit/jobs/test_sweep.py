@@ -107,7 +107,8 @@ def test_a_rerun_computes_only_new_checkpoints(sweep, trained, output):
     assert later["by_name"]["checkpoint-10"]["loss"] == first["by_name"]["checkpoint-10"]["loss"]
     expected = loss(trained / "checkpoint-30", TEXTS)
     assert later["by_name"]["checkpoint-5"]["loss"] == pytest.approx(expected, abs=1e-4)
-    assert any("earlier rows of checkpoint-2" in note for note in later["notes"])
+    deleted = first["by_name"]["checkpoint-2"]["loss"]
+    assert any(f"earlier rows of checkpoint-2 ({deleted:.4f})" in note for note in later["notes"])
     if output == "out":
         assert len(pq.read_table("out")) == 48
     else:
@@ -141,6 +142,15 @@ def test_changed_weights_rows_or_metric_are_never_mixed_in(sweep, trained):
     assert result["by_name"]["checkpoint-2"]["loss"] == pytest.approx(expected, abs=1e-4)
 
 
+def test_the_adapter_that_a_resumed_run_saves_at_its_end_is_computed_again(sweep, trained):
+    for name, rows in (("checkpoint-10", 48), ("checkpoint-30", 12)):
+        shutil.copytree(trained / name, "run", dirs_exist_ok=True)
+        status, result = sweep(TEXTS)
+        assert (status, result["this_run"]["rows"]) == (0, rows)
+        expected = loss(trained / name, TEXTS)
+        assert result["by_name"]["run"]["loss"] == pytest.approx(expected, abs=1e-4)
+
+
 def test_failures_are_shown_and_improve_no_loss(sweep, trained):
     shutil.copytree("run/checkpoint-2", "run/half-written")
     Path("run/half-written/adapter_model.safetensors").write_bytes(b"cut")
@@ -165,7 +175,8 @@ def test_failures_are_shown_and_improve_no_loss(sweep, trained):
         assert entries[name]["loss"] == pytest.approx(entry["loss"], abs=1e-5)
 
     shutil.copytree("run/checkpoint-2", "run/half-written", dirs_exist_ok=True)
-    _, mended = sweep("eval.jsonl", "--chat", output="clean")
+    _, mended = sweep([*TEXTS, {"prompt": "No completion"}], "--chat")
+    assert mended["this_run"]["rows"] == 13
     assert mended["by_name"]["half-written"]["loss"] == pytest.approx(entries[NAMES[0]]["loss"])
 
 
@@ -262,6 +273,9 @@ def test_labels_by_name_or_index_on_a_base_with_no_head(sweep):
         (TEXTS, ["--include", "step*"], "no adapter's name matches step*"),
         (TEXTS, ["--report", "eval.jsonl"], "must end in .html"),
         (TEXTS, ["--prompt-template", "{Body}"], "prompt_template names 'Body'"),
+        (TEXTS, ["--max-tokens", "3"], "ranked by loss, which generates nothing"),
+        ([{"prompt": "a", "choices": "b|c", "answer": 0}], [], 'a list, as in ["Lima", "Rome"]'),
+        ([{"prompt": "a", "choices": CHOICES, "answer": n} for n in (1, 3)], [], "choices from 1"),
         ([{"prompt": "a", "answer": " "}], [], "the row has no answer"),
     ],
 )
