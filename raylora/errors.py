@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Self
 
-# What SGLang, transformers and older vLLM call a setting.
+# What SGLang, transformers, older vLLM and our own flags call a setting.
 _OTHER_TOOLS_NAMES = {
     "guided_decoding": "structured_outputs",
     "max_new_tokens": "max_tokens",
@@ -14,6 +14,9 @@ _OTHER_TOOLS_NAMES = {
     "mem_fraction_static": "gpu_memory_utilization",
     "context_length": "max_model_len",
     "max_running_requests": "max_num_seqs",
+    "adapters": "dynamic_lora_loading_path",
+    "system": "system_prompt",
+    **dict.fromkeys(("score_prompt", "add_eos_token"), "tokenization_kwargs"),
     "tp_size": "tensor_parallel_size",
 }
 

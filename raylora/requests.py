@@ -3,9 +3,10 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from raylora.errors import RequestError
+from raylora.errors import ConfigError, RequestError
 from raylora.vllm_keywords import LORA_KEYWORDS, also_taking
 
 # Text, a pair to score, or a mapping with one of "prompt", "prompt_token_ids" (with optional
@@ -57,3 +58,13 @@ class LoRARequest:
     @property
     def path(self) -> str:
         return self.lora_path
+
+
+def template_text(given: str | os.PathLike[str]) -> str:
+    """A chat template, or the file that holds one."""
+    if isinstance(given, str) and "{" in given:
+        return given
+    try:
+        return Path(given).read_text("utf-8-sig")
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(f"chat_template is neither a template nor a file: {error}") from None

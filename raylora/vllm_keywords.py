@@ -17,7 +17,11 @@ _NO_BEARING = (), ""
 _TEXT_ONLY = "only text is supported"
 _PER_TOKEN = "a pooling model gives one result for a prompt, not one for each token"
 
+CUT_KEYWORD: Lacking = {"truncate_prompt_tokens": ((), "it is a key of tokenization_kwargs")}
 SAMPLING_KEYWORDS: Lacking = {
+    **CUT_KEYWORD,
+    "best_of": ((1,), "sample with n > 1, and rank by cumulative_logprob"),
+    "guided_decoding": ((), "it is now structured_outputs"),
     **dict.fromkeys(("skip_clone", "stream_interval", "output_text_buffer_length"), _NO_BEARING),
     **dict.fromkeys(
         ("logprob_token_ids", "prompt_logprob_token_ids", "prompt_logprob_start"),
@@ -39,6 +43,8 @@ STRUCTURED_KEYWORDS: Lacking = {
     "structural_tag": ((), "use a grammar, or tool_choice"),
 }
 POOLING_KEYWORDS: Lacking = {
+    **CUT_KEYWORD,
+    "normalize": ((), "it is now use_activation"),
     **dict.fromkeys(("requires_token_ids", "skip_reading_prefix_cache"), _NO_BEARING),
     **dict.fromkeys(
         ("step_tag_id", "returned_token_ids", "late_interaction_params", "late_chunking_params"),
@@ -49,9 +55,13 @@ POOLING_KEYWORDS: Lacking = {
     "output_kind": ((), "a pooled result comes once"),
 }
 LORA_KEYWORDS: Lacking = {"is_3d_lora_weight": ((False,), "experts cannot be adapted")}
-GENERATE_KEYWORDS: Lacking = {"priority": _NO_BEARING, "mm_processor_kwargs": _NO_BEARING}
+GENERATE_KEYWORDS: Lacking = {
+    **dict.fromkeys(("priority", "mm_processor_kwargs"), _NO_BEARING),
+    "prompt_token_ids": ((), "give the token ids as the prompts"),
+}
 CHAT_KEYWORDS: Lacking = {
     **GENERATE_KEYWORDS,
+    "parallel_tool_calls": ((True,), "it is a key of a tool_choice mapping"),
     "chat_template_content_format": (("auto", "string"), "a template gets each content as text"),
 }
 PROMPT_KEYS: Lacking = {

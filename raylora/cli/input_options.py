@@ -5,7 +5,7 @@ from typing import Any
 
 from raylora.errors import ConfigError
 from raylora.jobs.inputs.options import FORMATS, ReadOptions
-from raylora.requests import INPUT_COLUMNS, LIKELIHOOD_COLUMNS
+from raylora.requests import INPUT_COLUMNS, LIKELIHOOD_COLUMNS, template_text
 from raylora.values import as_choice, as_dict, as_settings
 
 
@@ -39,6 +39,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompt-template", metavar="TEXT", help='a prompt of several columns: "{Subject}: {Body}"'
     )
     group.add_argument("--chat", action="store_true", help="a text prompt is the user's turn")
+    group.add_argument("--chat-template", metavar="FILE", help="in place of each row's own")
     group.add_argument("--system", metavar="TEXT", help="the system's turn; implies --chat")
     group.add_argument(
         "--column",
@@ -77,7 +78,7 @@ def read_options(args: argparse.Namespace) -> ReadOptions:
         columns=columns,
         param_columns=param_columns,
         sheet=args.sheet,
-        prompt_template=args.prompt_template,
+        prompt_template=args.prompt_template and args.prompt_template.replace("\\n", "\n"),
         default_adapter=args.default_adapter,
     )
 
@@ -92,6 +93,15 @@ def named_values(flag: str, entries: list[str]) -> dict[str, str]:
         if values.setdefault(name, value) != value:
             raise ConfigError(f"{flag} gives {name!r} two values")
     return values
+
+
+def with_chat_template(args: argparse.Namespace, options: dict[str, Any]) -> dict[str, Any]:
+    """`options` are those of --chat-template-kwargs."""
+    if args.chat_template is None:
+        return options
+    if "chat_template" in options:
+        raise ConfigError("--chat-template and --chat-template-kwargs both give a chat template")
+    return options | {"chat_template": template_text(args.chat_template)}
 
 
 def json_object(flag: str, text: str | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from raylora.cli.input_options import json_object, read_options
+from raylora.cli.input_options import json_object, read_options, with_chat_template
 from raylora.errors import ConfigError
 from raylora.values import as_count, as_real, as_settings
 
@@ -134,6 +134,8 @@ def _stage_arguments(args: argparse.Namespace) -> dict[str, Any]:
         for name, value in _given(args, settings).items():
             if values.setdefault(name, value) != value:
                 raise ConfigError(f"{_flag(name)} and {_flag(argument)} give {name} two values")
+        if argument == "chat_template_kwargs":
+            values = with_chat_template(args, values)
         arguments[argument] = values or None
     return arguments
 

@@ -19,6 +19,7 @@ from raylora.cli.input_options import (
     json_object,
     named_values,
     read_options,
+    with_chat_template,
 )
 from raylora.cli.terminal import printable
 from raylora.cli.verdicts import print_verdicts
@@ -72,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
     defaults: dict[str, Any] = {
         name: json_object(_flag(name), getattr(args, name)) for name in _ROW_DEFAULTS
     }
+    defaults["chat_template_kwargs"] = with_chat_template(args, defaults["chat_template_kwargs"])
     settings = StageSettings(
         args.model,
         source.task,

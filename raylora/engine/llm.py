@@ -9,13 +9,12 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
 from numbers import Integral
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from raylora.config import EngineConfig
 from raylora.engine import pooled
 from raylora.engine.build import build_engine
-from raylora.engine.calls import LoRARequests, Options, Prompts, listed, own_forms, run
+from raylora.engine.calls import LoRARequests, Options, Prompts, listed, one_each, own_forms, run
 from raylora.engine.engine import Engine
 from raylora.engine.model_defaults import candidate_configs, saved_sampling_params
 from raylora.engine.pooling_methods import PoolingMethods
@@ -25,7 +24,7 @@ from raylora.errors import ConfigError
 from raylora.inputs import PromptType
 from raylora.outputs import EngineStats, PoolingRequestOutput, RequestOutput
 from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
-from raylora.requests import LoRARequest
+from raylora.requests import LoRARequest, template_text
 from raylora.values import as_dict, native
 from raylora.vllm_keywords import (
     ATTRIBUTES,
@@ -87,7 +86,7 @@ class LLM(Frontend, PoolingMethods):
         **engine_kwargs: Any,
     ) -> None:
         """With no `task_type`, the task is what the model was saved for."""
-        self._chat_template = None if chat_template is None else _read_template(chat_template)
+        self._chat_template = None if chat_template is None else template_text(chat_template)
         self._reads_defaults = engine_kwargs.get("generation_config") != "vllm"
         self._tokenizer: Any = None
         self._choosing = threading.Lock()
@@ -137,8 +136,11 @@ class LLM(Frontend, PoolingMethods):
         return_exceptions: bool = False,
     ) -> list[Any]:
         """`generate`, through each row's own chat template. vLLM's `messages=` works too."""
+        is_file = isinstance(chat_template, str | os.PathLike) and os.path.isfile(chat_template)
         options = _given(
-            chat_template=chat_template,
+            chat_template=template_text(chat_template)
+            if chat_template and is_file
+            else chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
@@ -174,9 +176,11 @@ class LLM(Frontend, PoolingMethods):
         is_many = isinstance(given, list | tuple) and not any(
             isinstance(each, Integral | Mapping) for each in given
         )
-        rows = listed(prompts)
-        if is_many and len(rows) == 1:
-            rows *= len(given)
+        rows = [{"messages": row} if _is_chat(row) else row for row in listed(prompts)]
+        rows = [{"messages": rows}] if _is_chat(rows) else rows
+        if is_many:
+            rows *= len(given) if len(rows) == 1 else 1
+            one_each("completions", given, len(rows))
         params = [*map(LikelihoodParams, given)] if is_many else LikelihoodParams(given)
         options = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
         return run(self._engine_to(generate=True), rows, params, *options)
@@ -279,15 +283,10 @@ class AsyncLLM(Frontend):
         return state.output()
 
 
+def _is_chat(prompt: Any) -> bool:
+    first = prompt[0] if isinstance(prompt, list) and prompt else None
+    return isinstance(first, Mapping) and "role" in first
+
+
 def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
-
-
-def _read_template(given: str | os.PathLike[str]) -> str:
-    """A template, or the file that holds one."""
-    if isinstance(given, str) and "{" in given:
-        return given
-    try:
-        return Path(given).read_text("utf-8")
-    except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"chat_template is neither a template nor a file: {error}") from None

@@ -11,6 +11,7 @@ from raylora.engine.progress import UseTqdm
 from raylora.errors import RequestError
 from raylora.params import PoolingParams
 from raylora.values import as_dict
+from raylora.vllm_keywords import CUT_KEYWORD, also_taking
 
 # By vLLM's name for a pooling task: the head that serves it.
 _POOLING_HEADS = {"embed": "embedding", "classify": "classifier"}
@@ -23,6 +24,7 @@ class PoolingMethods(ABC):
     @abstractmethod
     def _engine_to(self, generate: bool) -> Engine: ...
 
+    @also_taking(CUT_KEYWORD)
     def encode(
         self,
         prompts: Prompts,
@@ -45,6 +47,7 @@ class PoolingMethods(ABC):
         outputs = self._pool(pooling_task, rows, pooling_params, *options)
         return pooled.shaped(pooled.with_tensors, outputs, return_exceptions)
 
+    @also_taking(CUT_KEYWORD)
     def embed(
         self,
         prompts: Prompts,
@@ -59,6 +62,7 @@ class PoolingMethods(ABC):
         outputs = self._pool("embed", prompts, pooling_params, *options)
         return pooled.shaped(pooled.as_embedding, outputs, return_exceptions)
 
+    @also_taking(CUT_KEYWORD)
     def classify(
         self,
         prompts: Prompts,
@@ -74,6 +78,7 @@ class PoolingMethods(ABC):
         outputs = self._pool("classify", prompts, pooling_params, *options)
         return pooled.shaped(pooled.as_classification, outputs, return_exceptions)
 
+    @also_taking(CUT_KEYWORD)
     def score(
         self,
         data_1: str | Sequence[str],

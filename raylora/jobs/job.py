@@ -118,7 +118,7 @@ def _plan(job: Job, source: Source) -> tuple[Source, dict[str, Any]]:
 
 def check_fit(source: Source, settings: StageSettings) -> None:
     default = source.options.default_adapter
-    replace(settings, default_adapter=default)  # Checks the name.
+    replace(settings, default_adapter=default).check_default_adapter(remote=True)
     if source.is_openai and settings.chats:
         raise ConfigError(
             f"--chat and --system have no meaning for {source.name}: an OpenAI request's url says "

@@ -131,6 +131,8 @@ def add_stage(
             "from_pandas and read_parquet make one"
         )
     _check_columns(ds, stage)
+    # The driver may lack the actors' access to a store.
+    stage.check_default_adapter(remote=False)
     if not ray.is_initialized():
         ray.init()
     relay_logs(ds.context)

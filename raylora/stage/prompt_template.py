@@ -37,7 +37,9 @@ class PromptTemplate:
         """In one pass, so that a cell's own braces stay text."""
         texts = {name: _text(name, cells.get(name)) for name in self.columns}
         if not any(text.strip() for text in texts.values()):
-            raise RequestError(f"the row has no prompt: {some_of(map(repr, texts))} is empty")
+            raise RequestError(
+                f"the row has no prompt: there is nothing in {some_of(map(repr, texts))}"
+            )
         return _PIECE.sub(lambda piece: texts[piece[1]] if piece[1] else piece[0][0], self._text)
 
 
@@ -50,8 +52,8 @@ def _text(name: str, cell: Any) -> str:
     # A null or a fraction in another row makes floats of a column's whole numbers.
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
-    if isinstance(cell, datetime.datetime) and cell.timetz() == datetime.time():
-        return str(cell.date())
+    if isinstance(cell, datetime.datetime):
+        return (cell.date() if cell.timetz() == datetime.time() else cell).isoformat()
     if isinstance(cell, list | tuple | dict):
         return json.dumps(cell, ensure_ascii=False, default=lambda item: _text(name, item))
     return str(cell)

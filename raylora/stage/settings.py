@@ -6,11 +6,13 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from raylora.adapters.naming import AdapterNames
+from raylora.adapters.sources import AdapterSources
 from raylora.config import EngineConfig
 from raylora.errors import AdapterError, ConfigError, unknown_name
 from raylora.params import PoolingParams, SamplingParams
 from raylora.requests import OPTION_COLUMNS
 from raylora.stage.prompt_template import PromptTemplate
+from raylora.storage.uris import LocalPath, parse
 from raylora.tasks import TASKS, Task
 from raylora.values import as_dict, as_settings, as_switch, as_text, check_fields
 
@@ -65,6 +67,15 @@ class StageSettings:
     def chats(self) -> bool:
         """Whether a text prompt is the user's turn."""
         return self.chat or self.system_prompt is not None
+
+    def check_default_adapter(self, remote: bool) -> None:
+        """Many rows depend on it, so a typo should not wait for the engines."""
+        request = self.adapter_names().resolve(self.default_adapter)
+        try:
+            if request and (remote or isinstance(parse(request.lora_path), LocalPath)):
+                AdapterSources().open(request.lora_path).version()
+        except AdapterError as error:
+            raise ConfigError(f"default_adapter: {error}") from None
 
     def template(self) -> PromptTemplate | None:
         return None if self.prompt_template is None else PromptTemplate(self.prompt_template)

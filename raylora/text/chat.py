@@ -104,6 +104,11 @@ def _choose(template: ChatTemplate, asked: Any, has_tools: bool) -> str:
     named = template if isinstance(template, Mapping) else {"default": template}
     if asked is not None:
         chosen = named.get(as_text("chat_template", asked)) or asked
+        if chosen and "{" not in chosen:
+            raise RequestError(
+                f"chat_template is {shown(asked)}, which is neither a template's text nor the name "
+                "of one that the model saved; give a file to --chat-template or to `LLM`"
+            )
     else:
         chosen = (has_tools and named.get("tool_use")) or named.get("default")
     if not chosen:
@@ -128,7 +133,7 @@ def _conversation(messages: Any) -> list[dict[str, Any]]:
 
 
 def _message(name: str, turn: Any) -> dict[str, Any]:
-    if not isinstance(turn, Mapping):
+    if not isinstance(turn, Mapping) and not hasattr(turn, "model_dump"):
         raise RequestError(f"{name} must be a mapping with role and content, not {shown(turn)}")
     message = _plain(turn)
     for key in ("role",) if message.get("tool_calls") else ("role", "content"):

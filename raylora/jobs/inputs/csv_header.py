@@ -63,7 +63,7 @@ def find_header(
         cause = (
             f"found no header with a column named {' or '.join(options.prompt_sources)} in the "
             f"first {HEADER_WITHIN} lines; this one reads {(line or '').strip()[:200]!r}. "
-            "Name the column with --prompt-column, or the separator with --delimiter"
+            f"{options.how_to_name_prompts}; --delimiter names the separator"
         )
         raise problem(file, number, TOO_LONG if line is None else cause)
     header = candidates[0]
@@ -98,7 +98,7 @@ def column_names(file: InputFile, line: int, given: list[str], options: ReadOpti
     cells = [cell.strip() for cell in given]
     names: list[str] = []
     for position, name in enumerate(options.respell(cells), 1):
-        if name in names and name in options.wanted.values():
+        if name in names and loosely(name) in options.wanted and options.reads(name):
             raise problem(file, line, named_twice("columns", name, cells))
         names.append(name if name and name not in names else f"{name or 'column'}_{position}")
     return names

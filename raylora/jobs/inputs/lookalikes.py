@@ -50,7 +50,7 @@ def lookalike_notes(
     columns = [name for name in INPUT_COLUMNS if name not in unneeded]
     beside: dict[str, str] = {}
     for name in schema.names:
-        if name in options.wanted.values() or name in options.sources.values():
+        if options.reads(name):
             continue
         loose, passed = loosely(name), f"the column {name!r} is only passed through"
         meant = _SYNONYMS.get(loose) or next(

@@ -3,7 +3,7 @@
 import codecs
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
@@ -96,10 +96,36 @@ class ReadOptions:
     @cached_property
     def wanted(self) -> dict[str, str]:
         """The input columns that bear on a request however they are spelt, by loose name."""
-        # A catalogue's `Tools` is its own, and keeps its name.
+        return {loosely(name): name for name in self.prompt_sources} | self._respelt
+
+    @cached_property
+    def _respelt(self) -> dict[str, str]:
+        # A template's columns keep their names, and so does a catalogue's `Tools`.
         loose = (at for name, at in self.sources.items() if name not in TOOL_COLUMNS)
-        names = (*loose, *self.columns.values(), *self.param_columns.values(), *self.prompt_sources)
+        names = (*loose, *self.columns.values(), *self.param_columns.values())
         return {loosely(name): name for name in names}
+
+    def reads(self, column: str) -> bool:
+        """Whether a column, as `respell` leaves it, bears on a request."""
+        if self.template and loosely(column) in map(loosely, self.template.columns):
+            return True
+        return column in self.wanted.values() or column in self.sources.values()
+
+    def in_template(self, columns: Collection[str]) -> dict[str, str]:
+        """For each of the template's names, the column so spelt, or else the one like it."""
+        found: dict[str, str] = {}
+        for name in self.template.columns if self.template else ():
+            alike = (
+                [name] if name in columns else [c for c in columns if loosely(c) == loosely(name)]
+            )
+            found |= {name: alike[0]} if len(alike) == 1 else {}
+        return found
+
+    @property
+    def how_to_name_prompts(self) -> str:
+        if self.template:
+            return "Check the names in --prompt-template"
+        return "Name the column with --prompt-column, or join several with --prompt-template"
 
     def respell(self, names: Iterable[str]) -> list[str]:
         """`names` with the wanted ones spelt as they are wanted, so that twins become equal.
@@ -107,7 +133,6 @@ class ReadOptions:
         A flag that gives one twin's exact spelling has chosen, and the other stays as it is.
         """
         given = list(names)
-        flagged = [*self.columns.values(), *self.param_columns.values()]
-        chosen = set(flagged + (self.template.columns if self.template else [])).intersection(given)
-        spelt = [self.wanted.get(loosely(name), name) for name in given]
+        chosen = {*self.columns.values(), *self.param_columns.values()}.intersection(given)
+        spelt = [self._respelt.get(loosely(name), name) for name in given]
         return [old if new in chosen else new for old, new in zip(given, spelt, strict=True)]

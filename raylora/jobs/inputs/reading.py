@@ -127,8 +127,7 @@ class Source:
             first += count
 
     def _parquet_chunks(self, file: InputFile, first: int, wanted: np.ndarray) -> Iterator[Chunk]:
-        read = {*self.options.wanted.values(), *self.options.sources.values()}
-        used = [name for name in self.schema.names if name in read]
+        used = list(filter(self.options.reads, self.schema.names))
         start = 0
         for table in parquet_tables(file, self.schema, self.options):
             picked = np.flatnonzero(wanted[start : start + len(table)])
@@ -298,13 +297,14 @@ def _check_columns(source: Source, names: Sequence[list[str]], note: Note) -> No
         required.append(options.sources["model"])
     for file, count, columns in zip(source.files, source.counts, names, strict=True):
         has = f"its columns are {', '.join(map(repr, columns[:50])) or 'none'}"
-        if count and options.template and (missing := options.template.missing_from(columns)):
-            raise ConfigError(f"{file.location}: {missing}; {has}")
-        if count and not set(columns) & set(options.prompt_sources):
+        if count and options.template:
+            if missing := options.template.missing_from(options.in_template(columns)):
+                raise ConfigError(f"{file.location}: {missing}; {has}")
+        elif count and not set(columns) & set(options.prompt_sources):
             may_wrap = count == 1 and file.format in ("json", "jsonl")
             raise ConfigError(
                 f"{file.location} has no column named {' or '.join(options.prompt_sources)}; "
-                f"{has}. Name the one to use with --prompt-column"
+                f"{has}. {options.how_to_name_prompts}"
                 + may_wrap
                 * f". Does this one object hold all the rows? {ROW_TO_A_LINE}"
             )

@@ -33,6 +33,7 @@ def with_sheet(file: InputFile, options: ReadOptions, note: Callable[[str], None
     with_prompts = [name for name in heads if _candidates(heads[name], options)]
     fitting = [name for name in with_prompts if visible[name]]
     fitting = [name for name in fitting if _has_table(heads[name], options)] or fitting
+    fitting = [name for name in fitting if _fills_template(heads[name], options)] or fitting
     if len(fitting) > 1:
         raise ConfigError(
             f"{file.location} has several sheets with prompts: {_listed(fitting)}; choose one "
@@ -80,7 +81,7 @@ def sheet_records(
             for column, cell in row.cells.items():
                 if isinstance(cell, Unsaved) and column in names:
                     cause = f"{names[column]!r} is a formula with no saved value"
-                    if names[column] in options.wanted.values():
+                    if options.reads(names[column]):
                         raise problem(file, row.number, f"{cause}; {_RECALCULATE}")
                     note_once(row, f"{cause}, so it is empty; {_RECALCULATE}")
             filled = row.filled
@@ -127,6 +128,11 @@ def _has_table(head: list[Row], options: ReadOptions) -> bool:
     return False
 
 
+def _fills_template(head: list[Row], options: ReadOptions) -> bool:
+    found = (options.in_template(list(row.cells.values())) for row in _candidates(head, options))
+    return any(len(each) == len(options.prompt_sources) for each in found)
+
+
 def _widest(head: list[Row]) -> str:
     """The likeliest header, for a message."""
     row = max(head, key=lambda row: len(row.filled))
@@ -136,7 +142,7 @@ def _widest(head: list[Row]) -> str:
 def _no_header(options: ReadOptions, found: str) -> str:
     return (
         f"found no header with a column named {' or '.join(options.prompt_sources)} in the first "
-        f"{HEADER_WITHIN} filled rows; {found}. Name the column with --prompt-column"
+        f"{HEADER_WITHIN} filled rows; {found}. {options.how_to_name_prompts}"
     )
 
 
@@ -199,6 +205,6 @@ def _record(row: Row, names: dict[int, str], options: ReadOptions) -> Record:
     errors = (
         f"{name!r} holds the error {row.cells[column]}"
         for column, name in names.items()
-        if isinstance(row.cells.get(column), ErrorCell) and name in options.wanted.values()
+        if isinstance(row.cells.get(column), ErrorCell) and options.reads(name)
     )
     return Record(row.number, values, next(errors, None), sum(map(len, row.cells.values())))

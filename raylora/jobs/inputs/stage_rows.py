@@ -52,7 +52,8 @@ def stage_row(values: Mapping[str, Any], options: ReadOptions, cells: bool) -> d
         if name in _STAGE_COLUMNS and not is_null(value := values.get(source))
     }
     if options.template:
-        row["prompt"] = options.template.fill(values)
+        found = options.in_template(values)
+        row["prompt"] = options.template.fill({name: values[at] for name, at in found.items()})
     if options.task_columns:
         _separate_lists(row, cells)
     if isinstance(tools := row.get("tools"), str) and _PYTHON_REPR.match(tools):

@@ -92,6 +92,8 @@ def test_after_messages_it_is_the_whole_turn_with_its_end_marker(llm, adapter, t
     ):
         (output,) = llm.likelihood({"messages": turns}, completion, request(adapter))
         assert_scored(output, adapter, whole, start)
+    for bare in ([*QUESTION, ANSWER], [[*QUESTION, ANSWER]]):
+        assert llm.likelihood(bare)[0].token_ids == whole[start:]
     begun = {
         "messages": [*QUESTION, {**ANSWER, "content": "Naïve"}],
         "chat_template_kwargs": {"continue_final_message": True},
@@ -241,7 +243,7 @@ def test_the_stage_reads_trls_conversational_rows(stage, llm):
         ({"prompt": "a", "completion": [VOCAB_SIZE]}, "outside this row's vocabulary"),
         ({"prompt": "a", "completion": [ANSWER]}, "so the prompt must be too"),
         ({"prompt": "a", "completion": "b" * 600}, "the limit is 512"),
-        ({"prompt": "a", "choices": "yes or no"}, "choices is not valid JSON"),
+        ({"prompt": "a", "choices": "yes or no"}, "choices must be a list, as in"),
         ({"prompt": "a", "choices": ["yes", None]}, "choices[1] must be text"),
         ({"prompt": "a", "choices": ["b"] * 1025}, "the limit is 1024"),
     ],

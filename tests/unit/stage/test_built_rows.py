@@ -75,7 +75,7 @@ def test_cells_are_written_as_people_read_them():
     cells = {"a": datetime.datetime(2026, 1, 2), "b": 2.5, "c": ["é", 1], "d.e[0]!r:>3": 0}
     filled = PromptTemplate("{a} {b} {c} {d.e[0]!r:>3}").fill(cells)
     assert filled == '2026-01-02 2.5 ["é", 1] 0'
-    with pytest.raises(RequestError, match="the row has no prompt: 'a', 'b' is empty"):
+    with pytest.raises(RequestError, match="no prompt: there is nothing in 'a', 'b'"):
         PromptTemplate("Reply to {a}{b}").fill({"a": " "})
 
 
@@ -117,6 +117,31 @@ def test_a_missing_template_column_is_named_before_anything_starts(engines, caps
     assert run(input, "--prompt-template", "{Subject}: {Body}", "--default-adapter", "bob") == 2
     assert "prompt_template names 'Body', and there is no such column" in capsys.readouterr().err
     assert not engines and not Path(".out.jsonl.raylora").exists()
+
+
+@pytest.mark.parametrize("header", ["model,body", "Model,body"])
+def test_a_template_leaves_its_columns_their_names_and_their_roles(engines, header):  # noqa: F811
+    Path("in.csv").write_text(f"{header}\nbob,Hi\n")
+    flags = ["--prompt-template", r"[{Model}]\n{Body}", "--default-adapter", "alice", *GREEDY]
+    assert run("in.csv", *flags) == 0
+    (row,) = read_jsonl("out.jsonl")
+    JOB.assert_exact(row, "bob", JOB.tokenizer.encode("[bob]\nHi"))
+    assert (row["model"], row["body"]) == ("bob", "Hi")
+
+
+def test_the_sheet_that_fills_the_template_is_read_under_a_given_chat_template(engines):  # noqa: F811
+    with pd.ExcelWriter("in.xlsx") as book:
+        pd.DataFrame({"Subject": ["a"], "Reply": ["b"]}).to_excel(book, sheet_name="Macros")
+        pd.DataFrame({"Subject": ["c"], "Body": [4]}).to_excel(book, sheet_name="Tickets")
+    Path("own.jinja").write_text("Q: {{ messages[0].content }} A:")
+    flags = ["--prompt-template", "{Subject} {Body}", "--chat", "--chat-template", "own.jinja"]
+    assert run("in.xlsx", *flags, "--default-adapter", "bob", *GREEDY) == 0
+    JOB.assert_exact(*read_jsonl("out.jsonl"), "bob", JOB.tokenizer.encode("Q: c 4 A:")[1:])
+
+
+def test_a_mistyped_default_adapter_is_named_before_anything_starts(engines, capsys):  # noqa: F811
+    assert run(write_jsonl("in.jsonl", [{"prompt": "a"}]), "--default-adapter", "alise") == 2
+    assert "alise" in capsys.readouterr().err and not engines
 
 
 def test_other_tasks_pass_likelihoods_columns_through(engines):  # noqa: F811

@@ -55,7 +55,7 @@ def test_a_developer_turn_is_the_systems_unless_the_template_names_it():
         # Its words are in the text all the same, from another turn.
         ([ASK, turn("tool", ASK["content"])], KNOWN_ROLES, {}, r"messages\[1\]"),
         ([ASK, turn("assistant", "a"), ASK], "{{ messages[-1].content }}", {}, r"messages\[0\]"),
-        ([ASK], "tool_use", {}, r"messages\[0\]"),
+        ([ASK], "{{ bos_token }}Hello", {}, r"messages\[0\]"),
         ([ASK], KNOWN_ROLES, {"tools": TOOLS}, "`tools`"),
         ([ASK], KNOWN_ROLES + "{# tools #}", {"tools": TOOLS}, "`tools`"),
         ([ASK], KNOWN_ROLES, {"documents": [{"text": "a"}]}, "`documents`"),
@@ -66,6 +66,12 @@ def test_a_developer_turn_is_the_systems_unless_the_template_names_it():
 def test_what_a_template_ignores_is_an_error(messages, template, options, named):
     with pytest.raises(RequestError, match=f"the chat template ignores .*{named}"):
         render(messages, template, **options)
+
+
+@pytest.mark.parametrize("name", ["tool_use", "templates/qwen.jinja"])
+def test_a_name_or_a_path_is_not_taken_for_a_template(name):
+    with pytest.raises(RequestError, match="neither a template's text nor the name"):
+        render([ASK], name)
 
 
 @pytest.mark.parametrize(
