@@ -8,8 +8,10 @@ import pytest
 from raylora import LLM, AdapterError, ConfigError, LoRARequest, SamplingParams
 from raylora.adapters.cache import trust
 from raylora.adapters.sources import fetch_model
+from raylora.adapters.sources.object_store import StoreFolder
 from raylora.storage import stores
 from raylora.storage.paths import StoragePath
+from raylora.storage.uris import parse
 from tests.support.folders import read_folder
 from tests.support.parity import assert_exact
 from tests.support.tiny import make_adapter, tiny_model
@@ -51,7 +53,10 @@ def generate(llm, *locations):
 
 
 def test_a_silent_store_fails_its_own_rows_only(llm, model, adapters, bucket, silent):
-    remote = bucket.put("a", read_folder(adapters[1]))
+    remote = bucket.put("a", read_folder(adapters[1])) + "&request_timeout=30"
+    # Making a client waits for requests under way, and can stall this process's own server.
+    for uri in (remote, silent(0)):
+        StoreFolder(parse(uri))
     *failed, on_disk, elsewhere = generate(llm, *map(silent, range(40)), adapters[0], remote)
     for number, error in enumerate(failed):
         assert isinstance(error, AdapterError)

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
     [
         ("README.md", [r"alice [0-9a-f]{8} .*Alice", r"bob [0-9a-f]{8} .*Bob"]),
         ("docs/engine.md", [r"[0-9a-f]{64} .*Alice", r"None \w", "False I", "True I am Alice"]),
-        ("docs/likelihood.md", [r"-\d\.\d+ (True|False) 0$", r"-\d+\.\d+ False 32$"]),
+        ("docs/likelihood.md", [r"-0\.\d+ True", r"-[1-9]\d*\.\d+ False", r".* 32$"]),
     ],
 )
 def test_the_pages_code_runs(page, expected):
