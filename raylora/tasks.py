@@ -1,9 +1,9 @@
 """The tasks. Code asks a task what it needs to know, and never compares its name."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
+from raylora.params import PoolingParams, SamplingParams
 
 _AUTO_CLASSES = {
     "lm": "AutoModelForCausalLM",
@@ -40,9 +40,7 @@ class Task:
         return _AUTO_CLASSES[self.head]
 
     @property
-    def params_type(self) -> Any:
-        if self.scores_completions:
-            return LikelihoodParams
+    def params_type(self) -> type[SamplingParams] | type[PoolingParams]:
         return SamplingParams if self.generates else PoolingParams
 
     @property

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from raylora.errors import AdapterError
@@ -65,6 +65,12 @@ class AdapterFiles:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "digest", content_digest(self.contents))
+
+
+def read_local(folder: str, name: str) -> bytes | None:
+    """With `folder` bound, a `ReadFile`."""
+    path = Path(folder, name)
+    return path.read_bytes() if path.is_file() else None
 
 
 def content_digest(contents: Mapping[str, bytes]) -> str:

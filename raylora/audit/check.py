@@ -22,7 +22,6 @@ from raylora.model.description import describe
 from raylora.model.heads.lookup import Heads
 from raylora.model.loading import eos_token_ids
 from raylora.model.rope import rope_rule
-from raylora.params import PoolingParams, SamplingParams
 from raylora.requests import Prompt
 from raylora.storage.uris import redact
 from raylora.text.prompt_processor import PromptProcessor
@@ -144,8 +143,7 @@ class Checker:
 
     def _prepared(self, adapter: Adapter, prompt: Prompt) -> PromptProcessor:
         """Raises what a row with this prompt would. Returns the row's processor."""
-        params = SamplingParams() if self._config.task.generates else PoolingParams()
-        request = Request("check", prompt, params, None, None)
+        request = Request("check", prompt, self._config.task.params_type(), None, None)
         hold = cast(Hold, SimpleNamespace(adapter=adapter))
         return self._prepare(request, hold, quick=False).processor
 

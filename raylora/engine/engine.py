@@ -19,7 +19,7 @@ from raylora.engine.sizing import Sizes
 from raylora.errors import EngineDeadError, RequestError
 from raylora.kernels.openmp import dismiss_team
 from raylora.outputs import EngineStats
-from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
+from raylora.params import LikelihoodParams
 from raylora.requests import LoRARequest
 from raylora.text.tokenizer import Tokenizer
 
@@ -96,7 +96,7 @@ class Engine:
 
     def _problem(self, request: Request) -> str | None:
         task, params = self.config.task, request.params
-        wanted = SamplingParams if task.generates else PoolingParams
+        wanted = task.params_type
         if not isinstance(params, wanted | LikelihoodParams if task.generates else wanted):
             method = "generate" if task.generates else "encode"
             return (

@@ -4,11 +4,10 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from raylora.adapters.declared import SEQUENCE_CLASSIFIER, architecture_of, other_head
-from raylora.adapters.files import read_json
+from raylora.adapters.files import read_json, read_local
 from raylora.adapters.sources import fetch_model
 from raylora.config import EngineConfig
 from raylora.errors import AdapterError
@@ -24,7 +23,7 @@ _SAVED_PARAMS = (
 
 
 def saved_sampling_params(folder: str) -> SamplingParams:
-    saved = read_json(partial(_read_file, folder), "generation_config.json")
+    saved = read_json(partial(read_local, folder), "generation_config.json")
     values = {name: saved.get(name) for name in _SAVED_PARAMS}
     return SamplingParams.from_mapping(values | {"max_tokens": saved.get("max_new_tokens")})
 
@@ -60,7 +59,7 @@ def _tasks(declared: list[str], runner: str, convert: str, task: str) -> list[st
 
 def _declared(folder: str) -> list[str]:
     """What the model was saved for. If its files are at fault, loading it will say how."""
-    read_file = partial(_read_file, folder)
+    read_file = partial(read_local, folder)
     with suppress(AdapterError, OSError), sentence_files():
         fields = read_json(read_file, "config.json")
         decoder, architecture = FAMILIES[fields["model_type"]].decoder, architecture_of(fields)
@@ -74,8 +73,3 @@ def _declared(folder: str) -> list[str]:
         if headless or "Pooling" in dict(listed_modules(read_file)):
             return ["embed", "generate"]
     return ["generate"]
-
-
-def _read_file(folder: str, name: str) -> bytes | None:
-    path = Path(folder, name)
-    return path.read_bytes() if path.is_file() else None

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
-from raylora.adapters.files import SENTENCE_CONFIG_FILE, ReadFile, json_object
+from raylora.adapters.files import SENTENCE_CONFIG_FILE, ReadFile, json_object, read_local
 from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.errors import RayLoRAError
 from raylora.jobs.inputs.reading import Source
@@ -94,13 +93,9 @@ def _folders(summary: Summary, settings: StageSettings) -> Iterator[ReadFile]:
         (engine.tokenizer, None) if engine.tokenizer else (engine.model, engine.revision)
     )
     base = fetch_model(os.fspath(model), engine.lora_cache_dir, revision=revision, weights=False)
-    yield partial(_contents, Path(base))
+    yield partial(read_local, base)
     if summary.empty_answers or summary.cut_off_answers:
         sources = AdapterSources(engine.lora_cache_dir, engine.lora_disk_bytes)
         for (name, _), _ in summary.adapters.most_common(_ADAPTERS_LOOKED_AT):
             if request := settings.adapter_names().resolve(name):
                 yield sources.read(request.lora_path).contents.get
-
-
-def _contents(folder: Path, name: str) -> bytes | None:
-    return (folder / name).read_bytes() if (folder / name).is_file() else None

@@ -52,10 +52,11 @@ class FanOut(Source):
         count = self.original.num_rows
         pending = np.ones(self.num_rows, bool) if pending is None else pending
         by_place: Any = pending.reshape(len(self.places), count)
+        needed = by_place.any(axis=0)
         kept: list[Chunk] | None = None
         for place in np.flatnonzero(by_place.any(axis=1)).tolist():
             seen, size = [], 0
-            read = self.original.chunks(by_place.any(axis=0), quote_strings)
+            read = self.original.chunks(needed, quote_strings)
             for chunk in kept or map(self._tidied, read):
                 size += chunk.inputs.nbytes + chunk.requests.nbytes
                 seen += [chunk] if size < _KEPT_BYTES else []

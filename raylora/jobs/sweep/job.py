@@ -25,9 +25,7 @@ from raylora.jobs.sweep.ranking import Ranking, rank
 from raylora.jobs.sweep.scores import read_scores
 from raylora.jobs.sweep.truths import Truths, read_truths
 from raylora.jobs.writing import check_room, writer
-from raylora.stage.evaluation import (
-    LABEL_ACCURACY,
-)
+from raylora.stage.evaluation import LABEL_ACCURACY
 from raylora.stage.settings import StageSettings
 from raylora.storage.paths import StoragePath
 from raylora.storage.uris import absolute, public_name
