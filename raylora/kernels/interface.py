@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -12,6 +12,7 @@ import torch
 
 BASE_SLOT = -1
 ABSENT = -1
+NO_STATE = -1
 BANK_ALIGNMENT = 256
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -22,6 +23,7 @@ class Column(IntEnum):
 
     A slice computes `v = x @ W.T + bias + (x @ A.T) @ B`, then `v + v * gain + shift`.
     All but RANK are element offsets into the adapter's flat weights, multiples of 16, or ABSENT.
+    A slice of experts has an A and a B for each expert, one after another, and no gain or shift.
     """
 
     RANK = 0  # 0: no A or B
@@ -47,14 +49,32 @@ class Segments:
     slots: np.ndarray  # int32 [runs]; BASE_SLOT for the base model
 
 
+class StateColumn(IntEnum):
+    """Where a span's recurrent state comes from and goes: indices into a layer's states.
+
+    No index is written by two spans of a step, or read by one and written by another.
+    """
+
+    READ = 0  # NO_STATE: the span starts from zeros
+    WRITE = 1  # the state after its last token; often READ itself. NO_STATE: it is dropped
+    SNAPSHOT = 2  # NO_STATE, or where a copy of the state goes after SNAPSHOT_AFTER tokens
+    SNAPSHOT_AFTER = 3  # from 1 to the span's length
+
+
 @dataclass(frozen=True)
 class Sequences:
-    """The step's spans, as attention sees them."""
+    """The step's spans, as attention and the recurrent layers see them."""
 
     query_lens: np.ndarray  # int32 [spans]: tokens in this step
     cached_lens: np.ndarray  # int32 [spans]: tokens before them, in the KV cache
     # int32 [spans, blocks], zero-padded. None without a cache: a span sees only itself.
     block_tables: np.ndarray | None
+    # int32 [spans, len(StateColumn)]. None stands for NO_STATE throughout.
+    states: np.ndarray | None = field(default=None, kw_only=True)
+
+    def state_table(self) -> np.ndarray:
+        absent = (len(self.query_lens), len(StateColumn))
+        return np.full(absent, NO_STATE, np.int32) if self.states is None else self.states
 
 
 class AttentionShape(NamedTuple):
@@ -75,6 +95,19 @@ class AttentionOptions:
     softcap: float
 
 
+class RelativeBias(NamedTuple):
+    """Adds `by_query[i, head, b] + by_key[j, head, b]` to the scaled score of query i for key j.
+
+    `b` is `buckets[i - j + len(buckets) // 2]`. Only for attention without a cache.
+    """
+
+    # int32 [2 * n - 1], where n is at least the longest span
+    buckets: torch.Tensor
+    # Each is [tokens, heads, buckets], with any token and head strides, 0 included.
+    by_query: torch.Tensor
+    by_key: torch.Tensor | None
+
+
 class LayerSizes(NamedTuple):
     hidden_size: int
     attention: AttentionShape
@@ -82,6 +115,34 @@ class LayerSizes(NamedTuple):
     decoder: bool
     # 0 for no KV cache.
     block_size: int
+    has_sinks: bool = False
+    has_bias: bool = False
+
+
+class ConvSizes(NamedTuple):
+    channels: int
+    taps: int
+    has_bias: bool
+    silu: bool
+
+
+class DeltaRuleSizes(NamedTuple):
+    k_heads: int
+    heads: int
+    dk: int
+    dv: int
+
+
+class ExpertsSizes(NamedTuple):
+    experts: int
+    top_k: int
+    hidden_size: int
+    inner_size: int
+    has_bias: bool
+
+
+# One use that a model makes of the kernels, for the start-up check to repeat.
+KernelUse = LayerSizes | ConvSizes | DeltaRuleSizes | ExpertsSizes
 
 
 class AdapterBank(Protocol):
@@ -115,6 +176,20 @@ class PackedWeight(Protocol):
         """`weight[indices]`, so that a tied embedding needs no second copy."""
 
 
+class PackedExperts(Protocol):
+    """[experts, out, in] base weights, in the layout that their own matmul reads."""
+
+    def linear(
+        self, x: torch.Tensor, bias: torch.Tensor | None, index: int, routing: Any, by_token: bool
+    ) -> torch.Tensor:
+        """Contiguous [pairs, out]: each pair through its expert, with its token's adapter.
+
+        A pair is a token and one of its experts, and pairs come in the routing's own order. x is
+        [tokens, in] if `by_token`, else [pairs, in]. `bias` is [experts, out], and `index` is the
+        slice in the adapters' tables.
+        """
+
+
 class DenseWeight(NamedTuple):
     """A weight that torch multiplies as it is."""
 
@@ -139,6 +214,8 @@ class StepTables(NamedTuple):
     per_token: torch.Tensor
     lora: Any
     attention: Mapping[AttentionShape, Any]
+    # From `plan_states`. Only a model with recurrent layers reads it.
+    states: Any = None
 
 
 class Graphs(Protocol):
@@ -195,11 +272,26 @@ class Kernels(Protocol):
 
     def pack(self, weight: torch.Tensor) -> PackedWeight: ...
 
+    def pack_experts(self, weight: torch.Tensor) -> PackedExperts:
+        """`weight` may have any strides and any floating type."""
+
     def plan_lora(self, segments: Segments, bank: Any) -> Any:
         """Tables for every `add_lora` call over these rows. Several plans may be live at once."""
 
     def plan_attention(self, sequences: Sequences, shape: AttentionShape) -> Any:
         """Tables for a step's `attention` calls in the layers of this shape."""
+
+    def plan_states(self, sequences: Sequences) -> Any:
+        """Tables for a step's `causal_conv` and `gated_delta_rule` calls."""
+
+    def route(self, expert_ids: torch.Tensor, experts: int, plan: Any) -> Any:
+        """One layer's routing, from int64 [tokens, k] on the device and the step's LoRA plan.
+
+        A backend with graphs reads none of it on the host.
+        """
+
+    def combine(self, y: torch.Tensor, weights: torch.Tensor, routing: Any) -> torch.Tensor:
+        """[pairs, out] -> [tokens, out]: each token's pairs, summed by [tokens, k] `weights`."""
 
     def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: Any) -> None:
         """Turn the base's contiguous output for x into each row's adapter's, as `Column` says."""
@@ -212,11 +304,52 @@ class Kernels(Protocol):
         cache: Any,
         plan: Any,
         options: AttentionOptions,
+        sinks: torch.Tensor | None = None,
+        bias: RelativeBias | None = None,
     ) -> torch.Tensor:
         """q [tokens, heads, dim]; k, v [tokens, kv_heads, dim] -> contiguous, shaped as q.
 
         Heads may have any stride. All of k and v enter `cache` (None for pooling) before any
         span attends, since a span may read blocks that another span fills in this same call.
+        `sinks` [heads] are scores that join each softmax, and have no value.
+        """
+
+    def causal_conv(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        silu: bool,
+        states: torch.Tensor | None,
+        plan: Any,
+    ) -> torch.Tensor:
+        """[tokens, n] -> contiguous y[t] = bias + the sum of weight[i] * x[t - (taps - 1) + i].
+
+        `weight` is contiguous [taps, n], and SiLU may follow. `states` is [count, taps - 1, n]: a
+        sequence's last inputs, oldest first. Unwritten states may hold anything, NaN included.
+        """
+
+    def gated_delta_rule(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        gates: torch.Tensor,
+        states: torch.Tensor | None,
+        plan: Any,
+    ) -> torch.Tensor:
+        """q, k [tokens, k_heads, dk]; v [tokens, heads, dv] -> contiguous, shaped as v.
+
+        a and b are [tokens, heads]. `gates` is float32 [2, heads]: A_log and dt_bias. Neighbouring
+        heads share a key head. Each head has a float32 state S [dk, dv], and for each token:
+
+            k /= sqrt(k.k + 1e-6);  q /= sqrt(q.q + 1e-6) * sqrt(dk)
+            S *= exp(-exp(A_log) * softplus(a + dt_bias))
+            S += outer(k, sigmoid(b) * (v - k @ S));  out = q @ S
+
+        `states` is float32 [count, heads, dk * dv], in an order of the backend's own.
         """
 
     def rms_norm(

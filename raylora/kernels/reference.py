@@ -3,6 +3,7 @@
 It is what the engine falls back on when the fast kernels fail their start-up check.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ import torch.nn.functional as F
 from raylora.kernels.interface import (
     ABSENT,
     BASE_SLOT,
+    NO_STATE,
     Activation,
     AttentionOptions,
     AttentionShape,
     Column,
     DenseWeight,
+    RelativeBias,
     Segments,
     Sequences,
     Site,
@@ -59,6 +62,45 @@ class _Cache(NamedTuple):
     values: torch.Tensor
 
 
+class _Routing(NamedTuple):
+    """Pair `token * k + i` is the token's i-th expert."""
+
+    expert_ids: torch.Tensor
+    runs: list[_Run]
+
+
+class _Experts(NamedTuple):
+    weight: torch.Tensor
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        index: int,
+        routing: _Routing,
+        by_token: bool,
+    ) -> torch.Tensor:
+        (experts, width, depth), k = self.weight.shape, routing.expert_ids.shape[1]
+        x, ids = x.repeat_interleave(k, dim=0) if by_token else x, routing.expert_ids.flatten()
+        y = x.new_empty(len(x), width)
+        for expert in ids.unique().tolist():
+            own_bias = None if bias is None else bias[expert]
+            y[ids == expert] = F.linear(x[ids == expert], self.weight[expert], own_bias)
+        for rows, weights, table in routing.runs:
+            rank, a_at, b_at = table[index, : Column.GAIN].tolist()
+            pairs = torch.arange(rows.start * k, rows.stop * k, device=x.device)
+            for expert in ids[pairs].unique().tolist() if rank else ():
+                a = weights[a_at:][: experts * rank * depth].view(experts, rank, depth)[expert]
+                b = weights[b_at:][: experts * rank * width].view(experts, rank, width)[expert]
+                own = pairs[ids[pairs] == expert]
+                y[own] += x[own] @ a.T @ b
+        return y
+
+
+# A span's rows, and its row of `Sequences.states`.
+_StateSpan = tuple[slice, list[int]]
+
+
 class ReferenceKernels:
     name = "reference"
 
@@ -82,6 +124,9 @@ class ReferenceKernels:
     def pack(self, weight: torch.Tensor) -> DenseWeight:
         return DenseWeight(weight.to(self.device, self.dtype).contiguous(), self)
 
+    def pack_experts(self, weight: torch.Tensor) -> _Experts:
+        return _Experts(weight.to(self.device, self.dtype).contiguous())
+
     def plan_lora(self, segments: Segments, bank: ReferenceBank) -> list[_Run]:
         ends = np.cumsum(segments.lengths).tolist()
         runs = zip(ends, segments.lengths.tolist(), segments.slots.tolist(), strict=True)
@@ -104,6 +149,17 @@ class ReferenceKernels:
             start += new
         return spans
 
+    def plan_states(self, sequences: Sequences) -> list[_StateSpan]:
+        stops = np.cumsum(sequences.query_lens).tolist()
+        rows = map(slice, [0, *stops], stops)
+        return list(zip(rows, sequences.state_table().tolist(), strict=True))
+
+    def route(self, expert_ids: torch.Tensor, experts: int, plan: list[_Run]) -> _Routing:
+        return _Routing(expert_ids, plan)
+
+    def combine(self, y: torch.Tensor, weights: torch.Tensor, routing: _Routing) -> torch.Tensor:
+        return (y.view(*weights.shape, -1).float() * weights[..., None]).sum(1).to(y.dtype)
+
     def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: list[_Run]) -> None:
         for run in plan:
             parts = y[run.rows].split(list(site.widths), dim=1)
@@ -118,6 +174,8 @@ class ReferenceKernels:
         cache: _Cache | None,
         plan: list[_Span],
         options: AttentionOptions,
+        sinks: torch.Tensor | None = None,
+        bias: RelativeBias | None = None,
     ) -> torch.Tensor:
         sources: list[tuple[torch.Tensor, torch.Tensor, slice | torch.Tensor]] = []
         for span in plan:
@@ -133,7 +191,57 @@ class ReferenceKernels:
             for start in range(span.rows.start, span.rows.stop, _QUERY_CHUNK):
                 rows = slice(start, min(start + _QUERY_CHUNK, span.rows.stop))
                 position = span.cached + start - span.rows.start
-                out[rows] = _attend(q[rows].float(), keys, values, position, options)
+                added = None if bias is None else _bias(bias, rows, span.rows)
+                out[rows] = _attend(q[rows].float(), keys, values, position, options, sinks, added)
+        return out
+
+    def causal_conv(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        silu: bool,
+        states: torch.Tensor | None,
+        plan: list[_StateSpan],
+    ) -> torch.Tensor:
+        y = torch.empty(x.shape, dtype=torch.float32, device=x.device)
+
+        def advance(state: torch.Tensor, rows: slice) -> torch.Tensor:
+            seen = torch.cat([state, x[rows]])
+            y[rows] = (seen.float().unfold(0, len(weight), 1) * weight.T).sum(-1)
+            return seen[len(seen) - len(state) :]
+
+        _scan(advance, x.new_zeros(len(weight) - 1, x.shape[1]), states, plan)
+        y = y if bias is None else y + bias
+        return (F.silu(y) if silu else y).to(x.dtype)
+
+    def gated_delta_rule(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        gates: torch.Tensor,
+        states: torch.Tensor | None,
+        plan: list[_StateSpan],
+    ) -> torch.Tensor:
+        (_, heads, dv), dk = v.shape, k.shape[2]
+        q, k = (each.float().repeat_interleave(heads // k.shape[1], dim=1) for each in (q, k))
+        q, k = (each * torch.rsqrt(each.square().sum(-1, keepdim=True) + 1e-6) for each in (q, k))
+        decay = torch.exp(-gates[0].exp() * F.softplus(a.float() + gates[1]))[..., None, None]
+        beta = b.float().sigmoid()[..., None, None]
+        out = torch.empty(v.shape, dtype=v.dtype, device=v.device)
+
+        def advance(state: torch.Tensor, rows: slice) -> torch.Tensor:
+            state = state.view(heads, dk, dv)
+            for t in range(rows.start, rows.stop):
+                state = state * decay[t]
+                state = state + k[t, ..., None] * beta[t] * (v[t, :, None] - k[t, :, None] @ state)
+                out[t] = (q[t, :, None] @ state)[:, 0] * dk**-0.5
+            return state.flatten(1)
+
+        _scan(advance, q.new_zeros(heads, dk * dv), states, plan)
         return out
 
     def rms_norm(
@@ -170,12 +278,48 @@ def _adapt(x: torch.Tensor, out: torch.Tensor, weights: torch.Tensor, row: list[
         out += stored(Column.SHIFT, 1, width)
 
 
+def _scan(
+    advance: Callable[[torch.Tensor, slice], torch.Tensor],
+    zeros: torch.Tensor,
+    states: torch.Tensor | None,
+    plan: list[_StateSpan],
+) -> None:
+    """Takes each span's state through its rows, and keeps it where `StateColumn` says."""
+    for rows, (read, write, snapshot, after) in plan:
+        state = zeros if states is None or read == NO_STATE else states[read]
+        if states is not None and snapshot != NO_STATE:
+            states[snapshot] = state = advance(state, slice(rows.start, rows.start + after))
+            rows = slice(rows.start + after, rows.stop)
+        if rows.start < rows.stop:
+            state = advance(state, rows)
+        if states is not None and write != NO_STATE:
+            states[write] = state
+
+
+def _bias(bias: RelativeBias, queries: slice, keys: slice) -> torch.Tensor:
+    """[queries, keys, heads]"""
+    device = bias.buckets.device
+    i = torch.arange(queries.start, queries.stop, device=device)[:, None]
+    j = torch.arange(keys.start, keys.stop, device=device)[None, :]
+    bucket = bias.buckets[i - j + len(bias.buckets) // 2].long()
+    added = bias.by_query[i, :, bucket].float()
+    return added if bias.by_key is None else added + bias.by_key[j, :, bucket]
+
+
 def _attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, position: int, options: AttentionOptions
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    position: int,
+    options: AttentionOptions,
+    sinks: torch.Tensor | None,
+    bias: torch.Tensor | None,
 ) -> torch.Tensor:
     """Consecutive queries, the first at `position`, over one sequence's keys and values."""
     grouped = q.unflatten(1, (k.shape[1], -1))
     scores = torch.einsum("ihgd,jhd->hgij", grouped, k) * options.scale
+    if bias is not None:
+        scores += bias.permute(2, 0, 1).reshape(scores.shape)
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)
     query_at = torch.arange(position, position + len(q), device=q.device)
@@ -184,7 +328,10 @@ def _attend(
         scores.masked_fill_(behind < 0, -torch.inf)
     if options.window:
         scores.masked_fill_(behind.abs() >= options.window, -torch.inf)
-    return torch.einsum("hgij,jhd->ihgd", scores.softmax(-1), v).flatten(1, 2)
+    if sinks is not None:
+        column = sinks.float().view(*scores.shape[:2], 1, 1).expand(-1, -1, len(q), 1)
+        scores = torch.cat([scores, column], dim=-1)
+    return torch.einsum("hgij,jhd->ihgd", scores.softmax(-1)[..., : len(k)], v).flatten(1, 2)
 
 
 def difference(
