@@ -53,6 +53,7 @@ class EngineConfig:
     trust_remote_code: bool = False
     # How long a check of a remote adapter is trusted. At 0, every request checks.
     adapter_refresh_seconds: float = 0.0
+    quantization: str | None = None
 
     @classmethod
     def from_kwargs(

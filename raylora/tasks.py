@@ -9,6 +9,7 @@ _AUTO_CLASSES = {
     "lm": "AutoModelForCausalLM",
     "embedding": "AutoModel",
     "classifier": "AutoModelForSequenceClassification",
+    "token_classifier": "AutoModelForTokenClassification",
 }
 
 
@@ -16,7 +17,7 @@ _AUTO_CLASSES = {
 class Task:
     name: str
     # What follows the backbone; see `model.heads`.
-    head: Literal["lm", "embedding", "classifier"]
+    head: Literal["lm", "embedding", "classifier", "token_classifier"]
     # It reads a pair of texts, and its head has one output.
     scores_pairs: bool = False
     # Its rows bring the tokens that the head is asked about.

@@ -86,7 +86,7 @@ class _Judge:
         cache = config.lora_cache_dir
         self._model = base_folder(config.model, cache, config.revision)
         self._tokenizer = config.tokenizer and fetch_model(config.tokenizer, cache, weights=False)
-        description = describe(self._model, config.task, config.revision)
+        description = describe(self._model, config.task, config.revision, config.quantization)
         self._layout = description.layout
         self._dtype = choose_kernels(config, description).dtype
         self._sources = AdapterSources(cache, config.lora_disk_bytes)
@@ -158,6 +158,7 @@ class _Judge:
             config.revision,
             self._tokenizer,
             config.trust_remote_code,
+            config.quantization,
         )
 
     @contextmanager

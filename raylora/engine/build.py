@@ -94,9 +94,10 @@ def choose_kernels(config: EngineConfig, description: ModelDescription) -> Kerne
 def _describe(config: EngineConfig) -> ModelDescription:
     fetch = partial(fetch_model, config.model, config.lora_cache_dir, revision=config.revision)
     # A model that we cannot run is refused before its weights are downloaded.
-    description = describe(fetch(weights=False), config.task, config.revision)
+    settings = config.task, config.revision, config.quantization
+    description = describe(fetch(weights=False), *settings)
     source = fetch()
-    return description if source == config.model else describe(source, config.task, config.revision)
+    return description if source == config.model else describe(source, *settings)
 
 
 def _checked_model(

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,15 @@ from raylora.adapters.declared import (
     other_head,
     own_code,
 )
+from raylora.adapters.files import read_local
 from raylora.adapters.layout import LM_HEAD, ModelLayout, ModuleKind, ModuleSpec
 from raylora.errors import ConfigError
 from raylora.kernels.interface import AttentionShape
-from raylora.model.families import Family, family_of
+from raylora.model.families import WRAPPERS, family_of
+from raylora.model.families.entry import Family, Wrapper
+from raylora.model.heads.task import task_as_saved
+from raylora.model.quantization import quantization_of
+from raylora.model.task_model import backbone_prefix, named_modules, task_class
 from raylora.storage.uris import model_name
 from raylora.tasks import Task
 
@@ -36,8 +41,12 @@ _POOLER = "pooler.dense"
 class ModelDescription:
     source: str
     revision: str | None
+    # The text model's; and the checkpoint's, which is the same unless it has a wrapper.
     config: Any
+    whole_config: Any
     family: Family
+    wrapper: Wrapper | None
+    quantization: Any
     layout: ModelLayout
     # By the name of each attention module.
     attention: Mapping[str, AttentionShape]
@@ -45,6 +54,10 @@ class ModelDescription:
     @cached_property
     def attention_shapes(self) -> list[AttentionShape]:
         return list(dict.fromkeys(self.attention.values()))
+
+    @property
+    def model_class(self) -> Any:
+        return task_class(self.whole_config, self.layout.task)
 
     @property
     def rope(self) -> dict[str, Any]:
@@ -72,17 +85,18 @@ class ModelDescription:
         return replace(self, layout=replace(self.layout, modules=specs))
 
 
-def auto_class(task: Task) -> Any:
-    return getattr(transformers, task.auto_class)
-
-
-def describe(model: str, task: Task, revision: str | None = None) -> ModelDescription:
+def describe(
+    model: str, task: Task, revision: str | None = None, quantization: str | None = None
+) -> ModelDescription:
     """Describe a model in a folder or on the Hub, reading none of its weights.
 
     A model's own code is never run, trusted or not.
     """
-    config, family, fields = _read_config(model, revision)
+    whole_config, family, fields = _read_config(model, revision)
+    config, wrapper = whole_config.get_text_config(), WRAPPERS.get(whole_config.model_type)
     shown, architecture = model_name(model), architecture_of(fields)
+    quantized = quantization_of(shown, fields, quantization)
+    task = task_as_saved(task, partial(read_local, model))
     if task.generates and not family.decoder:
         raise ConfigError(
             f"{shown} is an encoder ({config.model_type}) and cannot generate; "
@@ -99,13 +113,13 @@ def describe(model: str, task: Task, revision: str | None = None) -> ModelDescri
         config.num_labels = 1  # Its head has one output, whatever its config says.
     try:
         with torch.device("meta"):
-            skeleton = auto_class(task).from_config(config, attn_implementation="eager")
+            build = task_class(whole_config, task)._from_config
+            skeleton = build(whole_config, attn_implementation="eager")
     except ValueError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"transformers cannot build {shown} for {task}: {reason}") from error
     _check_own_code(shown, fields, task, type(skeleton).__name__)
-    classifies = task.head == "classifier"
-    classifier = tuple(layer.module for layer in family.classifier) if classifies else ()
+    classifier = tuple(layer.module for layer in family.head_layers(task))
     modules = named_modules(skeleton)
     specs = {
         name: _spec(module, name in (*classifier, _POOLER)) for name, module in modules.items()
@@ -115,7 +129,7 @@ def describe(model: str, task: Task, revision: str | None = None) -> ModelDescri
         name=shown,
         family=config.model_type,
         task=task,
-        prefix=skeleton.base_model_prefix,
+        prefix=backbone_prefix(skeleton),
         modules={name: spec for name, spec in specs.items() if spec is not None},
         token_embedding=next(name for name, module in modules.items() if module is embedding),
         tied=LM_HEAD in modules and modules[LM_HEAD].weight is embedding.weight,
@@ -129,14 +143,10 @@ def describe(model: str, task: Task, revision: str | None = None) -> ModelDescri
         for name, module in modules.items()
         if name and hasattr(module, "is_causal")
     }
-    description = ModelDescription(model, revision, config, family, layout, attention)
+    description = ModelDescription(
+        model, revision, config, whole_config, family, wrapper, quantized, layout, attention
+    )
     return description.lacking(_absent_heads(description))
-
-
-def named_modules(task_model: Any) -> dict[str, Any]:
-    """A task model's modules under the names that `ModelLayout` uses."""
-    prefix = "" if task_model.base_model is task_model else f"{task_model.base_model_prefix}."
-    return {name.removeprefix(prefix): module for name, module in task_model.named_modules()}
 
 
 def is_rms_norm(module: nn.Module) -> bool:
@@ -155,13 +165,18 @@ def _read_config(model: str, revision: str | None) -> tuple[Any, Family, dict[st
         raise ConfigError(f"cannot read the model {shown}: {error}") from error
     if not fields:
         raise ConfigError(f"cannot read the model {shown}: it has no config.json")
-    family = family_of(shown, fields.get("model_type"))
-    if quantization := fields.get("quantization_config") or fields.get("quantization"):
-        method = quantization.get("quant_method", "unnamed method")
-        raise ConfigError(f"{shown} is quantized ({method}); use the unquantized checkpoint")
-    config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    model_type: Any = fields.get("model_type")
+    if not (isinstance(model_type, str) and model_type in WRAPPERS):
+        family_of(shown, model_type)
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
+    text = config.get_text_config()
+    family = family_of(shown, text.model_type)
     # It only saves memory, and would hand our layers a part of the step.
-    config.chunk_size_feed_forward = 0
+    text.chunk_size_feed_forward = 0
+    # A wrapper's own config has the last word on these.
+    for name in ("dtype", "eos_token_id", "id2label", "problem_type"):
+        if (value := getattr(config, name, None)) is not None:
+            setattr(text, name, value)
     for name in changed_attention(fields, family.decoder):
         if name not in family.unread_fields:
             raise ConfigError(f"{shown} sets {name}={fields[name]!r}, which is not supported")

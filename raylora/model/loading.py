@@ -12,7 +12,7 @@ from transformers.utils import logging
 
 from raylora.errors import ConfigError, some_of
 from raylora.model.attention import ATTENTION_NAME
-from raylora.model.description import ModelDescription, auto_class
+from raylora.model.description import ModelDescription
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -28,9 +28,9 @@ def load_checkpoint(
     layout = description.layout
     try:
         with _quiet_transformers():
-            model, report = auto_class(layout.task).from_pretrained(
+            model, report = description.model_class.from_pretrained(
                 description.source,
-                config=description.config,
+                config=description.whole_config,
                 dtype=_stored_dtype(description) or dtype,
                 attn_implementation=ATTENTION_NAME,
                 output_loading_info=True,

@@ -8,7 +8,7 @@ from raylora.adapters.layout import LM_HEAD
 from raylora.host import trim_allocator
 from raylora.kernels.interface import Activation, AttentionOptions, Kernels
 from raylora.model.attention import LayerAttention, PlainAttention, options_of
-from raylora.model.description import ModelDescription, named_modules
+from raylora.model.description import ModelDescription
 from raylora.model.layers import (
     GELU,
     Embedding,
@@ -21,6 +21,7 @@ from raylora.model.layers import (
 )
 from raylora.model.rope import PerRequestRope, rope_rule
 from raylora.model.step import ForwardContext
+from raylora.model.task_model import backbone_of, named_modules
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
@@ -41,7 +42,7 @@ class ReplacedLayers:
         self._context = context
         # Emptied as layers are swapped, so that no weight is held twice for long.
         self._originals = named_modules(task_model)
-        self.backbone = task_model.base_model
+        self.backbone = backbone_of(task_model)
         # By module name, the layer that now holds that module's base weights.
         self.owners: dict[str, LoRALinear | Norm | Embedding] = {}
         self.attentions: list[LayerAttention] = []

@@ -44,6 +44,8 @@ class Declared:
                 f"the files declare a class of their own, {custom}, whose code is never run; "
                 "transformers' stock class could be another model"
             )
+        if self.task == "generate" and "vision_config" in self.base.json("config.json"):
+            return transformers.AutoModelForImageTextToText
         return getattr(transformers, name)
 
     def _custom_classes(self, auto_name: str) -> Iterator[str]:
@@ -103,6 +105,7 @@ class Declared:
             self.own("generation_config.json"),
             self.base.json("generation_config.json"),
             self.base.json("config.json"),
+            self.base.json("config.json").get("text_config") or {},
         )
         found = (config.get("eos_token_id") for config in configs)
         ids: int | list[int] = next((each for each in found if each not in (None, [])), [])

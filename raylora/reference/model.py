@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from raylora.reference.base import load_base
 from raylora.reference.completions import encode_completions
 from raylora.reference.declared import Declared
 from raylora.reference.folder import Folder
@@ -17,7 +18,7 @@ from raylora.reference.rows import Row
 from raylora.reference.sentence import SentenceModel
 from raylora.reference.tokenizer import load_tokenizer
 
-_ENCODERS = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
+_ENCODERS = ("bert", "distilbert", "modernbert", "mpnet", "deberta-v2", "roberta", "xlm-roberta")
 
 
 class Reference:
@@ -36,6 +37,7 @@ class Reference:
         revision: str | None = None,
         tokenizer: str | None = None,
         trust_remote_code: bool = False,
+        quantization: str | None = None,
     ) -> None:
         self._scores_completions = task == "likelihood"
         task = self.task = "generate" if self._scores_completions else task
@@ -57,21 +59,17 @@ class Reference:
                 self._sentence = SentenceModel(declared, saved, self.tokenizer, options, settings)
                 self.model = self._sentence.library.to(self.device).transformers_model
             else:
-                self.model, report = auto.from_pretrained(
-                    base.source,
-                    revision=revision,
-                    output_loading_info=True,
-                    trust_remote_code=False,
-                    **options | settings,
+                self.model, self.untrained = load_base(
+                    auto, base.source, quantization, revision=revision, **options | settings
                 )
-                self.untrained = set(report["missing_keys"])
-            self.base_vocab_size = self.model.config.vocab_size
+            self.config = self.model.config.get_text_config()
+            self.base_vocab_size = self.config.vocab_size
             if own is not None:
                 apply_adapter(self.model, own.json("adapter_config.json"), tensors)
         self.model.to(self.device).eval()
-        self.model.config.use_cache = False
+        self.config.use_cache = False
         if declared.own("config.json").get("is_causal") is False:  # A decoder read both ways.
-            self.model.config.is_causal = False
+            self.config.is_causal = False
         if declared.classifies and own is not None:
             self._restore_pad_token(own)
 
@@ -82,7 +80,7 @@ class Reference:
         if pad is None and any(settings.get("pad_token") for settings in files):
             pad = self.tokenizer.pad_token_id
         if pad is not None:
-            self.model.config.pad_token_id = pad
+            self.config.pad_token_id = pad
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -99,7 +97,7 @@ class Reference:
         """What the trained model reads for a row."""
         sentence, generating = self._sentence, self.task == "generate"
         # Generation needs room for one token.
-        max_len = max_model_len or _max_positions(self.model.config)
+        max_len = max_model_len or _max_positions(self.config)
         max_len -= generating and not self._scores_completions
         if sentence is not None:
             max_len = min(max_len, sentence.library.max_seq_length or max_len)
@@ -205,7 +203,7 @@ class Reference:
 
 def _max_positions(config: Any) -> int:
     positions, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
-    if "roberta" in config.model_type:  # Its positions start after the pad id.
+    if config.model_type.endswith(("roberta", "mpnet")):  # Its positions start after the pad id.
         return positions - config.pad_token_id - 1
     if rope.get("rope_type") in ("dynamic", "yarn"):
         trained = rope.get("original_max_position_embeddings", positions)

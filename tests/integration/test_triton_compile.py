@@ -17,7 +17,7 @@ from raylora.kernels.triton.backend import TritonKernels
 from raylora.kernels.triton.lora import MAX_SHORT_ROWS
 from raylora.model import packed
 from raylora.model.attention import ATTENTION_NAME
-from raylora.model.description import auto_class, describe
+from raylora.model.description import describe
 from raylora.model.heads.lm import LMHead
 from raylora.tasks import TASKS
 from tests.support.ahead_of_time import Variants, compile_launch
@@ -36,8 +36,8 @@ class ShapesOnly:
     def __init__(self, folder, task, dtype, variants):
         def load(description, dtype):
             with torch.device("meta"):
-                model = auto_class(TASKS[task]).from_config(
-                    description.config, dtype=dtype, attn_implementation=ATTENTION_NAME
+                model = description.model_class._from_config(
+                    description.whole_config, dtype=dtype, attn_implementation=ATTENTION_NAME
                 )
             return model.eval().requires_grad_(False), description
 

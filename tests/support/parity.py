@@ -58,7 +58,7 @@ def _assert_generation(output, model, adapter):
 
         base = reference(model, None)
         # A row that holds added tokens cannot have come from the base.
-        if adapter is not None and max(*tokens, int(ids.max())) < base.model.config.vocab_size:
+        if adapter is not None and max(*tokens, int(ids.max())) < base.base_vocab_size:
             distance = (values - base.logprobs(tokens[:-1])[rows, ids]).abs().max()
             assert distance > 3 * LOGPROB_TOLERANCE, "the result is the base model's"
 
@@ -69,7 +69,7 @@ def _assert_pooling(output, model, adapter, task, token_type_ids):
     torch.testing.assert_close(actual, expected, atol=VECTOR_TOLERANCE, rtol=0)
 
     base = reference(model, None, task)
-    if adapter is not None and max(tokens) < base.model.config.vocab_size:
+    if adapter is not None and max(tokens) < base.base_vocab_size:
         plain = base.pool(tokens, token_type_ids)
         same = plain.shape == actual.shape and (plain - actual).abs().max() <= 3 * VECTOR_TOLERANCE
         assert not same, "the result is the base model's"

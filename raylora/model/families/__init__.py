@@ -4,51 +4,18 @@ This is an allowlist because several other families run over packed tokens witho
 give wrong results.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from raylora.errors import ConfigError
-
-
-@dataclass(frozen=True)
-class HeadLayer:
-    module: str
-    # What follows it: a transformers activation name, or the config field that holds one.
-    activation: str = "linear"
-
-
-@dataclass(frozen=True)
-class Family:
-    decoder: bool = True
-    classifier: tuple[HeadLayer, ...] = (HeadLayer("score"),)
-    # Config fields that only this family's classifier reads. An adapter's config.json may set them.
-    classifier_fields: tuple[str, ...] = ()
-    # Sibling linears that read one input, and so run as one matmul. Empty if they are one already.
-    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
-    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
-    # The config fields that name the MLP's activation, and what divides and caps the logits.
-    activation: str = "hidden_act"
-    logits_divisor: str | None = None
-    logits_softcap: str | None = None
-    # Attention is q/k/v, optional per-head norms, full-width RoPE and o_proj, with nothing else.
-    plain_attention: bool = False
-    # RMS norms multiply by `norm_offset + weight`.
-    norm_offset: float = 0.0
-    # Norms whose input is [1, heads, tokens, dim] and not [1, tokens, ...].
-    heads_first_norms: tuple[str, ...] = ()
-    token_types: bool = False
-    positions_follow_pad: bool = False
-    # Config fields that checkpoints carry and the model's class never reads.
-    unread_fields: tuple[str, ...] = ()
-    # False if a step's shapes depend on its values, as with expert routing.
-    capturable: bool = True
-
+from raylora.model.families.entry import Family, HeadLayer, Wrapper
 
 _PLAIN = Family(plain_attention=True)
 _GEMMA = Family(
     activation="hidden_activation", logits_softcap="final_logit_softcapping", norm_offset=1.0
 )
-_BERT = Family(
-    decoder=False,
+_ENCODER = Family(decoder=False, token_classifier=(HeadLayer("classifier"),))
+_BERT = replace(
+    _ENCODER,
     classifier=(HeadLayer("pooler.dense", "tanh"), HeadLayer("classifier")),
     qkv=("query", "key", "value"),
     token_types=True,
@@ -57,6 +24,11 @@ _ROBERTA = replace(
     _BERT,
     classifier=(HeadLayer("classifier.dense", "tanh"), HeadLayer("classifier.out_proj")),
     positions_follow_pad=True,
+)
+_MODERNBERT_HEAD = (
+    HeadLayer("head.dense", "classifier_activation"),
+    HeadLayer("head.norm"),
+    HeadLayer("classifier"),
 )
 
 FAMILIES = {
@@ -70,20 +42,17 @@ FAMILIES = {
     "gemma3_text": replace(_GEMMA, heads_first_norms=("q_norm", "k_norm")),
     "phi3": Family(qkv=(), gate_up=("gate_up_proj",)),
     "olmo2": Family(),
-    "gpt2": Family(qkv=(), gate_up=()),
+    "gpt2": Family(qkv=(), gate_up=(), token_classifier=(HeadLayer("classifier"),)),
     "bert": _BERT,
-    "distilbert": Family(
-        decoder=False,
+    "distilbert": replace(
+        _ENCODER,
         classifier=(HeadLayer("pre_classifier", "relu"), HeadLayer("classifier")),
         qkv=("q_lin", "k_lin", "v_lin"),
     ),
     "modernbert": Family(
         decoder=False,
-        classifier=(
-            HeadLayer("head.dense", "classifier_activation"),
-            HeadLayer("head.norm"),
-            HeadLayer("classifier"),
-        ),
+        classifier=_MODERNBERT_HEAD,
+        token_classifier=_MODERNBERT_HEAD,
         classifier_fields=("classifier_pooling", "classifier_activation"),
         qkv=(),
         unread_fields=("position_embedding_type",),
@@ -92,11 +61,22 @@ FAMILIES = {
     "xlm-roberta": _ROBERTA,
 }
 
+_SIGLIP = ("vision_tower", "multi_modal_projector")
+_SMOLVLM = Wrapper(("vision_model", "connector"), "text_model")
+WRAPPERS = {
+    "gemma3": Wrapper(_SIGLIP),
+    "gemma4": Wrapper(("vision_tower", "embed_vision", "audio_tower", "embed_audio")),
+    "mistral3": Wrapper(_SIGLIP),
+    "idefics3": _SMOLVLM,
+    "smolvlm": _SMOLVLM,
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), Wrapper(("visual",))),
+}
+
 
 def family_of(model: str, model_type: object) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ConfigError(
             f"{model} has the architecture {model_type!r}, which raylora does not support; "
-            f"supported: {', '.join(sorted(FAMILIES))}"
+            f"supported: {', '.join(sorted({*FAMILIES, *WRAPPERS}))}"
         )
     return FAMILIES[model_type]
