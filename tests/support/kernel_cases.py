@@ -16,6 +16,7 @@ from raylora.kernels.interface import (
     AttentionShape,
     Column,
     DenseWeight,
+    RelativeBias,
     Segments,
     Sequences,
     Site,
@@ -42,8 +43,18 @@ def strided(tensor, device, margin=16):
     return padded.to(device)[..., : tensor.shape[-1]]
 
 
+def flatten(tensors, table, dtype):
+    """Joins them with NaN in the gaps, and puts each one's offset in its cell of `table`."""
+    pieces = [torch.full((16,), math.nan, dtype=dtype)]
+    for cell, tensor in tensors.items():
+        table[cell] = sum(map(len, pieces))
+        gap = torch.full((16 + -tensor.numel() % 16,), math.nan, dtype=dtype)
+        pieces += [tensor.flatten(), gap]
+    return torch.cat(pieces)
+
+
 class RandomAdapter:
-    """Flat weights and a table, with one rank per slice. NaN fills the gaps between tensors."""
+    """Flat weights and a table, with one rank per slice."""
 
     def __init__(self, rng, dtype, depth, widths, ranks, gain=False, shift=False):
         self.table = np.full((len(widths), len(Column)), ABSENT, np.int64)
@@ -57,12 +68,7 @@ class RandomAdapter:
                 self.tensors[index, Column.GAIN] = noise(rng, dtype, width, scale=0.3)
             if shift:
                 self.tensors[index, Column.SHIFT] = noise(rng, dtype, width)
-        pieces = [torch.full((16,), math.nan, dtype=dtype)]
-        for cell, tensor in self.tensors.items():
-            self.table[cell] = sum(map(len, pieces))
-            gap = torch.full((16 + -tensor.numel() % 16,), math.nan, dtype=dtype)
-            pieces += [tensor.flatten(), gap]
-        self.weights = torch.cat(pieces)
+        self.weights = flatten(self.tensors, self.table, dtype)
 
     def apply(self, x, base, index):
         own = {column: t.double() for (at, column), t in self.tensors.items() if at == index}
@@ -197,17 +203,23 @@ def check_budget(kernels):
     case.check([0, 1])
 
 
-def attend(q, k, v, options):
-    """The last len(q) positions of one sequence, head by head."""
+def attend(q, k, v, options, sinks=None, bias=None):
+    """The last len(q) positions of one sequence, head by head. `bias` is [heads, q, k]."""
     behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
     hidden = (behind < 0) & options.causal | (behind.abs() >= (options.window or len(k)))
     out = []
     for head in range(q.shape[1]):
         shared = head * k.shape[1] // q.shape[1]
         scores = q[:, head].double() @ k[:, shared].double().T * options.scale
+        if bias is not None:
+            scores += bias[head]
         if options.softcap:
             scores = options.softcap * (scores / options.softcap).tanh()
-        out.append(scores.masked_fill(hidden, -math.inf).softmax(1) @ v[:, shared].double())
+        scores = scores.masked_fill(hidden, -math.inf)
+        total = scores.logsumexp(1, keepdim=True)
+        if sinks is not None:
+            total = total.logaddexp(sinks[head].double())
+        out.append((scores - total).exp() @ v[:, shared].double())
     return torch.stack(out, 1)
 
 
@@ -231,7 +243,7 @@ class AttentionCase:
             for table, count in zip(self.tables, counts, strict=True):
                 table[:count] = [next(free) for _ in range(count)]
 
-    def launch(self, spans, options):
+    def launch(self, spans, options, **terms):
         """One step over (sequence, cached, new) spans."""
         ids, cached, new = (np.array(column, np.int32) for column in zip(*spans, strict=True))
         q, k, v = (
@@ -244,14 +256,15 @@ class AttentionCase:
         # Transformers hands over heads that are outermost in memory, and views of a fused output.
         q = q.transpose(0, 1).contiguous().to(device).transpose(0, 1)
         v = strided(v.flatten(1), device).unflatten(1, v.shape[1:])
-        return kernels.attention(q, strided(k, device), v, self.cache, plan, options)
+        return kernels.attention(q, strided(k, device), v, self.cache, plan, options, **terms)
 
-    def check(self, spans, options):
+    def check(self, spans, options, sinks=None):
         expected = [
-            attend(self.q[i][at : at + n], self.k[i][: at + n], self.v[i][: at + n], options)
+            attend(self.q[i][at : at + n], self.k[i][: at + n], self.v[i][: at + n], options, sinks)
             for i, at, n in spans
         ]
-        assert_close(self.launch(spans, options), torch.cat(expected), self.kernels.dtype)
+        terms = {} if sinks is None else {"sinks": sinks.to(self.kernels.device)}
+        assert_close(self.launch(spans, options, **terms), torch.cat(expected), self.kernels.dtype)
 
 
 def _poison(cache):
@@ -296,6 +309,54 @@ def check_long_context(kernels, lengths=(800, 7, 513), window=0, heads=2, kv_hea
     case.launch(fill, AttentionOptions(1.0, True, 1, 0.0))
     last = [(i, n - 1, 1) for i, n in enumerate(lengths)]
     case.check(last, AttentionOptions(dim**-0.5, True, window, 0.0))
+
+
+def _sinks(kernels):
+    """One that takes nothing, two that take a share, and one whose exponential overflows."""
+    return torch.tensor([-100, 1.5, 4, 100], dtype=kernels.dtype)
+
+
+def check_paged_sinks(kernels, window=0, prompt=20):
+    """Prefill, then a chunk beside a decoding row, then decoding alone."""
+    case = AttentionCase(kernels, (prompt + 4, 3), 4, 2, 8, block_size=16)
+    options, sinks = AttentionOptions(0.3, True, window, 0.0), _sinks(kernels)
+    case.check([(0, 0, prompt), (1, 0, 1)], options, sinks)
+    case.check([(1, 1, 1), (0, prompt, 3)], options, sinks)
+    case.check([(0, prompt + 3, 1), (1, 2, 1)], options, sinks)
+
+
+def check_cache_free_sinks(kernels):
+    case = AttentionCase(kernels, (1, 19), 4, 2, 8, block_size=None)
+    case.check([(0, 0, 1), (1, 0, 19)], AttentionOptions(0.3, True, 0, 0.0), _sinks(kernels))
+
+
+def check_relative_bias(kernels, by_key, lengths=(3, 70, 1), heads=2, kv_heads=2, window=0):
+    """With both tables, as DeBERTa has; or with one that all tokens share, as MPNet has."""
+    case = AttentionCase(kernels, lengths, heads, kv_heads, 8, block_size=None)
+    rng, tokens, reach, device = (
+        np.random.default_rng(1),
+        sum(lengths),
+        max(lengths) + 2,
+        kernels.device,
+    )
+    buckets = torch.from_numpy(rng.integers(11, size=2 * reach - 1, dtype=np.int32))
+    tables = noise(rng, kernels.dtype, 2, heads, tokens, 11).transpose(1, 2)
+    if by_key:
+        given = (tables[0].to(device), strided(tables[1], device))
+    else:
+        tables[0], tables[1] = tables[0, 0].clone(), 0
+        given = (tables[0, 0].to(device).expand(tokens, -1, -1), None)
+    options, expected = AttentionOptions(0.3, False, window, 0.0), []
+    for i, (of_query, of_key) in enumerate(tables.double().split(lengths, dim=1)):
+        at = torch.arange(lengths[i])
+        bucket = buckets[at[:, None] - at + reach - 1].long().expand(heads, -1, -1)
+        added = of_query.transpose(0, 1).gather(2, bucket) + of_key.permute(1, 2, 0).gather(
+            1, bucket
+        )
+        expected.append(attend(case.q[i], case.k[i], case.v[i], options, bias=added))
+    spans = [(i, 0, n) for i, n in enumerate(lengths)]
+    actual = case.launch(spans, options, bias=RelativeBias(buckets.to(device), *given))
+    assert_close(actual, torch.cat(expected), kernels.dtype)
 
 
 def check_rms_norm(kernels, rows, width, offset):

@@ -1,8 +1,10 @@
-"""The tests that every backend passes. Subclass `KernelSuite` beside a `kernels` fixture."""
+"""The tests that every backend passes. Subclass the suites beside a `kernels` fixture."""
 
 import pytest
 
+from tests.support import experts_cases, recurrent_cases
 from tests.support import kernel_cases as cases
+from tests.support.recurrent_cases import ConvCase, DeltaRuleCase
 
 
 class KernelSuite:
@@ -80,3 +82,80 @@ class KernelSuite:
 
     def test_rows_of_a_packed_weight(self, kernels):
         cases.check_rows(kernels)
+
+
+class ScoreTermsSuite:
+    """Attention's sinks and relative bias."""
+
+    @pytest.mark.parametrize("window", [0, 5])
+    def test_sinks_with_a_cache(self, kernels, window):
+        cases.check_paged_sinks(kernels, window)
+
+    def test_sinks_without_a_cache(self, kernels):
+        cases.check_cache_free_sinks(kernels)
+
+    @pytest.mark.parametrize("by_key", [False, True])
+    def test_relative_bias(self, kernels, by_key):
+        cases.check_relative_bias(kernels, by_key)
+
+    def test_relative_bias_with_shared_keys_and_a_window(self, kernels):
+        cases.check_relative_bias(kernels, True, (2, 37), heads=4, window=6)
+
+
+class RecurrentSuite:
+    """`causal_conv` and `gated_delta_rule`."""
+
+    @pytest.mark.parametrize(
+        "sizes",
+        [
+            {"prompt": 37},
+            {"channels": 8, "taps": 3, "bias": True, "silu": False},
+            {"channels": 530, "taps": 2, "bias": True},
+        ],
+        ids=str,
+    )
+    def test_causal_conv(self, kernels, sizes):
+        recurrent_cases.check_steps(ConvCase, kernels, **sizes)
+
+    @pytest.mark.parametrize(
+        "sizes",
+        [
+            {"heads": 1, "dk": 8, "dv": 8, "prompt": 19},
+            {"k_heads": 2, "heads": 4, "prompt": 2},
+            {"heads": 1, "dk": 24, "dv": 70, "prompt": 2},
+        ],
+        ids=str,
+    )
+    def test_gated_delta_rule(self, kernels, sizes):
+        recurrent_cases.check_steps(DeltaRuleCase, kernels, **sizes)
+
+    @pytest.mark.parametrize("kind", [ConvCase, DeltaRuleCase])
+    def test_a_snapshot_resumes_its_prefix(self, kernels, kind):
+        recurrent_cases.check_snapshots(kind, kernels)
+
+    @pytest.mark.parametrize("kind", [ConvCase, DeltaRuleCase])
+    def test_spans_without_states_start_from_zeros(self, kernels, kind):
+        recurrent_cases.check_without_states(kind, kernels)
+
+    @pytest.mark.parametrize("kind", [ConvCase, DeltaRuleCase])
+    def test_a_span_does_not_change_with_the_span_before_it(self, kernels, kind):
+        recurrent_cases.check_span_before(kind, kernels)
+
+
+class ExpertsSuite:
+    """`pack_experts`, `route`, the packed experts' `linear`, and `combine`."""
+
+    @pytest.mark.parametrize(
+        "sizes", [{}, {"experts": 3, "top_k": 3, "hidden": 64, "inner": 8, "bias": False}], ids=str
+    )
+    def test_each_token_gets_its_own_adapter_on_its_experts(self, kernels, sizes):
+        experts_cases.check_mixed_adapters(kernels, **sizes)
+
+    def test_experts_without_adapters(self, kernels):
+        experts_cases.check_base_alone(kernels)
+
+    def test_crowded_and_idle_experts(self, kernels):
+        experts_cases.check_crowded_experts(kernels)
+
+    def test_a_token_does_not_change_with_the_tokens_before_it(self, kernels):
+        experts_cases.check_tokens_before(kernels)
