@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from raylora.kernels.interface import AttentionOptions, Sequences
+from raylora.kernels.interface import AttentionOptions, AttentionShape, RelativeBias, Sequences
 from raylora.kernels.tiling import cut, spread
 from raylora.kernels.triton.attention_kernels import merge_attn_states, paged_attention, write_kv
 from raylora.kernels.triton.launch import Launch, ceil_div, power_of_two_from, stride
@@ -44,7 +44,8 @@ class AttentionPlan(NamedTuple, Generic[Table]):
     block_tables: Table
 
 
-def cut_spans(sequences: Sequences, heads: int, kv_heads: int) -> AttentionPlan[np.ndarray]:
+def cut_spans(sequences: Sequences, shape: AttentionShape) -> AttentionPlan[np.ndarray]:
+    heads, kv_heads, dim = shape
     new, cached = sequences.query_lens, sequences.cached_lens
     blocks = sequences.block_tables
     if blocks is None:
@@ -60,7 +61,7 @@ def cut_spans(sequences: Sequences, heads: int, kv_heads: int) -> AttentionPlan[
         return _columns(*place, length[span], table_start[span], *split)
 
     group = heads // kv_heads
-    queries = _tile_rows(_PREFILL_ROWS, group) // group
+    queries = _tile_rows(False, group, dim) // group
     # Reversed: a span's last tiles have the most keys, and should not be the last to start.
     prefill = tiles(*cut(np.where(new > 1, new, 0), queries), 0, 1)[::-1]
 
@@ -90,6 +91,8 @@ def launch_attention(
     cache: PagedCache | None,
     plan: AttentionPlan[torch.Tensor],
     options: AttentionOptions,
+    sinks: torch.Tensor | None,
+    bias: RelativeBias | None,
 ) -> torch.Tensor:
     rows, heads, dim = q.shape
     kv_heads = k.shape[1]
@@ -119,7 +122,7 @@ def launch_attention(
                 paged_attention,
                 (len(tiles), kv_heads),
                 *(q, k, v, out, pieces, log_sums, tiles, plan.block_tables, page_rows),
-                *(*_strides(q, k, v), float(options.scale)),
+                *(*_strides(q, k, v), float(options.scale), sinks, *_bias_arguments(bias)),
                 GROUP=group,
                 DIM=dim,
                 PAGE=0 if cache is None else cache.block_size,
@@ -144,7 +147,7 @@ def launch_attention(
 
 def _block_sizes(decoding: bool, group: int, block_d: int, itemsize: int) -> dict[str, int]:
     """Chosen to fit the registers, and the 99 KiB of shared memory that the smallest cards have."""
-    block_m = _tile_rows(_DECODE_ROWS if decoding else _PREFILL_ROWS, group)
+    block_m = _tile_rows(decoding, group, block_d)
     half = itemsize == 2
     return {
         "BLOCK_M": block_m,
@@ -154,7 +157,17 @@ def _block_sizes(decoding: bool, group: int, block_d: int, itemsize: int) -> dic
     }
 
 
-def _tile_rows(least: int, group: int) -> int:
+def _bias_arguments(bias: RelativeBias | None) -> list[torch.Tensor | int | None]:
+    if bias is None:
+        return [None, 0, None, 0, 0, None, 0, 0]
+    buckets, by_query, by_key = bias
+    key_strides = [0, 0] if by_key is None else _strides(by_key)
+    return [buckets, len(buckets) // 2, by_query, *_strides(by_query), by_key, *key_strides]
+
+
+def _tile_rows(decoding: bool, group: int, dim: int) -> int:
+    # The registers cannot hold a full tile's sums for the widest heads.
+    least = _DECODE_ROWS if decoding else _PREFILL_ROWS if dim <= 256 else _PREFILL_ROWS // 2
     return max(least, power_of_two_from(group))
 
 

@@ -52,7 +52,10 @@ def write_kv(
     tl.store(values + target, value, mask)
 
 
-@triton.jit(do_not_specialize=["page_rows"])
+_BIAS_SIZES = ["middle", "by_query_row", "by_query_head", "by_key_row", "by_key_head"]
+
+
+@triton.jit(do_not_specialize=["page_rows", *_BIAS_SIZES])
 def paged_attention(
     q: tl.tensor,
     k: tl.tensor,
@@ -70,6 +73,15 @@ def paged_attention(
     v_row: tl.tensor,
     v_head: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
+    buckets: tl.tensor,
+    middle: tl.tensor,
+    by_query: tl.tensor,
+    by_query_row: tl.tensor,
+    by_query_head: tl.tensor,
+    by_key: tl.tensor,
+    by_key_row: tl.tensor,
+    by_key_head: tl.tensor,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
@@ -86,6 +98,8 @@ def paged_attention(
     With PAGE, the cache's block size, k and v are the cache; with 0 they are the step's own. With
     SPLIT a tile is one query, and one that covers a share of its keys writes `pieces`
     [tiles, heads, DIM] and `log_sums` [tiles, heads] for `merge_attn_states`.
+
+    `sinks` and the tensors of a `RelativeBias` may each be None. `middle` is distance 0's bucket.
     """
     tile = tl.program_id(0).to(tl.int64)
     entry = tiles + tile * _TILE_COLUMNS
@@ -122,6 +136,12 @@ def paged_attention(
     # Finite, so that a block in which a query sees no key gives zeros and not NaN.
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)
     weight = tl.full((BLOCK_M,), 0, tl.float32)
+    if sinks is not None:
+        # A sink is one more key, with a value of zero. Only the first split counts it.
+        counted = (token < rows) & (tl.load(entry + 5) == 0)
+        sink = tl.load(sinks + head, counted, float("-inf")).to(tl.float32) * _LOG2_E
+        peak = tl.maximum(peak, sink)
+        weight = tl.exp2(sink - peak)
     total = tl.full((BLOCK_M, BLOCK_D), 0, tl.float32)
     for start in range(begin, end, BLOCK_N):
         at = start + tl.arange(0, BLOCK_N)
@@ -137,11 +157,21 @@ def paged_attention(
         values = tl.load(v + (place * v_row + kv_head * v_head)[:, None] + d, written, 0.0)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        factor = scale
+        if buckets is not None:
+            real = (token < rows)[:, None] & exists[None, :]
+            bucket = tl.load(buckets + (middle + position - at[None, :]), real, 0)
+            of_query = by_query + (first_row + token) * by_query_row + head * by_query_head
+            scores = scores * scale + tl.load(of_query[:, None] + bucket, real, 0.0)
+            if by_key is not None:
+                of_key = by_key + (head * by_key_head)[:, None] + (place * by_key_row)[None, :]
+                scores += tl.load(of_key + bucket, real, 0.0)
+            factor = 1.0
         if SOFTCAP > 0:
-            tanh = 1 - 2 / (tl.exp2(scores * (scale * (2 * _LOG2_E / SOFTCAP))) + 1)
+            tanh = 1 - 2 / (tl.exp2(scores * (factor * (2 * _LOG2_E / SOFTCAP))) + 1)
             scores = tanh * (SOFTCAP * _LOG2_E)
         else:
-            scores *= scale * _LOG2_E
+            scores *= factor * _LOG2_E
         seen = exists[None, :]
         if CAUSAL:
             seen = seen & (at[None, :] <= position)

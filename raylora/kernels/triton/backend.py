@@ -10,6 +10,7 @@ from raylora.kernels.interface import (
     AttentionOptions,
     AttentionShape,
     DenseWeight,
+    RelativeBias,
     Segments,
     Sequences,
     Site,
@@ -58,7 +59,7 @@ class TritonKernels(PointwiseKernels):
         return plan_lora(segments, bank)
 
     def plan_attention(self, sequences: Sequences, shape: AttentionShape) -> AttentionPlan:
-        tables = cut_spans(sequences, shape.heads, shape.kv_heads)
+        tables = cut_spans(sequences, shape)
         return AttentionPlan(*upload(tables, self.device))
 
     def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: LoRAPlan) -> None:
@@ -72,8 +73,10 @@ class TritonKernels(PointwiseKernels):
         cache: PagedCache | None,
         plan: AttentionPlan,
         options: AttentionOptions,
+        sinks: torch.Tensor | None = None,
+        bias: RelativeBias | None = None,
     ) -> torch.Tensor:
-        return launch_attention(self.launch, q, k, v, cache, plan, options)
+        return launch_attention(self.launch, q, k, v, cache, plan, options, sinks, bias)
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         return F.gelu(x)

@@ -118,9 +118,9 @@ class DecodeGraphs:
         tiles = cut_tiles(segments, self._bank, SHORT.rows)
         count = np.array([len(tiles)], np.int32)
         tables = [_grown(per_token.T, rows).T, count, _grown(tiles, rows)]
-        for heads, kv_heads, _ in self._shapes:
-            cut = cut_spans(padded, heads, kv_heads)
-            decodes, merges = decode_capacity(rows, kv_heads)
+        for shape in self._shapes:
+            cut = cut_spans(padded, shape)
+            decodes, merges = decode_capacity(rows, shape.kv_heads)
             decoding = _grown(cut.decode, decodes), _grown(cut.merges, merges)
             tables += [cut.prefill, *decoding, cut.tokens]
         # Last, since it is the only table whose size varies between steps of one bucket.

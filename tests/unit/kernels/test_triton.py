@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from raylora import ConfigError
-from raylora.kernels.interface import Sequences
+from raylora.kernels.interface import AttentionShape, Sequences
 from raylora.kernels.reference import ReferenceKernels
 from raylora.kernels.triton.attention import MAX_SPLITS, cut_spans, decode_capacity
 from raylora.kernels.triton.backend import TritonKernels
@@ -43,14 +43,14 @@ def test_decode_tiles_always_fit_the_fixed_buffers(kv_heads):
         rows = rng.choice([1, 2, 7, 64, 256, 1024])
         cached = rng.lognormal(rng.uniform(2, 10), rng.uniform(0, 3), rows).clip(0, 1 << 20)
         sequences = Sequences(np.ones(rows, np.int32), cached.astype(np.int32), None)
-        tables = cut_spans(sequences, kv_heads, kv_heads)
+        tables = cut_spans(sequences, AttentionShape(kv_heads, kv_heads, 64))
         tiles, merges = decode_capacity(rows, kv_heads)
         assert rows <= len(tables.decode) <= tiles and len(tables.merges) <= merges
 
 
 def test_one_long_context_among_short_ones_is_split():
     cached = np.array([100] * 255 + [100_000], np.int32)
-    tables = cut_spans(Sequences(np.ones(256, np.int32), cached, None), 32, 8)
+    tables = cut_spans(Sequences(np.ones(256, np.int32), cached, None), AttentionShape(32, 8, 128))
     assert tables.merges.tolist() == [[255, 255, MAX_SPLITS]]
 
 
