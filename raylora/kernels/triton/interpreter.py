@@ -7,7 +7,6 @@ drives the interpreter directly, through private names, and undoes its patches a
 
 import dataclasses
 import functools
-import inspect
 import itertools
 import threading
 from collections.abc import Callable
@@ -19,6 +18,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from raylora.kernels.triton.shortcuts import shortcuts
+
 # The interpreter patches `triton.language` and keeps the program's id in a global.
 _ONE_AT_A_TIME = threading.Lock()
 # It patches the modules that a function's globals hold. `tl.sum` and its kin need `tl.core`.
@@ -27,20 +28,15 @@ _BOTH_MODULES = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 
 def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
     named = {name: named[name] for name in named.keys() - {"num_warps", "num_stages"}}
-    signature = inspect.signature(kernel.fn)
+    signature = kernel.signature
     builder = interpreter.interpreter_builder
     sizes = (*grid, 1, 1)[:3]
     # Masked-off lanes overflow and divide by zero, harmlessly.
     with _ONE_AT_A_TIME, np.errstate(all="ignore"):
-        patches = interpreter._patch_lang(_BOTH_MODULES)
+        patches = interpreter._LangPatchScope()
         try:
-            patches.set_attr(JITFunction, "__call__", _call)
-            patches.set_attr(interpreter.InterpretedFunction, "__call__", _call)
-            # Triton 3.6 converts an array of one entry in a way that NumPy has withdrawn.
-            patches.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
-            # This check triples the cost of integer arithmetic, and only reports in debug mode.
-            unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)
-            patches.set_attr(builder, "options", unchecked)
+            for patch in _patches():
+                patches.set_attr(*patch)
             arguments = {
                 name: value
                 if signature.parameters[name].annotation is tl.constexpr
@@ -53,6 +49,27 @@ def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> N
                 _call(kernel, **arguments)
         finally:
             patches.restore()
+
+
+@functools.cache
+def _patches() -> list[tuple[Any, str, Any]]:
+    """(owner, name, value). Finding them takes longer than a small launch does."""
+    builder = interpreter.interpreter_builder
+    patches = interpreter._patch_lang(_BOTH_MODULES)
+    try:
+        patches.set_attr(JITFunction, "__call__", _call)
+        patches.set_attr(interpreter.InterpretedFunction, "__call__", _call)
+        # Triton 3.6 converts an array of one entry in a way that NumPy has withdrawn.
+        patches.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
+        # This check triples the cost of integer arithmetic, and only reports in debug mode.
+        unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)
+        patches.set_attr(builder, "options", unchecked)
+        for patch in shortcuts():
+            patches.set_attr(*patch)
+        changed = {(id(owner), name): (owner, name) for owner, name, _ in patches._changes}
+        return [(owner, name, vars(owner)[name]) for owner, name in changed.values()]
+    finally:
+        patches.restore()
 
 
 def _call(kernel: Any, *args: Any, **named: Any) -> Any:
