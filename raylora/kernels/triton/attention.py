@@ -1,7 +1,7 @@
 """Cuts a step's spans into attention tiles, and launches the kernels over them."""
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,8 @@ import torch
 from raylora.kernels.interface import AttentionOptions, AttentionShape, RelativeBias, Sequences
 from raylora.kernels.tiling import cut, spread
 from raylora.kernels.triton.attention_kernels import merge_attn_states, paged_attention, write_kv
-from raylora.kernels.triton.launch import Launch, ceil_div, power_of_two_from, stride
+from raylora.kernels.triton.launch import Launch, ceil_div, power_of_two_from, strides
+from raylora.kernels.triton.upload import Table, columns
 
 # Tile heights, in (query, head) pairs. 16 is the least that tensor cores take.
 _DECODE_ROWS = 16
@@ -29,9 +30,6 @@ class PagedCache:
     block_size: int
     # From one block's first row to the next one's. Other layers' rows may lie between them.
     page_rows: int
-
-
-Table = TypeVar("Table", np.ndarray, torch.Tensor)
 
 
 class AttentionPlan(NamedTuple, Generic[Table]):
@@ -58,7 +56,7 @@ def cut_spans(sequences: Sequences, shape: AttentionShape) -> AttentionPlan[np.n
         span: np.ndarray, offset: np.ndarray | int, rows: np.ndarray, *split: np.ndarray | int
     ) -> np.ndarray:
         place = (first_row[span] + offset, rows, cached[span] + offset)
-        return _columns(*place, length[span], table_start[span], *split)
+        return columns(*place, length[span], table_start[span], *split)
 
     group = heads // kv_heads
     queries = _tile_rows(False, group, dim) // group
@@ -70,10 +68,10 @@ def cut_spans(sequences: Sequences, shape: AttentionShape) -> AttentionPlan[np.n
     splits = np.where(single, np.clip(length // keys, 1, MAX_SPLITS), 0)
     span, index = spread(splits)
     decode = tiles(span, 0, new[span], index, splits[span])
-    merges = _columns(first_row, np.cumsum(splits) - splits, splits)[splits > 1]
+    merges = columns(first_row, np.cumsum(splits) - splits, splits)[splits > 1]
 
     span, index = spread(new if sequences.block_tables is not None else new[:0])
-    tokens = _columns(cached[span] + index, table_start[span])
+    tokens = columns(cached[span] + index, table_start[span])
     return AttentionPlan(prefill, decode, merges, tokens, blocks.astype(np.int32, copy=False))
 
 
@@ -104,7 +102,7 @@ def launch_attention(
             write_kv,
             (ceil_div(rows, _WRITE_ROWS), kv_heads),
             *(k, v, cache.keys, cache.values, plan.tokens, plan.block_tables, rows, page_rows),
-            *_strides(k, v),
+            *strides(k, v),
             DIM=dim,
             PAGE=cache.block_size,
             BLOCK_M=_WRITE_ROWS,
@@ -122,7 +120,7 @@ def launch_attention(
                 paged_attention,
                 (len(tiles), kv_heads),
                 *(q, k, v, out, pieces, log_sums, tiles, plan.block_tables, page_rows),
-                *(*_strides(q, k, v), float(options.scale), sinks, *_bias_arguments(bias)),
+                *(*strides(q, k, v), float(options.scale), sinks, *_bias_arguments(bias)),
                 GROUP=group,
                 DIM=dim,
                 PAGE=0 if cache is None else cache.block_size,
@@ -131,7 +129,7 @@ def launch_attention(
                 SOFTCAP=float(options.softcap),
                 SPLIT=decoding,
                 BLOCK_D=block_d,
-                **_block_sizes(decoding, group, block_d, q.itemsize),
+                **_block_sizes(decoding, group, block_d, q.itemsize, bias is not None),
             )
     if len(plan.merges):
         launch(
@@ -145,13 +143,17 @@ def launch_attention(
     return out
 
 
-def _block_sizes(decoding: bool, group: int, block_d: int, itemsize: int) -> dict[str, int]:
+def _block_sizes(
+    decoding: bool, group: int, block_d: int, itemsize: int, biased: bool
+) -> dict[str, int]:
     """Chosen to fit the registers, and the 99 KiB of shared memory that the smallest cards have."""
     block_m = _tile_rows(decoding, group, block_d)
     half = itemsize == 2
+    # A bias takes an address for each score.
+    most_keys = 32 if biased else 64
     return {
         "BLOCK_M": block_m,
-        "BLOCK_N": min(max((8192 if decoding else 4096) // block_d, 32), 64) if half else 16,
+        "BLOCK_N": min(max((8192 if decoding else 4096) // block_d, 32), most_keys) if half else 16,
         "num_warps": 4 if block_m * block_d <= (8192 if half else 2048) else 8,
         "num_stages": 3 if half else 1,
     }
@@ -161,8 +163,8 @@ def _bias_arguments(bias: RelativeBias | None) -> list[torch.Tensor | int | None
     if bias is None:
         return [None, 0, None, 0, 0, None, 0, 0]
     buckets, by_query, by_key = bias
-    key_strides = [0, 0] if by_key is None else _strides(by_key)
-    return [buckets, len(buckets) // 2, by_query, *_strides(by_query), by_key, *key_strides]
+    key_strides = [0, 0] if by_key is None else strides(by_key)
+    return [buckets, len(buckets) // 2, by_query, *strides(by_query), by_key, *key_strides]
 
 
 def _tile_rows(decoding: bool, group: int, dim: int) -> int:
@@ -173,14 +175,3 @@ def _tile_rows(decoding: bool, group: int, dim: int) -> int:
 
 def _shares(kv_heads: int) -> int:
     return ceil_div(_PROGRAMS, kv_heads)
-
-
-def _columns(*columns: np.ndarray | int) -> np.ndarray:
-    table = np.empty((np.size(columns[0]), len(columns)), np.int32)
-    for index, column in enumerate(columns):
-        table[:, index] = column
-    return table
-
-
-def _strides(*tensors: torch.Tensor) -> list[int]:
-    return [stride(tensor, axis) for tensor in tensors for axis in (0, 1)]

@@ -17,10 +17,13 @@ from raylora.kernels.interface import (
 )
 from raylora.kernels.triton.attention import AttentionPlan, PagedCache, cut_spans, launch_attention
 from raylora.kernels.triton.bank import ArenaBank
+from raylora.kernels.triton.conv import launch_conv
+from raylora.kernels.triton.delta_rule import launch_delta_rule
 from raylora.kernels.triton.graphs import DecodeGraphs
 from raylora.kernels.triton.launch import launcher
 from raylora.kernels.triton.lora import LoRAPlan, launch_lora, plan_lora
 from raylora.kernels.triton.pointwise import PointwiseKernels
+from raylora.kernels.triton.states import StatePlan, cut_states
 from raylora.kernels.triton.upload import upload
 
 
@@ -62,6 +65,9 @@ class TritonKernels(PointwiseKernels):
         tables = cut_spans(sequences, shape)
         return AttentionPlan(*upload(tables, self.device))
 
+    def plan_states(self, sequences: Sequences) -> StatePlan:
+        return StatePlan(*upload(cut_states(sequences), self.device))
+
     def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: LoRAPlan) -> None:
         launch_lora(self.launch, x, y, site, plan)
 
@@ -77,6 +83,30 @@ class TritonKernels(PointwiseKernels):
         bias: RelativeBias | None = None,
     ) -> torch.Tensor:
         return launch_attention(self.launch, q, k, v, cache, plan, options, sinks, bias)
+
+    def causal_conv(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        silu: bool,
+        states: torch.Tensor | None,
+        plan: StatePlan,
+    ) -> torch.Tensor:
+        return launch_conv(self.launch, x, weight, bias, silu, states, plan)
+
+    def gated_delta_rule(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        gates: torch.Tensor,
+        states: torch.Tensor | None,
+        plan: StatePlan,
+    ) -> torch.Tensor:
+        return launch_delta_rule(self.launch, q, k, v, a, b, gates, states, plan)
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         return F.gelu(x)

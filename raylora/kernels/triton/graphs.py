@@ -12,11 +12,19 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from raylora.kernels.interface import BASE_SLOT, AttentionShape, Segments, Sequences, StepTables
+from raylora.kernels.interface import (
+    BASE_SLOT,
+    NO_STATE,
+    AttentionShape,
+    Segments,
+    Sequences,
+    StepTables,
+)
 from raylora.kernels.triton import upload
 from raylora.kernels.triton.attention import AttentionPlan, cut_spans, decode_capacity
 from raylora.kernels.triton.bank import ArenaBank
 from raylora.kernels.triton.lora import MAX_SHORT_ROWS, SHORT, LoRAPlan, cut_tiles
+from raylora.kernels.triton.states import StatePlan, cut_states
 
 # What passes from shrink to expand has to be sized before any adapter is known.
 MAX_FIXED_RANK = 512
@@ -46,7 +54,8 @@ class DecodeGraphs:
 
     def tables(self, rows: int) -> StepTables:
         views = upload.views(self._padding(rows, self._max_blocks), self._buffer)
-        per_token, count, tiles, *by_shape, block_tables = views
+        per_token, count, tiles, *rest, block_tables = views
+        states, by_shape = rest[: len(StatePlan._fields)], rest[len(StatePlan._fields) :]
         every_slice = [True] * self._bank.table.shape[1]
         lora = LoRAPlan(self._bank, SHORT, count, tiles, MAX_FIXED_RANK, every_slice, rank_lanes=1)
         each = len(by_shape) // len(self._shapes)
@@ -54,7 +63,7 @@ class DecodeGraphs:
             shape: AttentionPlan._make([*by_shape[each * index :][:each], block_tables])
             for index, shape in enumerate(self._shapes)
         }
-        return StepTables(per_token, lora, attention)
+        return StepTables(per_token, lora, attention, StatePlan._make(states))
 
     def capture(self, run: Callable[[int], None]) -> None:
         device = self._buffer.device
@@ -99,7 +108,7 @@ class DecodeGraphs:
             run(rows)
 
     def _padding(self, rows: int, blocks: int) -> list[np.ndarray]:
-        """A step that reads no adapter, and neither reads nor writes the KV cache."""
+        """A step that reads no adapter, and touches neither the KV cache nor a state."""
         none = np.zeros(0, np.int32)
         sequences = Sequences(none, none, np.zeros((0, blocks), np.int32))
         per_token = np.zeros((self._fields, 0), np.int64)
@@ -114,10 +123,11 @@ class DecodeGraphs:
             _grown(sequences.query_lens, rows, fill=1),
             _grown(sequences.cached_lens, rows, fill=-1),
             _grown(sequences.block_tables, rows),
+            states=_grown(sequences.state_table(), rows, fill=NO_STATE),
         )
         tiles = cut_tiles(segments, self._bank, SHORT.rows)
         count = np.array([len(tiles)], np.int32)
-        tables = [_grown(per_token.T, rows).T, count, _grown(tiles, rows)]
+        tables = [_grown(per_token.T, rows).T, count, _grown(tiles, rows), *cut_states(padded)]
         for shape in self._shapes:
             cut = cut_spans(padded, shape)
             decodes, merges = decode_capacity(rows, shape.kv_heads)

@@ -41,3 +41,8 @@ def power_of_two_from(least: int) -> int:
 def stride(tensor: torch.Tensor, axis: int) -> int:
     """Torch reports any stride for an axis of one entry, and Triton would compile for each."""
     return tensor.stride(axis) if tensor.shape[axis] > 1 else 0
+
+
+def strides(*tensors: torch.Tensor) -> list[int]:
+    """Each tensor's token stride and head stride."""
+    return [stride(tensor, axis) for tensor in tensors for axis in (0, 1)]

@@ -1,6 +1,7 @@
 """Moves a step's tables to the device in one copy that the host does not wait for."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,6 +11,16 @@ from raylora.kernels.transfer import staged
 # Triton compiles again for a pointer that is not a multiple of this.
 _ALIGN_BYTES = 16
 _TORCH_TYPES = {"int32": torch.int32, "int64": torch.int64}
+
+Table = TypeVar("Table", np.ndarray, torch.Tensor)
+
+
+def columns(*values: np.ndarray | int) -> np.ndarray:
+    """An int32 table, as long as its first column."""
+    table = np.empty((np.size(values[0]), len(values)), np.int32)
+    for index, column in enumerate(values):
+        table[:, index] = column
+    return table
 
 
 def packed_bytes(tables: Sequence[np.ndarray]) -> int:
