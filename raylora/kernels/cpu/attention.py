@@ -60,6 +60,15 @@ class AttentionCall(NamedTuple):
     causal: int
     window: int
     softcap: float
+    # The rest are zeros where absent. `buckets` is the address of the one for a distance of 0.
+    sinks: int
+    buckets: int
+    by_query: int
+    by_query_stride: int
+    by_query_head: int
+    by_key: int
+    by_key_stride: int
+    by_key_head: int
 
 
 class _Context(NamedTuple):
@@ -83,6 +92,19 @@ class _Rule(NamedTuple):
     softcap: Any
 
 
+class _Terms(NamedTuple):
+    """Sinks and relative bias, from a sequence's first token and a group's first head."""
+
+    sinks: int
+    buckets: int
+    by_query: int
+    by_query_stride: int
+    by_query_head: int
+    by_key: int
+    by_key_stride: int
+    by_key_head: int
+
+
 def scratch_floats(longest: int, group: int, dim: int, paged: bool) -> int:
     """What one thread needs: queries, outputs, scores, and transposed keys if not paged."""
     padded = longest + 2 * PANEL
@@ -96,16 +118,20 @@ def _copy(target: int, source: int, count: int, factor: float) -> None:
 
 
 @compiled
-def _softmax(row: int, first: int, stop: int, length: int, softcap: float) -> None:
-    """In place over row[first:stop]; the rest of row[:length] becomes zero."""
-    peak = splat(-np.inf)
+def _softmax(row: int, first: int, stop: int, length: int, softcap: float, sink: int) -> None:
+    """In place over row[first:stop]; the rest of row[:length] becomes zero.
+
+    `sink` is the address of one more score, or 0.
+    """
+    peak = splat(floats(sink)[0] if sink else -np.inf)
     for i in range(first, stop, LANES):
         if softcap:
             # softcap * tanh(score / softcap)
             grown = exp(load(row, i, stop - i, 0.0) * splat(2.0 / softcap))
             store(row, i, stop - i, splat(softcap) * (grown - splat(1.0)) / (grown + splat(1.0)))
         peak = larger(load(row, i, stop - i, -np.inf), peak)
-    peak, sums = splat(largest(peak)), splat(0.0)
+    peak = splat(largest(peak))
+    sums = exp(load(sink, 0, 1, -np.inf) - peak) if sink else splat(0.0)
     for i in range(first, stop, LANES):
         weights = exp(load(row, i, stop - i, -np.inf) - peak)
         store(row, i, stop - i, weights)
@@ -126,8 +152,29 @@ def _visible(position: int, length: int, rule: _Rule) -> tuple[int, int]:
 
 
 @compiled
+def _add_bias(row: int, first: int, stop: int, position: int, head: int, terms: _Terms) -> None:
+    """To row[first:stop], the scores of the query at `position`."""
+    scores, buckets = floats(row), integers(terms.buckets + 8 * position)
+    offset = position * terms.by_query_stride + head * terms.by_query_head
+    by_query = floats(terms.by_query + 4 * offset)
+    by_key = floats(terms.by_key + 4 * head * terms.by_key_head)
+    for key in range(first, stop):
+        added = by_query[buckets[-key]]
+        if terms.by_key:
+            added += by_key[key * terms.by_key_stride + buckets[-key]]
+        scores[key] += added
+
+
+@compiled
 def _attend(
-    q: int, tokens: int, position: int, kv: _Context, rule: _Rule, scratch: int, zeros: int
+    q: int,
+    tokens: int,
+    position: int,
+    kv: _Context,
+    rule: _Rule,
+    terms: _Terms,
+    scratch: int,
+    zeros: int,
 ) -> None:
     """`q` holds scaled queries, a group of rows per token; their outputs replace them."""
     rows, dim, size = tokens * rule.group, rule.dim, kv.block_size
@@ -148,8 +195,13 @@ def _attend(
         ahead, beside = (kv.keys + following, floats_ahead), (kv.values + offset, floats_ahead)
         multiply(scores, stride, zeros, 0, q, dim, keys, size, rows, columns, dim, ahead, beside)
     for row in range(rows):
-        first, last = _visible(position + row // rule.group, kv.length, rule)
-        _softmax(scratch + 4 * row * stride, first - base, last - base, stop - base, rule.softcap)
+        own, head = position + row // rule.group, row % rule.group
+        scores = scratch + 4 * row * stride
+        first, last = _visible(own, kv.length, rule)
+        if terms.buckets:
+            _add_bias(scores - 4 * base, first, last, own, head, terms)
+        sink = terms.sinks + 4 * head if terms.sinks else 0
+        _softmax(scores, first - base, last - base, stop - base, rule.softcap, sink)
     for block in range(base // size, last_block + 1):
         low, high = max(base, block * size), min(stop, (block + 1) * size)
         offset = table[block] * kv.block_stride + (low - block * size) * kv.value_stride
@@ -157,6 +209,21 @@ def _attend(
         weights = (scratch + 4 * (low - base), stride, kv.values + 4 * offset, kv.value_stride)
         rest = (rows, dim, high - low, (q, 0), (q, 0))
         multiply(q, dim, start, start_stride, *(weights + rest))
+
+
+@compiled
+def _terms(call: AttentionCall, row: int, head: int) -> _Terms:
+    """Absent ones stay 0, as their strides are."""
+    return _Terms(
+        call.sinks + 4 * head if call.sinks else 0,
+        call.buckets,
+        call.by_query + 4 * (row * call.by_query_stride + head * call.by_query_head),
+        call.by_query_stride,
+        call.by_query_head,
+        call.by_key + 4 * (row * call.by_key_stride + head * call.by_key_head),
+        call.by_key_stride,
+        call.by_key_head,
+    )
 
 
 @kernel
@@ -170,7 +237,7 @@ def paged_attention(launch: int) -> None:
     while task < call.piece_count * kv_heads:
         piece, head = integers(call.pieces + 40 * (task // kv_heads)), task % kv_heads
         first_row, rows, position, length = piece[0], piece[1], piece[2], piece[3]
-        queries = scratch
+        queries, terms = scratch, _terms(call, first_row - position, head * rule.group)
         if call.block_size:
             size = call.block_size * dim
             keys, values = call.keys + 4 * head * size, call.values + 4 * head * size
@@ -196,7 +263,7 @@ def paged_attention(launch: int) -> None:
                 row, own = first_row + done + i // rule.group, head * rule.group + i % rule.group
                 query = call.q + 4 * (row * call.q_stride + own * call.q_head)
                 _copy(queries + 4 * i * dim, query, dim, rule.scale)
-            _attend(queries, tokens, position + done, kv, rule, scores, call.zeros)
+            _attend(queries, tokens, position + done, kv, rule, terms, scores, call.zeros)
             width = rule.group * dim
             for i in range(tokens):
                 target = call.out + 4 * ((first_row + done + i) * heads * dim + head * width)

@@ -1,4 +1,7 @@
-"""The CPU implementation of `Kernels`: plans, buffers and launches for the compiled kernels."""
+"""The CPU implementation of `Kernels`: plans, buffers and launches for the compiled kernels.
+
+Importing a kernel's module compiles it, so those that few models need are imported when first used.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +14,7 @@ import torch
 from raylora.kernels.cpu import attention, linear, pointwise
 from raylora.kernels.cpu.bank import InPlaceBank
 from raylora.kernels.cpu.memory import ActivationPool, HugePageSlabs
+from raylora.kernels.cpu.spans import StatePlan
 from raylora.kernels.cpu.threads import Team
 from raylora.kernels.cpu.tiles import DOT_COLUMNS, PANEL
 from raylora.kernels.interface import (
@@ -18,6 +22,7 @@ from raylora.kernels.interface import (
     Activation,
     AttentionOptions,
     AttentionShape,
+    RelativeBias,
     Segments,
     Sequences,
     Site,
@@ -118,6 +123,9 @@ class CPUKernels:
         table = torch.from_numpy(np.ascontiguousarray(pieces))
         return AttentionPlan(table, int(totals.max()), spans, positions, tables, {})
 
+    def plan_states(self, sequences: Sequences) -> StatePlan:
+        return StatePlan(sequences)
+
     def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: LoRAPlan) -> None:
         self._add_lora(self._linear_call(y, x, 0, 0, site, plan))
 
@@ -129,6 +137,8 @@ class CPUKernels:
         cache: tuple[torch.Tensor, torch.Tensor] | None,
         plan: AttentionPlan,
         options: AttentionOptions,
+        sinks: torch.Tensor | None = None,
+        bias: RelativeBias | None = None,
     ) -> torch.Tensor:
         (tokens, heads, dim), kv_heads = q.shape, k.shape[1]
         if not q.stride(2) == k.stride(2) == v.stride(2) == 1 or tokens != len(plan.spans):
@@ -138,6 +148,16 @@ class CPUKernels:
             size = cache[0].shape[3]
             paged = (cache[0].data_ptr(), cache[1].data_ptr(), size, self._places(plan, size))
         floats = attention.scratch_floats(plan.longest, heads // kv_heads, dim, cache is not None)
+        relative: tuple[int, ...] = (0,) * 7
+        if bias is not None:
+            buckets, reach = bias.buckets.long().contiguous(), len(bias.buckets) // 2
+            if cache is not None or reach < plan.longest - 1:
+                raise ValueError("a relative bias needs no cache, and a bucket for every distance")
+            _require_floats("attention", bias.by_query, bias.by_key)
+            by_key = (0, 0, 0) if bias.by_key is None else _strided(bias.by_key)
+            relative = (buckets[reach:].data_ptr(), *_strided(bias.by_query), *by_key)
+        if sinks is not None:
+            sinks = sinks.float().contiguous()
         call = attention.AttentionCall(
             *(out.data_ptr(), *_strided(q), *_strided(k), *_strided(v)),
             *(tokens, heads, kv_heads, dim, *paged, plan.pieces.data_ptr(), plan.pieces.shape[0]),
@@ -147,10 +167,62 @@ class CPUKernels:
             options.causal,
             options.window,
             options.softcap,
+            0 if sinks is None else sinks.data_ptr(),
+            *relative,
         )
         if cache is not None:
             self._team.run(attention.write_kv, threads if tokens > 32 else 1, call)
         self._team.run(attention.paged_attention, threads, call)
+        return out
+
+    def causal_conv(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        silu: bool,
+        states: torch.Tensor | None,
+        plan: StatePlan,
+    ) -> torch.Tensor:
+        from raylora.kernels.cpu import conv
+
+        (tokens, channels), taps = x.shape, len(weight)
+        _require_floats("causal_conv", x, weight, bias)
+        if weight.shape != (taps, channels) or not weight.is_contiguous():
+            raise ValueError(f"causal_conv needs a contiguous weight of [taps, {channels}]")
+        y, threads = self._output(tokens, channels), _threads_for(x.numel())
+        call = conv.ConvCall(
+            *(y.data_ptr(), x.data_ptr(), x.stride(0), weight.data_ptr()),
+            self._zeros_for(channels) if bias is None else bias.data_ptr(),
+            *(channels, taps, silu, *plan.locate(tokens, states, taps - 1, channels)),
+            *self._scratch_for(threads, taps * conv.TASK_CHANNELS),
+        )
+        self._team.run(conv.causal_conv, threads, call)
+        return y
+
+    def gated_delta_rule(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        gates: torch.Tensor,
+        states: torch.Tensor | None,
+        plan: StatePlan,
+    ) -> torch.Tensor:
+        from raylora.kernels.cpu import delta_rule
+
+        (tokens, heads, dv), (_, k_heads, dk), gates = v.shape, k.shape, gates.contiguous()
+        _require_floats("gated_delta_rule", q, k, v, a, b, gates)
+        out, threads = self._output(*v.shape), _threads_for(v.numel() * dk)
+        call = delta_rule.DeltaRuleCall(
+            *(out.data_ptr(), *_strided(q), *_strided(k), *_strided(v)),
+            *(a.data_ptr(), a.stride(0), b.data_ptr(), b.stride(0), gates.data_ptr()),
+            *(k_heads, heads, dk, dv, *plan.locate(tokens, states, heads, dk * dv)),
+            *self._scratch_for(threads, delta_rule.scratch_floats(dk, dv)),
+        )
+        self._team.run(delta_rule.gated_delta_rule, threads, call)
         return out
 
     def rms_norm(
@@ -167,8 +239,7 @@ class CPUKernels:
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         # torch's compiles and keeps code for each new row count, which adds up to 300 MB.
-        if x.dtype != torch.float32 or x.stride(1) != 1:
-            raise ValueError(f"gelu cannot read {x.dtype} with strides {x.stride()}")
+        _require_floats("gelu", x)
         self._by_rows(pointwise.gelu, x, x)
         return x
 
@@ -251,6 +322,12 @@ class PanelWeight(NamedTuple):
 
 def _threads_for(floats: int) -> int:
     return torch.get_num_threads() if floats >= _THREADED_FLOATS else 1
+
+
+def _require_floats(name: str, *tensors: torch.Tensor | None) -> None:
+    for x in tensors:
+        if x is not None and (x.dtype != torch.float32 or (x.stride(-1) != 1 and x.shape[-1] > 1)):
+            raise ValueError(f"{name} cannot read {x.dtype} with strides {x.stride()}")
 
 
 def _strided(heads: torch.Tensor) -> tuple[int, int, int]:

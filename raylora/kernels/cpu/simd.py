@@ -163,6 +163,12 @@ def take_next(builder: Any, address: Any) -> Any:
     )
 
 
+@primitive(types.void(_int))
+def prefetch(builder: Any, address: Any) -> None:
+    emit = Emitter(builder)
+    emit.prefetch(emit.pointer(address))
+
+
 @primitive(_vector(_float))
 def splat(builder: Any, value: Any) -> Any:
     return Emitter(builder).splat(value)
@@ -206,6 +212,18 @@ def exp(builder: Any, x: Any) -> Any:
     biased = builder.add(builder.bitcast(shifted, words), words([127] * LANES))
     power = builder.bitcast(builder.shl(biased, words([23] * LANES)), VECTOR)
     return builder.select(tiny, constant(0.0), builder.fmul(series, power))
+
+
+@compiled
+def copy(target: int, source: int, count: int) -> None:
+    for i in range(0, count, LANES):
+        store(target, i, count - i, load(source, i, count - i, 0.0))
+
+
+@compiled
+def clear(target: int, count: int) -> None:
+    for i in range(0, count, LANES):
+        store(target, i, count - i, splat(0.0))
 
 
 def _define_operator(function: Any, instruction: str) -> None:

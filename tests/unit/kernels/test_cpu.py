@@ -6,10 +6,10 @@ import torch
 from raylora.kernels.cpu.backend import CPUKernels
 from raylora.kernels.cpu.memory import ActivationPool
 from tests.support.kernel_cases import check_mix
-from tests.support.kernel_suite import KernelSuite
+from tests.support.kernel_suite import KernelSuite, RecurrentSuite, ScoreTermsSuite
 
 
-class TestCpuKernels(KernelSuite):
+class TestCpuKernels(KernelSuite, ScoreTermsSuite, RecurrentSuite):
     @pytest.fixture(params=["OpenMP", "thread pool"])
     def kernels(self, request):
         # Three threads, whatever the machine has, so that work does not divide evenly.
