@@ -1,4 +1,4 @@
-"""The kernel interface on Triton. The base model's matrix products are left to torch."""
+"""The kernel interface on Triton. The base model's dense matrix products are left to torch."""
 
 from collections.abc import Sequence
 
@@ -19,10 +19,12 @@ from raylora.kernels.triton.attention import AttentionPlan, PagedCache, cut_span
 from raylora.kernels.triton.bank import ArenaBank
 from raylora.kernels.triton.conv import launch_conv
 from raylora.kernels.triton.delta_rule import launch_delta_rule
+from raylora.kernels.triton.experts import Experts, launch_combine
 from raylora.kernels.triton.graphs import DecodeGraphs
 from raylora.kernels.triton.launch import launcher
 from raylora.kernels.triton.lora import LoRAPlan, launch_lora, plan_lora
 from raylora.kernels.triton.pointwise import PointwiseKernels
+from raylora.kernels.triton.routing import Routing, route
 from raylora.kernels.triton.states import StatePlan, cut_states
 from raylora.kernels.triton.upload import upload
 
@@ -58,6 +60,9 @@ class TritonKernels(PointwiseKernels):
     def pack(self, weight: torch.Tensor) -> DenseWeight:
         return DenseWeight(weight.to(self.device, self.dtype).contiguous(), self)
 
+    def pack_experts(self, weight: torch.Tensor) -> Experts:
+        return Experts(weight.to(self.device, self.dtype).contiguous(), self)
+
     def plan_lora(self, segments: Segments, bank: ArenaBank) -> LoRAPlan:
         return plan_lora(segments, bank)
 
@@ -67,6 +72,12 @@ class TritonKernels(PointwiseKernels):
 
     def plan_states(self, sequences: Sequences) -> StatePlan:
         return StatePlan(*upload(cut_states(sequences), self.device))
+
+    def route(self, expert_ids: torch.Tensor, experts: int, plan: LoRAPlan) -> Routing:
+        return route(self.launch, expert_ids, experts, plan)
+
+    def combine(self, y: torch.Tensor, weights: torch.Tensor, routing: Routing) -> torch.Tensor:
+        return launch_combine(self.launch, y, weights, routing)
 
     def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: LoRAPlan) -> None:
         launch_lora(self.launch, x, y, site, plan)

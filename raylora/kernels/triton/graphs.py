@@ -23,7 +23,7 @@ from raylora.kernels.interface import (
 from raylora.kernels.triton import upload
 from raylora.kernels.triton.attention import AttentionPlan, cut_spans, decode_capacity
 from raylora.kernels.triton.bank import ArenaBank
-from raylora.kernels.triton.lora import MAX_SHORT_ROWS, SHORT, LoRAPlan, cut_tiles
+from raylora.kernels.triton.lora import MAX_SHORT_ROWS, SHORT, LoRAPlan, cut_tiles, slot_of_each_row
 from raylora.kernels.triton.states import StatePlan, cut_states
 
 # What passes from shrink to expand has to be sized before any adapter is known.
@@ -54,10 +54,12 @@ class DecodeGraphs:
 
     def tables(self, rows: int) -> StepTables:
         views = upload.views(self._padding(rows, self._max_blocks), self._buffer)
-        per_token, count, tiles, *rest, block_tables = views
+        per_token, count, tiles, slots, *rest, block_tables = views
         states, by_shape = rest[: len(StatePlan._fields)], rest[len(StatePlan._fields) :]
         every_slice = [True] * self._bank.table.shape[1]
-        lora = LoRAPlan(self._bank, SHORT, count, tiles, MAX_FIXED_RANK, every_slice, rank_lanes=1)
+        lora = LoRAPlan(
+            self._bank, SHORT, count, tiles, slots, MAX_FIXED_RANK, every_slice, rank_lanes=1
+        )
         each = len(by_shape) // len(self._shapes)
         attention = {
             shape: AttentionPlan._make([*by_shape[each * index :][:each], block_tables])
@@ -127,7 +129,14 @@ class DecodeGraphs:
         )
         tiles = cut_tiles(segments, self._bank, SHORT.rows)
         count = np.array([len(tiles)], np.int32)
-        tables = [_grown(per_token.T, rows).T, count, _grown(tiles, rows), *cut_states(padded)]
+        slots = _grown(slot_of_each_row(segments), rows, fill=BASE_SLOT)
+        tables = [
+            _grown(per_token.T, rows).T,
+            count,
+            _grown(tiles, rows),
+            slots,
+            *cut_states(padded),
+        ]
         for shape in self._shapes:
             cut = cut_spans(padded, shape)
             decodes, merges = decode_capacity(rows, shape.kv_heads)

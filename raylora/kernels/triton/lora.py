@@ -10,7 +10,7 @@ from raylora.kernels.tiling import cut
 from raylora.kernels.triton.bank import ArenaBank
 from raylora.kernels.triton.launch import Launch, ceil_div, stride
 from raylora.kernels.triton.lora_kernels import MAX_PARTS, RANK_STEP, lora_expand, lora_shrink
-from raylora.kernels.triton.upload import upload
+from raylora.kernels.triton.upload import columns, upload
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class LoRAPlan:
     tiling: Tiling
     count: torch.Tensor  # int32 [1]
     tiles: torch.Tensor  # int32 [at least count, 3]
+    slots: torch.Tensor  # int32 [rows]
     # No adapter in the tiles has a higher rank, or changes a slice that is False here.
     max_rank: int
     adapts: list[bool]
@@ -54,14 +55,19 @@ def tiling_for(rows: int) -> Tiling:
 
 
 def cut_tiles(segments: Segments, bank: ArenaBank, tile_rows: int) -> np.ndarray:
-    """int32 [tiles, 3]: (first row, rows, slot), for the rows that have an adapter."""
+    """int32 [tiles, 3]: (first row, end row, slot), for the rows that have an adapter."""
     adapted = segments.slots != BASE_SLOT
     ends = np.cumsum(segments.lengths)[adapted]
     lengths, slots = segments.lengths[adapted], segments.slots[adapted]
     if not bank.filled[slots].all():
         raise ValueError(f"a step names empty adapter slots: {slots[~bank.filled[slots]].tolist()}")
     run, within, rows = cut(lengths, tile_rows)
-    return np.stack([(ends - lengths)[run] + within, rows, slots[run]], axis=1, dtype=np.int32)
+    first_row = (ends - lengths)[run] + within
+    return columns(first_row, first_row + rows, slots[run])
+
+
+def slot_of_each_row(segments: Segments) -> np.ndarray:
+    return np.repeat(segments.slots, segments.lengths).astype(np.int32, copy=False)
 
 
 def plan_lora(segments: Segments, bank: ArenaBank) -> LoRAPlan:
@@ -69,10 +75,11 @@ def plan_lora(segments: Segments, bank: ArenaBank) -> LoRAPlan:
     tiles = cut_tiles(segments, bank, tiling.rows)
     slots = np.unique(tiles[:, 2])
     max_rank = int(bank.max_rank[slots].max(initial=1))
-    count, on_device = upload([np.array([len(tiles)], np.int32), tiles], bank.table.device)
+    tables = [np.array([len(tiles)], np.int32), tiles, slot_of_each_row(segments)]
+    count, on_device, by_row = upload(tables, bank.table.device)
     rank_lanes = min(ceil_div(max_rank, RANK_STEP), _MAX_RANK_LANES)
     adapts = bank.adapts[slots].any(axis=0).tolist()
-    return LoRAPlan(bank, tiling, count, on_device, max_rank, adapts, rank_lanes)
+    return LoRAPlan(bank, tiling, count, on_device, by_row, max_rank, adapts, rank_lanes)
 
 
 def launch_lora(
@@ -83,8 +90,22 @@ def launch_lora(
         widths = site.widths[first : first + MAX_PARTS]
         first_slice = site.first_slice + first
         if any(plan.adapts[first_slice : first_slice + len(widths)]):
-            columns = out[:, sum(site.widths[:first]) :] if first else out
-            _apply(launch, x, columns, first_slice, widths, plan)
+            part = out[:, sum(site.widths[:first]) :] if first else out
+            _apply(launch, x, part, first_slice, widths, plan)
+
+
+def launch_expert_lora(
+    launch: Launch,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    index: int,
+    plan: LoRAPlan,
+    experts: torch.Tensor,
+    sources: torch.Tensor | None,
+) -> None:
+    """As `launch_lora`, for a slice of experts. `lora_kernels` explains the last two."""
+    if plan.adapts[index]:
+        _apply(launch, x, out, index, (out.shape[1],), plan, experts, sources)
 
 
 def _apply(
@@ -94,8 +115,10 @@ def _apply(
     first_slice: int,
     widths: tuple[int, ...],
     plan: LoRAPlan,
+    experts: torch.Tensor | None = None,
+    sources: torch.Tensor | None = None,
 ) -> None:
-    rows, depth = x.shape
+    rows, depth = len(out), x.shape[1]
     tiling, bank, parts, tiles = plan.tiling, plan.bank, len(widths), len(plan.tiles)
     # float32 multiplies without tensor cores, which takes many more registers per entry.
     block_k = tiling.depth if x.itemsize == 2 else tiling.depth // 4
@@ -107,14 +130,14 @@ def _apply(
 
     shape = (ceil_div(plan.max_rank, RANK_STEP), splits, parts, rows, RANK_STEP)
     low = torch.empty(shape, dtype=torch.float32, device=x.device)
-    shared = (low, bank.weights, bank.table, plan.count, plan.tiles)
+    shared = (low, bank.weights, bank.table, plan.count, plan.tiles, experts)
     sizes = (rows, splits, parts, first_slice, bank.table.shape[1])
 
     lanes = parts * plan.rank_lanes
     launch(
         lora_shrink,
         (lanes, splits, min(tiles, ceil_div(_PROGRAMS, lanes * splits))),
-        *(x, *shared, *sizes, stride(x, 0), depth),
+        *(x, *shared, *sizes, sources, stride(x, 0), depth),
         BLOCK_M=tiling.rows,
         BLOCK_K=block_k,
         num_warps=4,

@@ -1,8 +1,11 @@
 """Shrink and expand: the two halves of every adapter's update to one site, a launch each.
 
-A tile is (first row, rows, slot): consecutive rows with one adapter. `count` holds how many there
-are. Each program strides over them, so the grid says nothing about the batch and a CUDA graph can
-keep it. Ranks come from the bank's table, RANK_STEP at a time.
+A tile is (first row, end row, slot): consecutive rows with one adapter. `count` holds how many
+there are. Each program strides over them, so the grid says nothing about the batch and a CUDA graph
+can keep it. Ranks come from the bank's table, RANK_STEP at a time.
+
+For a slice of experts, `experts` holds each row's expert, which a tile's rows share, and `sources`
+may hold its row of x. Otherwise they are None.
 
 `low` carries x @ A.T between the two, in float32, as [rank steps, splits, parts, rows, RANK_STEP].
 Each split covers a share of the input's width; expand adds them in order, so nothing is atomic.
@@ -32,11 +35,13 @@ def lora_shrink(
     table: tl.tensor,
     count: tl.tensor,
     tiles: tl.tensor,
+    experts: tl.tensor,
     rows: tl.tensor,
     splits: tl.tensor,
     parts: tl.tensor,
     first_slice: tl.tensor,
     slices: tl.tensor,
+    sources: tl.tensor,
     x_stride: tl.tensor,
     depth: tl.tensor,
     BLOCK_M: tl.constexpr,
@@ -55,13 +60,19 @@ def lora_shrink(
     k = tl.arange(0, BLOCK_K)
 
     for tile in range(tl.program_id(2), tl.load(count), tl.num_programs(2)):
-        row = tl.load(tiles + tile * 3).to(tl.int64) + m
-        in_tile = m < tl.load(tiles + tile * 3 + 1)
+        first_row = tl.load(tiles + tile * 3).to(tl.int64)
+        row = first_row + m
+        in_tile = row < tl.load(tiles + tile * 3 + 1)
         slot = tl.load(tiles + tile * 3 + 2).to(tl.int64)
         entry = table + (slot * slices + first_slice + part) * _COLUMNS
         rank = tl.load(entry + _RANK).to(tl.int32)
         a = weights + tl.multiple_of(tl.load(entry + _A), 16)
-        x_rows = x + row[:, None] * x_stride
+        if experts is not None:
+            a += tl.load(experts + first_row).to(tl.int64) * rank * depth
+        source = row
+        if sources is not None:
+            source = tl.load(sources + row, in_tile, 0).to(tl.int64)
+        x_rows = x + source[:, None] * x_stride
 
         for step in range(first_step, tl.cdiv(rank, _STEP), rank_lanes):
             ranks = step * _STEP + r
@@ -85,6 +96,7 @@ def lora_expand(
     table: tl.tensor,
     count: tl.tensor,
     tiles: tl.tensor,
+    experts: tl.tensor,
     rows: tl.tensor,
     splits: tl.tensor,
     parts: tl.tensor,
@@ -114,12 +126,15 @@ def lora_expand(
     r = tl.arange(0, _STEP)
 
     for tile in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
-        row = tl.load(tiles + tile * 3).to(tl.int64) + m
-        in_tile = (m < tl.load(tiles + tile * 3 + 1))[:, None]
+        first_row = tl.load(tiles + tile * 3).to(tl.int64)
+        row = first_row + m
+        in_tile = (row < tl.load(tiles + tile * 3 + 1))[:, None]
         slot = tl.load(tiles + tile * 3 + 2).to(tl.int64)
         entry = table + (slot * slices + first_slice + part) * _COLUMNS
         rank = tl.load(entry + _RANK).to(tl.int32)
         b = weights + tl.multiple_of(tl.load(entry + _B), 16)
+        if experts is not None:
+            b += tl.load(experts + first_row).to(tl.int64) * rank * width
         gain = tl.load(entry + _GAIN)
         shift = tl.load(entry + _SHIFT)
 

@@ -2,7 +2,7 @@
 
 Triton works out and checks an operation's types on every call, which costs many times more than
 the arithmetic on a small block. Here it does so once for each combination of operand types and
-shapes, and later calls reuse the type that it gave.
+shapes, and later calls reuse the type that it gave. The first result also checks the formula.
 """
 
 import operator
@@ -34,7 +34,7 @@ def _shortcut(checked: Callable[..., Any], formula: Formula) -> Callable[..., An
         kinds, values = zip(*map(_operand, args), strict=True)
         if (model := known.get(kinds)) is None:
             result = checked(*args, **named)
-            known[kinds] = _model(result)
+            known[kinds] = _model(result, formula, values)
             return result
         if not model:
             return checked(*args, **named)
@@ -47,8 +47,8 @@ def _shortcut(checked: Callable[..., Any], formula: Formula) -> Callable[..., An
     return call
 
 
-def _model(result: Any) -> tuple[dict[str, Any], np.dtype, tuple[int, ...]] | tuple[()]:
-    """What later results share with this one."""
+def _model(result: Any, formula: Formula, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What later results share with this one. Nothing, unless the formula gives it exactly."""
     if not isinstance(result, tl.tensor):
         return ()
     # Triton labels a comparison with its operands' type, and then cannot broadcast it as a mask.
@@ -58,6 +58,9 @@ def _model(result: Any) -> tuple[dict[str, Any], np.dtype, tuple[int, ...]] | tu
     dtype = data.dtype
     if result.dtype.is_ptr():
         dtype = np.dtype(np.uint64, metadata={"step": result.dtype.element_ty.itemsize})
+    ours = formula(dtype, data.shape, *values)
+    if (ours.dtype, ours.shape, ours.tobytes()) != (data.dtype, data.shape, data.tobytes()):
+        return ()
     return {**vars(result), "handle": None}, dtype, data.shape
 
 
@@ -96,6 +99,12 @@ def _add(dtype: np.dtype, shape: tuple[int, ...], a: Any, b: Any) -> np.ndarray:
     return pointer + (np.asarray(offset, np.int64) * dtype.metadata["step"]).view(np.uint64)
 
 
+def _subtract(dtype: np.dtype, shape: tuple[int, ...], a: Any, b: Any) -> np.ndarray:
+    if dtype.metadata is None:
+        return np.subtract(a, b, dtype=dtype, casting="unsafe")
+    return _add(dtype, shape, a, -b)
+
+
 def _filled(dtype: Any, shape: tuple[int, ...], value: Any) -> np.ndarray:
     if type(value) is np.ndarray and value.shape == shape and value.dtype == dtype:
         return value
@@ -115,8 +124,8 @@ _COMPARISONS = ("__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__")
 _METHODS: dict[str, Formula] = {
     "__add__": _add,
     "__radd__": _add,
-    "__sub__": _arithmetic(np.subtract),
-    "__rsub__": _reflected(_arithmetic(np.subtract)),
+    "__sub__": _subtract,
+    "__rsub__": _reflected(_subtract),
     "__mul__": _arithmetic(np.multiply),
     "__rmul__": _arithmetic(np.multiply),
     "__truediv__": _arithmetic(np.divide),
