@@ -5,15 +5,17 @@ Importing a kernel's module compiles it, so those that few models need are impor
 
 import math
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from raylora.kernels.cpu import attention, linear, pointwise
 from raylora.kernels.cpu.bank import InPlaceBank
 from raylora.kernels.cpu.memory import ActivationPool, HugePageSlabs
+from raylora.kernels.cpu.routing import Routing, sort_pairs
 from raylora.kernels.cpu.spans import StatePlan
 from raylora.kernels.cpu.threads import Team
 from raylora.kernels.cpu.tiles import DOT_COLUMNS, PANEL
@@ -27,7 +29,7 @@ from raylora.kernels.interface import (
     Sequences,
     Site,
 )
-from raylora.kernels.tiling import cut
+from raylora.kernels.tiling import cut, spread
 
 # Below this many floats, waking other threads costs more than it saves.
 _THREADED_FLOATS = 1 << 14
@@ -46,7 +48,16 @@ class LoRAPlan:
     rows: int
     tiles: torch.Tensor
     count: int
-    scratch_floats: int
+    max_rank: int
+
+    @cached_property
+    def tables(self) -> np.ndarray:
+        """For each row, the address of its adapter's table, or 0."""
+        first_rows, rows, addresses = self.tiles.numpy().T
+        tiles, within = spread(rows)
+        tables = np.zeros(self.rows, np.int64)
+        tables[first_rows[tiles] + within] = addresses[tiles]
+        return tables
 
 
 @dataclass(frozen=True)
@@ -87,12 +98,10 @@ class CPUKernels:
         return None
 
     def pack(self, weight: torch.Tensor) -> "PanelWeight":
-        width, depth = weight.shape
-        whole = width // PANEL
-        panels = self._slabs.zeros(-(-width // PANEL) * depth * PANEL).view(-1, depth, PANEL)
-        panels[:whole] = weight[: whole * PANEL].reshape(whole, PANEL, depth).transpose(1, 2)
-        panels[whole:, :, : width % PANEL] = weight[whole * PANEL :].T
-        return PanelWeight(panels, width, self)
+        return PanelWeight(self._panels(weight[None])[0], len(weight), self)
+
+    def pack_experts(self, weight: torch.Tensor) -> "PanelExperts":
+        return PanelExperts(self._panels(weight), weight.shape[1], self)
 
     def plan_lora(self, segments: Segments, bank: InPlaceBank) -> LoRAPlan:
         lengths = segments.lengths.astype(np.int64)
@@ -103,8 +112,7 @@ class CPUKernels:
         runs, starts, rows = cut(lengths[adapted], linear.LORA_TILE_ROWS)
         first_rows = (np.cumsum(lengths) - lengths)[adapted][runs] + starts
         tiles = np.stack([first_rows, rows, tables[runs]], axis=1)
-        floats = linear.LORA_TILE_ROWS * (bank.max_rank + DOT_COLUMNS)
-        return LoRAPlan(int(lengths.sum()), torch.from_numpy(tiles), len(tiles), floats)
+        return LoRAPlan(int(lengths.sum()), torch.from_numpy(tiles), len(tiles), bank.max_rank)
 
     def plan_attention(self, sequences: Sequences, shape: AttentionShape) -> AttentionPlan:
         lengths, cached = sequences.query_lens.astype(np.int64), sequences.cached_lens
@@ -125,6 +133,12 @@ class CPUKernels:
 
     def plan_states(self, sequences: Sequences) -> StatePlan:
         return StatePlan(sequences)
+
+    def route(self, expert_ids: torch.Tensor, experts: int, plan: LoRAPlan) -> Routing:
+        return sort_pairs(expert_ids.numpy(), experts, plan.tables, plan.max_rank)
+
+    def combine(self, y: torch.Tensor, weights: torch.Tensor, routing: Routing) -> torch.Tensor:
+        return F.embedding_bag(routing.places, y, mode="sum", per_sample_weights=weights.float())
 
     def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: LoRAPlan) -> None:
         self._add_lora(self._linear_call(y, x, 0, 0, site, plan))
@@ -250,6 +264,15 @@ class CPUKernels:
         call = pointwise.RopeCall(*_strided(x), cos.data_ptr(), sin.data_ptr(), tokens, heads, dim)
         self._team.run(pointwise.rope, _threads_for(x.numel()), call)
 
+    def _panels(self, weights: torch.Tensor) -> torch.Tensor:
+        """[count, out, in] -> [count, panels, in, PANEL], converted as it is copied."""
+        count, width, depth = weights.shape
+        whole, shape = width // PANEL, (count, -(-width // PANEL), depth, PANEL)
+        panels = self._slabs.zeros(math.prod(shape)).view(shape)
+        panels[:, :whole] = weights[:, : whole * PANEL].unflatten(1, (whole, PANEL)).mT
+        panels[:, whole:, :, : width % PANEL] = weights[:, None, whole * PANEL :].mT
+        return panels
+
     def _add_lora(self, call: linear.LinearCall) -> None:
         if call.tile_count:
             threads = torch.get_num_threads() if call.tile_count > 1 else 1
@@ -261,10 +284,11 @@ class CPUKernels:
         (rows, depth), width = x.shape, y.shape[1]
         if x.dtype != torch.float32 or rows != plan.rows or x.stride(1) != 1:
             raise ValueError(f"linear cannot read {x.dtype} {x.shape} with strides {x.stride()}")
+        floats = linear.LORA_TILE_ROWS * (plan.max_rank + DOT_COLUMNS)
         return linear.LinearCall(
             *(y.data_ptr(), x.data_ptr(), x.stride(0), weight, bias),
             *(rows, width, depth, plan.tiles.data_ptr(), plan.count),
-            *self._scratch_for(torch.get_num_threads(), plan.scratch_floats),
+            *self._scratch_for(torch.get_num_threads(), floats),
             *(site.first_slice, len(site.widths), _widths(site.widths).data_ptr()),
         )
 
@@ -318,6 +342,47 @@ class PanelWeight(NamedTuple):
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         return self.panels[indices // PANEL, :, indices % PANEL].contiguous()
+
+
+class PanelExperts(NamedTuple):
+    # [experts, panels, in, PANEL]
+    panels: torch.Tensor
+    width: int
+    kernels: CPUKernels
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        index: int,
+        routing: Routing,
+        by_token: bool,
+    ) -> torch.Tensor:
+        from raylora.kernels.cpu import experts
+
+        kernels, threads, pieces = self.kernels, torch.get_num_threads(), len(routing.pieces)
+        count, panels, depth, _ = self.panels.shape
+        _require_floats("linear", x, bias)
+        rows = len(routing.places if by_token else routing.pairs)
+        if x.shape != (rows, depth) or routing.experts != count:
+            raise ValueError(f"linear needs [{rows}, {depth}], routed among {count} experts")
+        y = kernels._output(len(routing.pairs), self.width)
+        biases = (
+            (kernels._zeros_for(self.width), 0)
+            if bias is None
+            else (bias.data_ptr(), bias.stride(0))
+        )
+        # With fewer pieces than threads, several threads share each one.
+        parts = min(panels, -(-threads // max(1, pieces)))
+        floats = experts.scratch_floats(routing.longest, depth, routing.max_rank)
+        call = experts.ExpertsCall(
+            *(y.data_ptr(), x.data_ptr(), x.stride(0), by_token, self.panels.data_ptr(), *biases),
+            *(self.width, depth, experts.pitch(depth), index),
+            *(routing.pairs.data_ptr(), routing.pieces.data_ptr(), pieces, routing.longest),
+            *(parts, *kernels._scratch_for(threads, floats)),
+        )
+        kernels._team.run(experts.experts_linear, threads, call)
+        return y
 
 
 def _threads_for(floats: int) -> int:

@@ -9,7 +9,7 @@ from raylora.kernels.interface import ABSENT, Column
 
 # The rows of x that pass over a panel together should stay in L2 beside it.
 _BLOCK_FLOATS = 128 * 1024
-_DEPTH_CHUNK = 2048
+DEPTH_CHUNK = 2048
 # The most rows of one adapter that are shrunk and expanded together.
 LORA_TILE_ROWS = 4 * TILE_ROWS
 # With this many rows for each thread, reading all of W costs a thread little.
@@ -47,8 +47,8 @@ def _panel(call: LinearCall, panel: int, row: int, rows: int, beside: tuple[int,
     """y = x @ W.T + bias for one panel of some rows, prefetching the next panel."""
     column, width, depth = panel * PANEL, call.width, call.depth
     c = call.y + 4 * (row * width + column)
-    for k in range(0, depth, _DEPTH_CHUNK):
-        span = min(_DEPTH_CHUNK, depth - k)
+    for k in range(0, depth, DEPTH_CHUNK):
+        span = min(DEPTH_CHUNK, depth - k)
         x, w = call.x + 4 * (row * call.x_stride + k), call.weight + 4 * (panel * depth + k) * PANEL
         start, start_stride = (c, width) if k else (call.bias + 4 * column, 0)
         matrices = (c, width, start, start_stride, x, call.x_stride, w, PANEL)
@@ -58,25 +58,30 @@ def _panel(call: LinearCall, panel: int, row: int, rows: int, beside: tuple[int,
 
 
 @compiled
-def _shrink_and_expand(
-    call: LinearCall, y: int, x: int, rows: int, width: int, entry: int, h: int
+def shrink_and_expand(
+    y: tuple[int, int],
+    x: tuple[int, int],
+    a: int,
+    b: tuple[int, int],
+    sizes: tuple[int, int, int, int],
+    h: int,
 ) -> None:
-    table, depth = integers(entry), call.depth
-    rank, a, b = table[_RANK], table[_A], table[_B]
+    """y += x @ a.T @ b, by way of the scratch space `h`. Pairs are an address and a row stride."""
+    rows, columns, depth, rank = sizes
     h_stride = rank + DOT_COLUMNS
     for row in range(0, rows, DOT_ROWS):
-        x_at, height = x + 4 * row * call.x_stride, min(DOT_ROWS, rows - row)
+        x_at, height = x[0] + 4 * row * x[1], min(DOT_ROWS, rows - row)
         lead = DOT_COLUMNS * depth if row == 0 else 0
         for r in range(0, rank, DOT_COLUMNS):
             h_at, a_at = h + 4 * (row * h_stride + r), a + 4 * r * depth
-            dot_tile(h_at, h_stride, x_at, call.x_stride, a_at, height, rank - r, depth, lead)
+            dot_tile(h_at, h_stride, x_at, x[1], a_at, height, rank - r, depth, lead)
     # With few rows B is read once, and reading few of its rows at a time keeps that fast.
     stride = 8 if rows <= 4 else 32
     for r in range(0, rank, stride):
-        ranks, w = min(stride, rank - r), b + 4 * r * width
-        half = ranks * width // 2
-        matrices = (y, call.width, y, call.width, h + 4 * r, h_stride, w, width)
-        rest = (rows, width, ranks, (w + 8 * half, half), (w + 12 * half, half))
+        ranks, w = min(stride, rank - r), b[0] + 4 * r * b[1]
+        half = ranks * b[1] // 2
+        matrices = (y[0], y[1], y[0], y[1], h + 4 * r, h_stride, w, b[1])
+        rest = (rows, columns, ranks, (w + 8 * half, half), (w + 12 * half, half))
         multiply(*(matrices + rest))
 
 
@@ -98,9 +103,9 @@ def _adapt(call: LinearCall, row: int, rows: int, tables: int, scratch: int) -> 
     x, y = call.x + 4 * row * call.x_stride, call.y + 4 * row * call.width
     for index in range(call.slices):
         width = integers(call.widths)[index]
-        entry = tables + 8 * _COLUMNS * (call.first_slice + index)
-        table = integers(entry)
-        _shrink_and_expand(call, y, x, rows, width, entry, scratch)
+        table = integers(tables + 8 * _COLUMNS * (call.first_slice + index))
+        b, sizes = (table[_B], width), (rows, width, call.depth, table[_RANK])
+        shrink_and_expand((y, call.width), (x, call.x_stride), table[_A], b, sizes, scratch)
         if table[_GAIN] != ABSENT or table[_SHIFT] != ABSENT:
             _gain_and_shift(y, call.width, rows, width, table[_GAIN], table[_SHIFT])
         y += 4 * width
@@ -129,7 +134,7 @@ def linear_by_rows(launch: int) -> None:
     """All of `linear` for a large step. Each thread keeps to its rows, and so to its own cache."""
     call, threads = arguments(launch, LinearCall), num_threads(launch)
     scratch = call.scratch + call.scratch_bytes * next_worker(launch)
-    most_rows = max(4 * TILE_ROWS, _BLOCK_FLOATS // min(call.depth, _DEPTH_CHUNK))
+    most_rows = max(4 * TILE_ROWS, _BLOCK_FLOATS // min(call.depth, DEPTH_CHUNK))
     share = next_task(launch)
     while share < threads:
         row, last = share * call.rows // threads, (share + 1) * call.rows // threads
@@ -153,7 +158,7 @@ def base_by_panels(launch: int) -> None:
     """The base's part of a small step, which also brings the adapters' weights into the cache."""
     call, threads = arguments(launch, LinearCall), num_threads(launch)
     panels = (call.width + PANEL - 1) // PANEL
-    most_rows = max(4 * TILE_ROWS, _BLOCK_FLOATS // min(call.depth, _DEPTH_CHUNK))
+    most_rows = max(4 * TILE_ROWS, _BLOCK_FLOATS // min(call.depth, DEPTH_CHUNK))
     share = next_task(launch)
     while share < threads:
         for row in range(0, call.rows, most_rows):

@@ -32,7 +32,9 @@ class StatePlan:
         self._rows = int(lengths.sum())
         self._states_needed = int(states[:, : StateColumn.SNAPSHOT_AFTER].max(initial=-1)) + 1
 
-    def locate(self, rows: int, states: torch.Tensor | None, *shape: int) -> tuple[int, ...]:
+    def locate(
+        self, rows: int, states: torch.Tensor | None, *shape: int
+    ) -> tuple[int, int, int, int]:
         """A kernel's arguments: the states' address and stride, the spans' address and count."""
         if rows != self._rows:
             raise ValueError(f"{rows} tokens were given, and {self._rows} planned")
