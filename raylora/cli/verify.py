@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _BASE = "(base model)"
 _ROW_DEFAULTS = ("pooling_params", "tokenization_kwargs", "chat_template_kwargs")
+_ENGINE_FLAGS = ("device", "dtype", "quantization", "revision")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the engine")
     group.add_argument("--device", metavar="cpu|cuda", help="default: cuda, if there is one")
     group.add_argument("--dtype", metavar="TYPE", help="float32, float16 or bfloat16")
+    group.add_argument("--quantization", metavar="NAME", help="as for `raylora run`")
     group.add_argument("--revision", help="of a model on the Hub")
     group.add_argument("--engine-kwargs", default={}, metavar="JSON", help="any other setting")
 
@@ -69,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
 
     transformers.utils.logging.disable_progress_bar()
     source = survey(args.input, read_options(args), args.task, _note)
-    flags = {name: v for name in ("device", "dtype", "revision") if (v := getattr(args, name))}
+    flags = {name: v for name in _ENGINE_FLAGS if (v := getattr(args, name))}
     defaults: dict[str, Any] = {
         name: json_object(_flag(name), getattr(args, name)) for name in _ROW_DEFAULTS
     }

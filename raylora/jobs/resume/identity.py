@@ -27,7 +27,10 @@ Identity = dict[str, Any]
 READ_DIFFERENTLY = "the version of raylora that began it read the same input as another table"
 
 # The other engine settings change speed and memory only, so a rerun is free to change them.
-_ENGINE_SETTINGS = ("dtype", "max_model_len", "seed", "revision", "tokenizer", "trust_remote_code")
+_ENGINE_SETTINGS = (
+    *("dtype", "quantization", "max_model_len", "seed", "revision", "tokenizer"),
+    "trust_remote_code",
+)
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 _WHOLE_FILE_BYTES = 64 << 20
 _SAMPLES, _SAMPLE_BYTES = 256, 16 << 10

@@ -70,6 +70,7 @@ def test_a_rerun_after_success_adds_nothing(capsys):
         (["--temperature", "0"], None, "sampling_params.temperature was not set and is 0.0"),
         (["--task", "embed"], None, "task was 'generate' and is 'embed'"),
         (["--dtype", "bfloat16"], None, "dtype was 'auto' and is 'bfloat16'"),
+        (["--quantization", "bitsandbytes"], None, "quantization was not set and is 'bitsandb"),
         (["--prompt-column", "model", "--model-column", "prompt"], None, "input.columns was {}"),
         (["--adapters", "."], None, "adapters was '"),
         (["--lora-module", "alice=./model"], None, "the adapter 'alice' can no longer be read"),
