@@ -78,15 +78,20 @@ class LikelihoodOutput:
 
 @dataclass
 class PoolingOutput:
-    # float32 on the CPU: an embedding, a probability per label, or one score with shape (1,).
+    # float32 on the CPU: an embedding, a probability per label, one score with shape (1,), or
+    # probabilities with shape (tokens, labels).
     # It is a torch tensor from `LLM.encode` and `AsyncLLM.encode`, and a numpy array below them.
     data: Any
     # classify only: the name of the likeliest label.
     label: str | None = None
-    # classify and score only, and of the same type as `data`: the head's raw outputs, and those
+    # For every task but embed, and of the same type as `data`: the head's raw outputs, and those
     # under the activation that the model declares, which is what vLLM and CrossEncoder give.
     logits: Any = None
     activated: Any = None
+    # token_classify only. Each token's likeliest label; and, if the prompt is text, the start and
+    # end of its characters there, which are (0, 0) for a token that the tokenizer added.
+    token_labels: list[str] | None = None
+    token_offsets: list[tuple[int, int]] | None = None
 
 
 @dataclass

@@ -10,14 +10,16 @@ _AUTO_CLASSES = {
     "embedding": "AutoModel",
     "classifier": "AutoModelForSequenceClassification",
     "token_classifier": "AutoModelForTokenClassification",
+    "logit_score": "AutoModelForCausalLM",
 }
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
-    # What follows the backbone; see `model.heads`.
-    head: Literal["lm", "embedding", "classifier", "token_classifier"]
+    # What follows the backbone; see `model.heads`. A checkpoint may put "logit_score" in the place
+    # of score's "classifier": `ModelLayout.task` is the task as the checkpoint serves it.
+    head: Literal["lm", "embedding", "classifier", "token_classifier", "logit_score"]
     # It reads a pair of texts, and its head has one output.
     scores_pairs: bool = False
     # Its rows bring the tokens that the head is asked about.
@@ -34,6 +36,11 @@ class Task:
     @property
     def samples(self) -> bool:
         return self.generates and not self.scores_completions
+
+    @property
+    def labels_tokens(self) -> bool:
+        """Whether it gives a result for each token of a prompt."""
+        return self.head == "token_classifier"
 
     @property
     def auto_class(self) -> str:
@@ -59,5 +66,6 @@ TASKS = {
         Task("classify", "classifier"),
         Task("score", "classifier", scores_pairs=True),
         Task("likelihood", "lm", scores_completions=True),
+        Task("token_classify", "token_classifier"),
     )
 }

@@ -6,13 +6,11 @@ from typing import Any
 from raylora.tasks import Task
 
 SEQUENCE_CLASSIFIER = "ForSequenceClassification"
+TOKEN_CLASSIFIER = "ForTokenClassification"
 # By how the name of a transformers class ends: what its head does, and the remedy.
 _OTHER_HEADS = {
-    "ForTokenClassification": (
-        "labels each token",
-        "that is the task token_classify, which raylora does not have, so run it with "
-        "transformers' token-classification pipeline",
-    ),
+    SEQUENCE_CLASSIFIER: ("labels a whole text", "run the task classify"),
+    TOKEN_CLASSIFIER: ("labels each token", "run the task token_classify"),
     "ForQuestionAnswering": (
         "marks an answer's span",
         "raylora has no task for question answering, so run it with transformers",
@@ -33,9 +31,18 @@ _ATTENTION_FIELDS = {
 def other_head(architecture: str, task: Task) -> str | None:
     """Why the task cannot run this class's head, if it is of another kind: "labels each ..."."""
     for ending, (purpose, remedy) in _OTHER_HEADS.items():
-        if architecture.endswith(ending) and not (task.scores_pairs and "Choice" in ending):
-            return f"{purpose} and cannot {task}; {remedy}"
+        if architecture.endswith(ending) and not _accepts(task, ending):
+            here = " on a base that scores by its LM head" if task.head == "logit_score" else ""
+            return f"{purpose} and cannot {task}{here}; {remedy}"
     return None
+
+
+def _accepts(task: Task, ending: str) -> bool:
+    if task.labels_tokens:
+        return ending == TOKEN_CLASSIFIER
+    if task.head == "logit_score":
+        return False
+    return ending == SEQUENCE_CLASSIFIER or (task.scores_pairs and "Choice" in ending)
 
 
 def architecture_of(config: Mapping[str, Any]) -> str:

@@ -19,6 +19,8 @@ _VALUE_NAMES = {
     ("embed", "data"): "a value of the embedding",
     ("classify", "data"): "a value of probs",
     ("score", "data"): "the score",
+    ("token_classify", "data"): "a value of token_probs",
+    ("token_classify", "logits"): "a token's logit",
     ("classify", "logits"): "a logit",
     ("score", "logits"): "the logit",
 }
@@ -29,6 +31,8 @@ def differences(probe: Probe, prompt: Prompt, own: Values, reference: Reference)
     tokenizer = reference.tokenizer
     if probe.prompt_token_ids != prompt.token_ids:
         yield _first_difference(probe.prompt_token_ids, prompt.token_ids, tokenizer)
+    elif reference.declared.labels_tokens and probe.offsets != prompt.offsets:
+        yield "the engine's token_offsets are not those that the tokenizer gives"
     if prompt.left_out:
         yield f"the chat template leaves no trace of {some_of(prompt.left_out)} in the prompt"
     for name, actual in probe.values.items():
@@ -38,11 +42,13 @@ def differences(probe: Probe, prompt: Prompt, own: Values, reference: Reference)
                 f"{type(reference.model).__name__}, which gives {list(own[name].shape)}"
             )
             return
-    if probe.label is not None:
-        logits = probe.values["logits"]
-        label = reference.declared.labels(len(logits))[logits.argmax()]
-        if label != probe.label:
-            yield f"the engine names a label {probe.label!r} that the files name {label!r}"
+    if probe.labels:
+        logits = torch.atleast_2d(probe.values["logits"])
+        names = reference.declared.labels(logits.shape[1])
+        for label, index in zip(probe.labels, logits.argmax(1).tolist(), strict=True):
+            if label != names[index]:
+                yield f"the engine names a label {label!r} that the files name {names[index]!r}"
+                break
     for place, token in enumerate(probe.answer, 1):
         stopped = probe.stopped and place == len(probe.answer)
         if stopped != (token in reference.eos_token_ids):
@@ -60,7 +66,7 @@ def furthest_value(task: str, actual: Values, own: Values, tolerance: float) -> 
         if gaps.max() > tolerance:
             at = gaps.argmax()
             what = _VALUE_NAMES.get((task, name), "a value under the declared activation")
-            engine, reference = values[at], own[name][at]
+            engine, reference = values.flatten()[at], own[name].flatten()[at]
             return f"{what} is {engine:.5g} from the engine and {reference:.5g} from the reference"
     return None
 
@@ -78,7 +84,7 @@ def cautions(probes: Sequence[Probe], reference: Reference) -> Iterator[str]:
                 "`messages` go through it, or text under --chat"
             )
     folder = reference.declared.adapter
-    added = reference.model.config.vocab_size - reference.base_vocab_size
+    added = reference.config.vocab_size - reference.base_vocab_size
     from_text = any(probe.row.token_ids is None for probe in probes)
     if added > 0 and from_text and folder is not None and not has_tokenizer(folder):
         yield (

@@ -29,7 +29,9 @@ class Probe:
     prompt_token_ids: list[int]
     # Logits as well as what is made of them: an activation can flatten a difference away.
     values: Values
-    label: str | None = None
+    # The one of classify, or each token's.
+    labels: list[str] = field(default_factory=list)
+    offsets: list[tuple[int, int]] | None = None
     # generate: the greedy tokens, past any EOS.
     continuation: list[int] = field(default_factory=list)
     # generate: for each logprob, which new token it was a candidate for, and the candidate's id.
@@ -98,11 +100,12 @@ def _scored(row: Row, output: Any) -> Probe:
 
 
 def _pooled(row: Row, output: Any) -> Probe:
-    arrays = {name: getattr(output.outputs, name) for name in ("logits", "data", "activated")}
+    pooled = output.outputs
+    arrays = {name: getattr(pooled, name) for name in ("logits", "data", "activated")}
     values = {name: torch.tensor(array) for name, array in arrays.items() if array is not None}
-    return Probe(
-        row, output.lora_digest, list(output.prompt_token_ids), values, output.outputs.label
-    )
+    labels = pooled.token_labels or ([] if pooled.label is None else [pooled.label])
+    tokens = list(output.prompt_token_ids)
+    return Probe(row, output.lora_digest, tokens, values, labels, pooled.token_offsets)
 
 
 def _generated(row: Row, output: Any, heeding_eos: Any) -> Probe:

@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 
+from raylora.adapters.declared import other_head
 from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.audit.differences import cautions, differences, furthest_value
 from raylora.audit.folders import adapter_folder, base_folder
@@ -97,8 +98,8 @@ class _Judge:
         random = {
             key.rpartition(".")[0].removeprefix(f"{layout.prefix}.") for key in base.untrained
         }
-        whole_texts = type(base.model).__name__.endswith(("SequenceClassification", "Choice"))
-        headless = layout.classifier and not (whole_texts and random.isdisjoint(layout.classifier))
+        fits = not other_head(type(base.model).__name__, layout.task)
+        headless = layout.classifier and not (fits and random.isdisjoint(layout.classifier))
         return None if headless else base
 
     def compare(

@@ -17,7 +17,7 @@ from raylora.engine.build import build_engine
 from raylora.engine.calls import LoRARequests, Options, Prompts, listed, one_each, own_forms, run
 from raylora.engine.engine import Engine
 from raylora.engine.model_defaults import candidate_configs, saved_sampling_params
-from raylora.engine.pooling_methods import PoolingMethods
+from raylora.engine.pooling_methods import PoolingMethods, check_pooling_task
 from raylora.engine.progress import UseTqdm
 from raylora.engine.request import Request, RequestState
 from raylora.errors import ConfigError
@@ -216,7 +216,7 @@ class LLM(Frontend, PoolingMethods):
             return super().__getattribute__(name)
 
     def _engine_to(self, generate: bool) -> Engine:
-        """If the model could either embed or generate, its first call decides."""
+        """If the model could either pool or generate, its first call decides."""
         with self._choosing:
             spare, self._spare = self._spare, []
             if generate and spare and self._finalizer.alive:
@@ -270,7 +270,9 @@ class AsyncLLM(Frontend):
         lora_request: LoRARequest | None = None,
         *,
         tokenization_kwargs: Options = None,
+        pooling_task: str | None = None,
     ) -> AsyncIterator[PoolingRequestOutput]:
+        check_pooling_task(self._engine.config.task, pooling_task)
         prompt, params = own_forms(prompt, pooling_params or PoolingParams(), {})
         output = await self.compute(request_id, prompt, params, lora_request, tokenization_kwargs)
         yield pooled.with_tensors(output) if isinstance(output, PoolingRequestOutput) else output

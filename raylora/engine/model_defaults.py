@@ -6,13 +6,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from raylora.adapters.declared import SEQUENCE_CLASSIFIER, architecture_of, other_head
+from raylora.adapters.declared import (
+    SEQUENCE_CLASSIFIER,
+    TOKEN_CLASSIFIER,
+    architecture_of,
+    other_head,
+)
 from raylora.adapters.files import read_json, read_local
 from raylora.adapters.sources import fetch_model
 from raylora.config import EngineConfig
 from raylora.errors import AdapterError
-from raylora.model.families import FAMILIES
-from raylora.model.heads.text_recipe import listed_modules, sentence_files
+from raylora.model.families import FAMILIES, WRAPPERS
+from raylora.model.heads.text_recipe import listed_modules, scores_by_logits, sentence_files
 from raylora.params import SamplingParams
 from raylora.tasks import TASKS
 
@@ -31,7 +36,7 @@ def saved_sampling_params(folder: str) -> SamplingParams:
 def candidate_configs(
     model: str | os.PathLike[str], engine_kwargs: Mapping[str, Any]
 ) -> list[EngineConfig]:
-    """One config; or, for an embedder that could also generate, one for each."""
+    """One config; or, for an embedder or a reranker that could also generate, one for each."""
     others = dict(engine_kwargs)
     asked = {name: others.pop(name, None) or "auto" for name in ("runner", "convert", "task")}
     # Bad settings are refused before anything is downloaded.
@@ -50,7 +55,7 @@ def _tasks(declared: list[str], runner: str, convert: str, task: str) -> list[st
     if task == "score":
         return ["embed" if declared[0] == "embed" and convert != "classify" else "score"]
     for named in (task, convert):
-        if named in ("generate", "embed", "classify"):
+        if named in ("generate", "embed", "classify", "token_classify"):
             return [named]
     if runner == "pooling":
         return ["embed" if declared[0] == "generate" else declared[0]]
@@ -62,13 +67,18 @@ def _declared(folder: str) -> list[str]:
     read_file = partial(read_local, folder)
     with suppress(AdapterError, OSError), sentence_files():
         fields = read_json(read_file, "config.json")
-        decoder, architecture = FAMILIES[fields["model_type"]].decoder, architecture_of(fields)
+        model_type, architecture = fields["model_type"], architecture_of(fields)
+        decoder = model_type in WRAPPERS or FAMILIES[model_type].decoder
         if architecture.endswith("ForMultipleChoice"):
             return ["score"]
         if architecture.endswith(SEQUENCE_CLASSIFIER):
             return ["classify"]
+        if architecture.endswith(TOKEN_CLASSIFIER):
+            return ["token_classify"]
         if not decoder:  # With a head of another kind, classify will say why it cannot run.
             return ["classify" if other_head(architecture, TASKS["embed"]) else "embed"]
+        if scores_by_logits(read_file):
+            return ["score", "generate"]
         headless = architecture.endswith("Model") and "LMHead" not in architecture
         if headless or "Pooling" in dict(listed_modules(read_file)):
             return ["embed", "generate"]

@@ -10,11 +10,33 @@ from raylora.engine.engine import Engine
 from raylora.engine.progress import UseTqdm
 from raylora.errors import RequestError
 from raylora.params import PoolingParams
+from raylora.tasks import TASKS, Task
 from raylora.values import as_dict
 from raylora.vllm_keywords import CUT_KEYWORD, also_taking
 
 # By vLLM's name for a pooling task: the head that serves it.
-_POOLING_HEADS = {"embed": "embedding", "classify": "classifier"}
+_POOLING_HEADS = {
+    "embed": "embedding",
+    "classify": "classifier",
+    "token_classify": "token_classifier",
+}
+
+
+def check_pooling_task(task: Task, pooling_task: str | None) -> None:
+    if pooling_task is None:
+        return
+    if pooling_task not in _POOLING_HEADS:
+        raise RequestError(
+            f"pooling_task={pooling_task!r} cannot be honoured: it may be embed, classify or "
+            "token_classify"
+        )
+    if task.head != _POOLING_HEADS[pooling_task]:
+        # vLLM's `convert` has no value of its own for token labels.
+        argument = "task_type" if TASKS[pooling_task].labels_tokens else "convert"
+        raise RequestError(
+            f"this engine has task_type={task.name!r}; to {pooling_task}, make one with "
+            f"LLM(model, {argument}={pooling_task!r})"
+        )
 
 
 class PoolingMethods(ABC):
@@ -36,7 +58,7 @@ class PoolingMethods(ABC):
         use_tqdm: UseTqdm = None,
         return_exceptions: bool = False,
     ) -> list[Any]:
-        """embed, classify or score, as tensors. For score, a tuple of two strings is one pair."""
+        """Any task that pools, as tensors. For score, a tuple of two strings is one pair."""
         is_pair = (
             self._engine.config.task.scores_pairs
             and isinstance(prompts, tuple)
@@ -118,15 +140,6 @@ class PoolingMethods(ABC):
     def _pool(
         self, pooling_task: str | None, prompts: Any, params: Any, *options: Any
     ) -> list[Any]:
-        task = self._engine.config.task
-        if pooling_task is not None and pooling_task not in _POOLING_HEADS:
-            raise RequestError(
-                f"pooling_task={pooling_task!r} cannot be honoured: it may be embed or classify"
-            )
-        if pooling_task is not None and task.head != _POOLING_HEADS[pooling_task]:
-            raise RequestError(
-                f"this engine has task_type={task.name!r}; to {pooling_task}, make one with "
-                f"LLM(model, convert={pooling_task!r})"
-            )
+        check_pooling_task(self._engine.config.task, pooling_task)
         params = PoolingParams() if params is None else params
         return run(self._engine_to(generate=False), listed(prompts), params, *options)

@@ -82,6 +82,7 @@ class Preparer:
             pair_types=self._token_types > 1,
             generating=generates,
             quick=quick,
+            offsets=self._config.task.labels_tokens,
         )
         params = request.params
         head.check(params)

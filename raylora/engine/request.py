@@ -20,7 +20,7 @@ from raylora.outputs import (
 )
 from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
 from raylora.requests import LoRARequest, Prompt
-from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
+from raylora.text.prompt_processor import EncodedPrompt, LocatedText, PromptProcessor
 from raylora.text.replies import ReplyReader
 
 _ABANDONED: Future[RequestState] = Future()
@@ -94,6 +94,8 @@ class RequestState:
         request = self.request
         if isinstance(request.params, PoolingParams):
             assert self.pooled is not None
+            if isinstance(self.prompt, LocatedText):
+                self.pooled.token_offsets = self.prompt.offsets
             return PoolingRequestOutput(
                 request.request_id,
                 self.prompt.token_ids,

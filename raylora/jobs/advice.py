@@ -27,7 +27,8 @@ class Advice:
 
 
 def advise(summary: Summary, source: Source, settings: StageSettings) -> Advice:
-    if settings.task.head == "embedding" or summary.rows == summary.failed_rows:
+    task = settings.task
+    if task.head == "embedding" or task.labels_tokens or summary.rows == summary.failed_rows:
         return Advice()
     unused = False
     # Advice that cannot be had must not fail a finished job.

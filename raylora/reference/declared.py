@@ -32,6 +32,10 @@ class Declared:
     def classifies(self) -> bool:
         return self.task not in _USUAL_CLASSES
 
+    @property
+    def labels_tokens(self) -> bool:
+        return self.task == "token_classify"
+
     def own(self, name: str) -> Any:
         """A JSON file of the adapter's."""
         return self.adapter.json(name) if self.adapter else {}
@@ -79,14 +83,16 @@ class Declared:
             *(self.base.json("config.json").get("architectures") or ()),
         ]
         heads = (suffix for name in classes for suffix in _HEADS if name.endswith(suffix))
-        return next(heads, "ForSequenceClassification")
+        return next(heads, f"For{'Token' if self.labels_tokens else 'Sequence'}Classification")
 
     def sentence_folder(self) -> Folder | None:
         """The folder that sentence-transformers saved for this task, if either is one."""
         for folder in filter(None, (self.adapter, self.base)):
             if self.task == "embed" and folder.has("modules.json"):
                 return folder
-            if self.classifies:
+            if self.task == "classify" and _has_logit_score(folder):
+                continue  # An adapter brings a head of another kind.
+            if self.classifies and not self.labels_tokens:
                 saved_as = folder.json("config_sentence_transformers.json").get("model_type")
                 if cross_encoder_settings(folder) or saved_as == "CrossEncoder":
                     return folder
@@ -110,6 +116,10 @@ class Declared:
         found = (config.get("eos_token_id") for config in configs)
         ids: int | list[int] = next((each for each in found if each not in (None, [])), [])
         return [ids] if isinstance(ids, int) else ids
+
+
+def _has_logit_score(folder: Folder) -> bool:
+    return any(module["type"].endswith(".LogitScore") for module in folder.json("modules.json"))
 
 
 def cross_encoder_settings(folder: Folder) -> dict[str, Any]:

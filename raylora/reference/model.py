@@ -158,7 +158,8 @@ class Reference:
             return {"data": functional.normalize(vector, dim=-1) if activates else vector}
         if activates is False:
             return {"logits": raw, "data": raw, "activated": raw}
-        problem_type = self.model.config.problem_type
+        # transformers trains every token classifier with cross-entropy.
+        problem_type = None if self.declared.labels_tokens else self.model.config.problem_type
         if problem_type == "regression":
             trained = raw
         elif problem_type == "multi_label_classification" or raw.shape[-1] == 1:

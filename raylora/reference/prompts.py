@@ -26,6 +26,8 @@ class Prompt:
     # For a likelihood: its completion if it has one, and its choices.
     completions: list[Scored] = field(default_factory=list)
     choices: list[Scored] = field(default_factory=list)
+    # For one text: each token's characters in it.
+    offsets: list[tuple[int, int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def encode_row(
     else:
         token_ids = chat.token_ids()
         prompt = Prompt(cut.apply(token_ids, opening=token_ids[0] == tokenizer.bos_token_id))
-    return replace(prompt, left_out=list(chat.left_out()))
+    return replace(prompt, left_out=list(chat.left_out()), offsets=None)
 
 
 def _encode_texts(
@@ -87,15 +89,19 @@ def _encode_texts(
 ) -> Prompt:
     def encode(**truncation: Any) -> Prompt:
         encoded = tokenizer(
-            *texts, add_special_tokens=special, return_special_tokens_mask=True, **truncation
+            *texts,
+            add_special_tokens=special,
+            return_special_tokens_mask=True,
+            return_offsets_mapping=tokenizer.is_fast and len(texts) == 1,
+            **truncation,
         )
         ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
         # An encoder's first token is its CLS, which is added whatever the text holds.
         doubled = added[0] and ids[:2] == [tokenizer.bos_token_id] * 2 and not tokenizer.cls_token
         closed = added[-1] and ids[-1] in eos
         kept = slice(bool(doubled), len(ids) - bool(closed))
-        types = encoded.get("token_type_ids")
-        return Prompt(ids[kept], types and types[kept])
+        types, offsets = encoded.get("token_type_ids"), encoded.get("offset_mapping")
+        return Prompt(ids[kept], types and types[kept], offsets=offsets and offsets[kept])
 
     prompt = encode(truncation=False, verbose=False)
     if not cut.cuts(prompt.token_ids):

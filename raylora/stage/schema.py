@@ -68,6 +68,11 @@ _RESULTS = {
     "embed": {"embeddings": VECTOR},
     "classify": {"probs": VECTOR, "label": pa.string(), "logits": VECTOR},
     "score": {"score": pa.float32(), "logits": VECTOR},
+    "token_classify": {
+        "token_labels": pa.list_(pa.string()),
+        "token_probs": pa.list_(VECTOR),
+        "token_offsets": pa.list_(pa.list_(pa.int32())),
+    },
     "likelihood": {
         "completion_logprob": pa.float64(),
         "completion_logprobs": VECTOR,

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -27,6 +27,18 @@ class EncodedPrompt(NamedTuple):
     text: str | None
     token_ids: list[int]
     token_type_ids: list[int] | None
+
+
+class LocatedText(EncodedPrompt):
+    """It also has the start and end of each token's characters in the text."""
+
+    offsets: list[tuple[int, int]]
+
+    @classmethod
+    def of(cls, encoded: EncodedPrompt, offsets: list[tuple[int, int]]) -> "LocatedText":
+        made = cls(*encoded)
+        made.offsets = offsets
+        return made
 
 
 class EncodedChat(EncodedPrompt):
@@ -148,14 +160,17 @@ class PromptProcessor:
         pair_types: bool,
         generating: bool = True,
         quick: bool = False,
+        offsets: bool = False,
     ) -> EncodedPrompt:
         """At most `max_len` tokens, each below `vocab_size`.
 
         `truncate`: cut an over-long prompt unasked. `pair_types`: the model tells the two texts
         of a pair apart. `generating`: a chat ends by opening the assistant's turn. `quick`: raise
-        NotQuickError in place of slow work.
+        NotQuickError in place of slow work. `offsets`: make one text a `LocatedText`.
         """
         how = Tokenization.read(tokenization_kwargs, max_len, truncate, generating, quick)
+        if offsets:
+            how = replace(how, offsets=True)
         if isinstance(prompt, tuple | list) and len(prompt) == 2:
             pair = _prompt_text("text_1", prompt[0]), _prompt_text("text_2", prompt[1])
             encoded = self._from_text(*pair, how, pair_types)
@@ -202,7 +217,8 @@ class PromptProcessor:
         tokenizer = self.require_tokenizer("a text prompt")
         special = how.add_special_tokens is not False
         first, second = how.enough_of(text, tokenizer), pair and how.enough_of(pair, tokenizer)
-        ids, details = tokenizer.encode(first, second, special)
+        located = how.offsets and pair is None
+        ids, details = tokenizer.encode(first, second, special, located)
         # The text may open with the BOS that the tokenizer has just added.
         doubled = special and tokenizer.adds_bos and ids[1:2] == [tokenizer.bos_id]
         # A tokenizer saved with `add_eos_token` would end the text that is to be continued.
@@ -212,13 +228,19 @@ class PromptProcessor:
         types = (
             details.type_ids[part] if pair_types and pair and tokenizer.has_token_types else None
         )
+        offsets = details.offsets[part] if located and details.offsets else None
         if len(ids) > how.limit:
             fixed = details.special_tokens_mask[part]
             fixed[0] |= doubled
             length = len(tokenizer.encode(first, None, False).ids) - doubled if pair else None
             kept = how.kept(fixed, length, tokenizer.hf.truncation_side)
             ids, types = [ids[i] for i in kept], types and [types[i] for i in kept]
-        return EncodedPrompt(None if pair else text, ids, types)
+            offsets = offsets and [offsets[i] for i in kept]
+        if offsets and len(first) < len(text):
+            shifts = [how.skipped_before(start, text, first, tokenizer) for start, _ in offsets]
+            offsets = [(a + by, b + by) for (a, b), by in zip(offsets, shifts, strict=True)]
+        encoded = EncodedPrompt(None if pair else text, ids, types)
+        return LocatedText.of(encoded, offsets) if offsets else encoded
 
     def _from_chat(self, fields: Mapping[str, Any], how: Tokenization) -> EncodedPrompt:
         tokenizer, options = self.require_tokenizer("a chat"), fields.get("chat_template_kwargs")

@@ -74,7 +74,10 @@ class Tokenizer:
         )
         return hashlib.sha256(f"{model}{settings}".encode()).digest()
 
-    def encode(self, text: str, pair: str | None, add_special_tokens: bool) -> Tokens:
+    def encode(
+        self, text: str, pair: str | None, add_special_tokens: bool, offsets: bool = False
+    ) -> Tokens:
+        """With `offsets`, `details.offsets` has each token's characters, or is None."""
         if self.backend is None:
             encoded = self.hf(
                 text,
@@ -84,12 +87,13 @@ class Tokenizer:
                 return_special_tokens_mask=True,
                 verbose=False,
             )
-            details = SimpleNamespace(**encoded, type_ids=encoded["token_type_ids"])
+            details = SimpleNamespace(**encoded, type_ids=encoded["token_type_ids"], offsets=None)
             return Tokens(encoded["input_ids"], details)
         if len(text) + len(pair or "") < _LONG_TEXT_CHARS:
             encoding = self.backend.encode(text, pair, add_special_tokens=add_special_tokens)
         else:
-            (encoding,) = self.backend.encode_batch_fast(
+            encode = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
+            (encoding,) = encode(
                 [text if pair is None else (text, pair)], add_special_tokens=add_special_tokens
             )
         return Tokens(encoding.ids, encoding)

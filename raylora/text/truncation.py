@@ -38,6 +38,8 @@ class Tokenization:
     generating: bool
     # Whether other rows are waiting behind this one.
     quick: bool
+    # Whether to say where in a text each token lies.
+    offsets: bool = False
 
     @classmethod
     def read(
@@ -83,6 +85,11 @@ class Tokenization:
                 self.check_may_cut(f"{len(text):,} characters, which make too many tokens,")
                 return part
             size = min(2 * size, max(size + 1, self._max_chars))
+
+    def skipped_before(self, offset: int, text: str, part: str, tokenizer: Tokenizer) -> int:
+        """How many characters `enough_of` left out before this place in the part that it gave."""
+        keeps_end = (self.side or tokenizer.hf.truncation_side) == "left"
+        return len(text) - len(part) if keeps_end and offset >= _START_CHARS else 0
 
     def check_chars(self, count: int) -> None:
         """Raises unless so many characters may be tokenised, here and now."""

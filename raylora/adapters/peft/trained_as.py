@@ -6,6 +6,7 @@ from typing import Any
 
 from raylora.adapters.declared import (
     SEQUENCE_CLASSIFIER,
+    TOKEN_CLASSIFIER,
     architecture_of,
     changed_attention,
     other_head,
@@ -17,7 +18,7 @@ from raylora.errors import AdapterError
 
 _TASK_TYPES = {
     "SEQ_CLS": SEQUENCE_CLASSIFIER,
-    "TOKEN_CLS": "ForTokenClassification",
+    "TOKEN_CLS": TOKEN_CLASSIFIER,
     "QUESTION_ANS": "ForQuestionAnswering",
 }
 _HEAD_MODULES = {"classifier", "score", "qa_outputs"}
@@ -48,6 +49,8 @@ def check_trained_as(
     saved_by = json_object(contents, SENTENCE_CONFIG_FILE).get("model_type")
     if saved_by == "SentenceTransformer" and layout.task.head != "embedding":
         raise AdapterError(f"it is a SentenceTransformer, and cannot {layout.task}; run embed")
+    if saved_by == "CrossEncoder" and layout.task.labels_tokens:
+        raise AdapterError(f"it is a CrossEncoder, and cannot {layout.task}; run score or classify")
 
 
 def _check_head(
@@ -60,11 +63,18 @@ def _check_head(
         # A config keeps its checkpoint's class, whichever class it is then loaded into.
         "architectures in its config.json": "" if own == layout.architecture else own,
     }
-    if not any(name.endswith(SEQUENCE_CLASSIFIER) for name in declared.values()):
+    wanted = TOKEN_CLASSIFIER if layout.task.labels_tokens else SEQUENCE_CLASSIFIER
+    if not any(name.endswith(wanted) for name in declared.values()):
         declared[f"its base, a {layout.architecture}"] = layout.architecture
     for source, architecture in declared.items():
         if other := other_head(architecture, layout.task):
             raise AdapterError(f"by {source}, it {other}")
+    # The two kinds of head have the same tensors, and one that says nothing is a sequence's.
+    if layout.task.labels_tokens and not any(name.endswith(wanted) for name in declared.values()):
+        raise AdapterError(
+            f"neither it nor {layout.name} says that it was trained to label tokens; if it was, "
+            f'put "task_type": "TOKEN_CLS" in its {CONFIG_FILE}'
+        )
 
 
 def _check_stock_class(

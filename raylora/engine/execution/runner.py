@@ -117,21 +117,21 @@ class Runner:
     def _pool(
         self, plan: StepPlan, hidden: torch.Tensor
     ) -> Callable[[], list[PoolingOutput | None]]:
-        spans, heads, vectors = plan.spans, [], []
+        spans, runs, vectors = plan.spans, [], []
         starts = [0, *np.cumsum(spans.query_lens).tolist()]
-        for first, stop, slot, held in self.model.runs(spans.slots):
-            rows, head = slice(starts[first], starts[stop]), self._head_in[slot]
-            lengths = spans.query_lens[first:stop].astype(np.int64)
-            ids, poolings = spans.token_ids[rows], plan.pooling[first:stop]
-            vectors.append(head.vectors(hidden[rows], ids, lengths, held, poolings))
-            heads += [head] * (stop - first)
+        for run in self.model.runs(spans.slots):
+            rows, head = slice(starts[run.start], starts[run.stop]), self._head_in[run.slot]
+            lengths = spans.query_lens[run.start : run.stop].astype(np.int64)
+            ids, poolings = spans.token_ids[rows], plan.pooling[run.start : run.stop]
+            vectors.append(head.vectors(hidden[rows], ids, lengths, run, poolings))
+            runs.append((head, lengths, poolings))
         download = Download(vectors)
 
         def read() -> list[PoolingOutput | None]:
-            each = (vector for run in download.tensors() for vector in run.numpy())
             return [
                 head.output(vector, params) if np.isfinite(vector).all() else None
-                for head, vector, params in zip(heads, each, plan.pooling, strict=True)
+                for (head, lengths, poolings), whole in zip(runs, download.tensors(), strict=True)
+                for vector, params in zip(head.split(whole.numpy(), lengths), poolings, strict=True)
             ]
 
         return read

@@ -18,10 +18,10 @@ from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
 from raylora.model.heads.activation import Activation, by_problem_type, cross_encoder_activation
 from raylora.model.heads.head import Pooling, PoolingHead, pool
-from raylora.model.heads.text_recipe import TextRecipe, cross_encoder_recipe
+from raylora.model.heads.text_recipe import TextRecipe, cross_encoder_recipe, scores_by_logits
 from raylora.model.loading import read_model_file
 from raylora.model.replace_layers import ReplacedLayers
-from raylora.model.step import SlotWeights
+from raylora.model.step import Run, SlotWeights
 from raylora.outputs import PoolingOutput
 from raylora.params import PoolingParams
 
@@ -54,19 +54,26 @@ class ClassifierHead(PoolingHead):
     @classmethod
     def of_base(cls, model: ModelDescription, layers: ReplacedLayers | None) -> Self:
         config, layout, read_file = model.config, model.layout, partial(read_model_file, model)
+        # A CrossEncoder's settings belong to its own head, and this may be of another kind.
+        is_own = not (layout.task.labels_tokens or scores_by_logits(read_file))
         names = ("problem_type", "pad_token_id", *model.family.classifier_fields)
         return cls(
             model,
             layers,
             tuple(str(config.id2label.get(i, f"LABEL_{i}")) for i in range(config.num_labels)),
             {name: getattr(config, name, None) for name in names},
-            cross_encoder_activation(read_file),
+            cross_encoder_activation(read_file) if is_own else None,
             tuple(name for name in layout.classifier if not layout.modules[name].in_checkpoint),
-            cross_encoder_recipe(read_file),
+            cross_encoder_recipe(read_file) if is_own else None,
         )
 
     def for_adapter(self, adapter: Adapter) -> Self:
         files, labels = adapter.side_files, self.labels
+        if scores_by_logits(files.get):
+            raise AdapterError(
+                "its CrossEncoder modules are Transformer, LogitScore, which only score runs, and "
+                "only on a base that has them too; save one with CrossEncoder(base).save(folder)"
+            )
         # The base's names describe a head of the base's size only.
         if adapter.num_labels != len(labels):
             labels = tuple(f"LABEL_{index}" for index in range(adapter.num_labels))
@@ -108,13 +115,15 @@ class ClassifierHead(PoolingHead):
         hidden: torch.Tensor,
         token_ids: np.ndarray,
         lengths: np.ndarray,
-        held: SlotWeights,
+        run: Run,
         poolings: Sequence[Pooling],
     ) -> torch.Tensor:
+        return self._logits(self._pool(hidden, token_ids, lengths, poolings[0]), run.held)
+
+    def _logits(self, x: torch.Tensor, held: SlotWeights) -> torch.Tensor:
         base = self.base_layers
         assert base is not None
-        x = self._pool(hidden, token_ids, lengths, poolings[0])
-        for layer in self.model.family.classifier:
+        for layer in self.model.family.head_layers(self.model.layout.task):
             tensors = base.head_tensors.get(layer.module, {}) | held.patch(layer.module)
             weight = tensors["weight"].float()
             bias = tensors["bias"].float() if "bias" in tensors else None

@@ -15,7 +15,7 @@ from raylora.model.heads.head import Pooling, PoolingHead, pool
 from raylora.model.heads.sentence_recipe import SentenceRecipe
 from raylora.model.heads.text_recipe import TextRecipe
 from raylora.model.loading import read_model_file
-from raylora.model.step import SlotWeights
+from raylora.model.step import Run
 from raylora.outputs import PoolingOutput
 from raylora.params import PoolingParams
 
@@ -56,7 +56,7 @@ class EmbeddingHead(PoolingHead):
         hidden: torch.Tensor,
         token_ids: np.ndarray,
         lengths: np.ndarray,
-        held: SlotWeights,
+        run: Run,
         poolings: Sequence[Pooling],
     ) -> torch.Tensor:
         skipped = np.array([pooling.skipped for pooling in poolings])

@@ -1,7 +1,7 @@
 """What every head offers. A head is a value: the base has one, and so has each adapter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from raylora.adapters.adapter import Adapter
 from raylora.kernels.transfer import upload
 from raylora.model.heads.text_recipe import TextRecipe
-from raylora.model.step import SlotWeights
+from raylora.model.step import Run
 from raylora.outputs import PoolingOutput
 
 
@@ -50,14 +50,18 @@ class PoolingHead(Head, ABC):
         hidden: torch.Tensor,
         token_ids: np.ndarray,
         lengths: np.ndarray,
-        held: SlotWeights,
+        run: Run,
         poolings: Sequence[Pooling],
     ) -> torch.Tensor:
-        """float32 [prompts, n] from the token states of prompts that share one slot."""
+        """float32 [prompts, n] from the token states of prompts that share `run`'s slot."""
+
+    def split(self, vectors: np.ndarray, lengths: np.ndarray) -> Iterable[np.ndarray]:
+        """Each prompt's part of `vectors`, now on the host."""
+        return vectors
 
     @abstractmethod
     def output(self, vector: np.ndarray, pooling: Pooling) -> PoolingOutput:
-        """One prompt's result from its row of `vectors`, now on the host."""
+        """One prompt's result from its part of `vectors`."""
 
 
 def pool(

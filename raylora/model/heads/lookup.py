@@ -12,6 +12,8 @@ from raylora.model.heads.classifier import ClassifierHead
 from raylora.model.heads.embedding import EmbeddingHead
 from raylora.model.heads.head import Head
 from raylora.model.heads.lm import LMHead
+from raylora.model.heads.logit_score import LogitScoreHead
+from raylora.model.heads.token_classifier import TokenClassifierHead
 from raylora.model.packed import PackedModel
 
 
@@ -48,5 +50,9 @@ def _base_head(model: PackedModel | ModelDescription) -> Head:
                 return EmbeddingHead.of_base(description)
             case "classifier":
                 return ClassifierHead.of_base(description, packed.layers if packed else None)
+            case "token_classifier":
+                return TokenClassifierHead.of_base(description, packed.layers if packed else None)
+            case "logit_score":
+                return LogitScoreHead.of_base(description, packed)
     except AdapterError as error:
         raise ConfigError(f"{description.layout.name} cannot be used: {error}") from error

@@ -13,6 +13,7 @@ from raylora.requests import Prompt
 # Loading options that sentence-transformers passes on, each under its old and its new name.
 _LOADING_OPTIONS = ("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs")
 _HARMLESS_OPTIONS = {"trust_remote_code", "use_cache", "padding_side"}
+_LOGIT_MODULES = ["Transformer", "LogitScore"]
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,22 @@ def cross_encoder_recipe(read_file: ReadFile) -> TextRecipe | None:
     with sentence_files():
         if read_json(read_file, SENTENCE_CONFIG_FILE).get("model_type") != "CrossEncoder":
             return None
-        if (kinds := [kind for kind, _ in listed_modules(read_file)]) not in ([], ["Transformer"]):
+        kinds = [kind for kind, _ in listed_modules(read_file)]
+        if kinds not in ([], ["Transformer"], _LOGIT_MODULES):
             raise AdapterError(
                 f"its CrossEncoder modules are {', '.join(kinds):.200}, and raylora runs only a "
-                "Transformer with a classification head; run it with sentence-transformers"
+                "Transformer with a classification head or LogitScore; run it with "
+                "sentence-transformers"
             )
         return TextRecipe.read(read_file)
+
+
+def scores_by_logits(read_file: ReadFile) -> bool:
+    """Whether CrossEncoder saved the folder as a causal LM, some of whose logits are the score."""
+    with sentence_files():
+        if read_json(read_file, SENTENCE_CONFIG_FILE).get("model_type") != "CrossEncoder":
+            return False
+        return [kind for kind, _ in listed_modules(read_file)] == _LOGIT_MODULES
 
 
 @contextmanager

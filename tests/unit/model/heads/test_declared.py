@@ -153,14 +153,15 @@ def test_declarations_that_cannot_be_followed(name, values, cause, engines, head
         engines["score"].encode([PROMPT], None, request(folder))
 
 
-def test_a_cross_encoder_with_other_modules_is_refused(engines, heads, tmp_path):
+@pytest.mark.parametrize("module", ["LogitScore", "Pooling"])
+def test_a_cross_encoder_with_other_modules_is_refused(module, engines, heads, tmp_path):
     folder = with_json(
         copy(heads[1][0], tmp_path / "a"), SENTENCE_CONFIG, model_type="CrossEncoder"
     )
-    kinds = ("Transformer", "LogitScore")
+    kinds = ("Transformer", module)
     listed = [{"type": f"sentence_transformers.{kind}", "path": ""} for kind in kinds]
     Path(folder, "modules.json").write_text(json.dumps(listed))
-    with pytest.raises(AdapterError, match="modules are Transformer, LogitScore"):
+    with pytest.raises(AdapterError, match=f"modules are Transformer, {module}"):
         engines["score"].encode([PROMPT], None, request(folder))
 
 
