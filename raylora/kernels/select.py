@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 
 from raylora.errors import ConfigError
-from raylora.kernels.interface import Kernels, LayerSizes
+from raylora.kernels.interface import Kernels, KernelUse
 from raylora.kernels.reference import ReferenceKernels
 
 logger = logging.getLogger("raylora")
@@ -37,12 +37,12 @@ def is_checked(device: torch.device) -> bool:
     return device.type in CHECKED_DEVICES
 
 
-def kernels_are_sound(kernels: Kernels, layers_run: Callable[[], Iterable[LayerSizes]]) -> bool:
-    """`layers_run` runs the model, which may itself fail, and gives its distinct layers."""
+def kernels_are_sound(kernels: Kernels, uses: Callable[[], Iterable[KernelUse]]) -> bool:
+    """`uses` runs the model, which may itself fail, and gives its distinct uses of the kernels."""
     from raylora.kernels.self_check import kernel_fault
 
     def check() -> str | None:
-        return next(filter(None, (kernel_fault(kernels, layer) for layer in layers_run())), None)
+        return next(filter(None, (kernel_fault(kernels, use) for use in uses())), None)
 
     fallback = "The engine will run on plain torch"
     return passes_start_up_check("Triton kernels", check, kernels.device, fallback)

@@ -16,7 +16,8 @@ from raylora.kernels.triton.lora import SHORT, LoRAPlan
 # Heights of the base's tiles: for a few pairs to an expert, and for more.
 SHORT_ROWS = 16
 TALL_ROWS = 64
-_BLOCK = 1024
+# The kernels take this many pairs at a time.
+BLOCK_PAIRS = 1024
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def route(launch: Launch, expert_ids: torch.Tensor, experts: int, plan: LoRAPlan
         (experts,),
         *(expert_ids.contiguous(), rows, tokens, owners, starts, pairs),
         TOP_K=top_k,
-        BLOCK=_BLOCK,
+        BLOCK=BLOCK_PAIRS,
         num_warps=8,
     )
     tile_rows = SHORT_ROWS if pairs <= SHORT_ROWS * experts else TALL_ROWS
@@ -130,7 +131,7 @@ def route(launch: Launch, expert_ids: torch.Tensor, experts: int, plan: LoRAPlan
         *(tokens, owners, starts, plan.slots, count, tiles, lora.count, lora.tiles),
         *(pairs, tile_rows),
         LORA_ROWS=SHORT.rows,
-        BLOCK=_BLOCK,
+        BLOCK=BLOCK_PAIRS,
         num_warps=8,
     )
     return Routing(rows, tokens, owners, count, tiles, tile_rows, lora)

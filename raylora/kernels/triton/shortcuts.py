@@ -64,7 +64,7 @@ def _model(result: Any, formula: Formula, values: tuple[Any, ...]) -> tuple[Any,
     return {**vars(result), "handle": None}, dtype, data.shape
 
 
-def _operand(value: Any) -> tuple[Hashable, Any]:
+def _operand(value: Any) -> tuple[Any, Any]:
     """All that the result's type can depend on, and what a formula computes with."""
     cls = type(value)
     if cls is tl.tensor:

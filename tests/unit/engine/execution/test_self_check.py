@@ -9,7 +9,15 @@ import torch
 from raylora import LLM
 from raylora.errors import ConfigError
 from raylora.kernels import select
-from raylora.kernels.interface import AttentionOptions, AttentionShape, LayerSizes, Segments
+from raylora.kernels.interface import (
+    AttentionOptions,
+    AttentionShape,
+    ConvSizes,
+    DeltaRuleSizes,
+    ExpertsSizes,
+    LayerSizes,
+    Segments,
+)
 from raylora.kernels.self_check import kernel_fault
 from raylora.kernels.triton import backend as triton_backend
 from raylora.kernels.triton.graphs import DecodeGraphs
@@ -18,6 +26,9 @@ from tests.support.device_cases import GREEDY, SMALL, prompts_of, requests_for
 from tests.support.parity import assert_exact
 from tests.support.tiny import make_adapter, tiny_model
 
+# Left as it was allocated, the `out` of these might hold an earlier run's right answer.
+WRITE_OUT = ("merge_attn_states", "delta_rule_decode", "delta_rule_scan", "combine_experts")
+
 
 def skipping(name):
     """A launcher on which one kernel does nothing."""
@@ -25,8 +36,8 @@ def skipping(name):
     def launch(kernel, grid, *args, **named):
         if kernel.fn.__name__ != name:
             interpret(kernel, grid, *args, **named)
-        elif name == "merge_attn_states":
-            args[0].fill_(1)
+        elif name in WRITE_OUT:
+            args[kernel.arg_names.index("out")].fill_(1)
 
     return launch
 
@@ -36,6 +47,16 @@ def ignoring(flag):
 
     def launch(kernel, grid, *args, **named):
         interpret(kernel, grid, *args, **named | {flag: 0} if flag in named else named)
+
+    return launch
+
+
+def withholding(argument):
+    """A launcher on which no kernel is given one of its optional tensors."""
+
+    def launch(kernel, grid, *args, **named):
+        given = zip(kernel.arg_names, args, strict=False)
+        interpret(kernel, grid, *(None if name == argument else v for name, v in given), **named)
 
     return launch
 
@@ -134,6 +155,34 @@ def test_the_check_reaches_a_real_models_window_and_softcap(flag, real):
     assert kernel_fault(kernels, layer) is None
     kernels.launch = ignoring(flag)
     assert kernel_fault(kernels, layer).startswith("attention is off by")
+
+
+@pytest.mark.parametrize(
+    ("use", "named", "kernels_skipped", "withheld"),
+    [
+        (layer_with()._replace(has_sinks=True), "attention", (), ["sinks"]),
+        (layer_with(0)._replace(has_bias=True), "attention", (), ["buckets", "by_key"]),
+        (ConvSizes(24, 3, True, False), "convolution", ["write_conv_states"], ["bias"]),
+        (DeltaRuleSizes(1, 2, 8, 12), "delta", ["delta_rule_decode", "delta_rule_scan"], []),
+        (ExpertsSizes(4, 2, 16, 8, True), "experts", ["lora_expand", "combine_experts"], ["bias"]),
+    ],
+    ids=["sinks", "bias", "conv", "delta rule", "experts"],
+)
+def test_the_check_covers_every_use_of_the_kernels(use, named, kernels_skipped, withheld):
+    kernels = triton_backend.TritonKernels("cpu", torch.float16)
+    assert kernel_fault(kernels, use) is None
+    for kernels.launch in (*map(skipping, kernels_skipped), *map(withholding, withheld)):
+        assert named in kernel_fault(kernels, use)
+
+
+def test_the_check_of_large_experts_is_small():
+    """These would take 13 GB in float32."""
+    kernels, sizes = triton_backend.TritonKernels("cpu", torch.float16), []
+    kernels.launch = lambda kernel, grid, *args, **named: sizes.extend(
+        each.nbytes for each in args if torch.is_tensor(each)
+    )
+    kernel_fault(kernels, ExpertsSizes(128, 4, 2880, 2880, True))
+    assert max(sizes) < 16 << 20
 
 
 def test_a_fault_that_spoils_the_context_stops_the_start(run_checked, monkeypatch):
