@@ -1,14 +1,25 @@
-"""What the Triton backend passes beyond `KernelSuite`, interpreted and on a GPU alike."""
+"""The shared suites and what else the Triton backend passes, interpreted and on a GPU alike."""
 
 import numpy as np
 import pytest
 import torch
 
-from raylora.kernels.interface import BASE_SLOT, AttentionOptions, AttentionShape, Sequences, Site
+from raylora.kernels.interface import (
+    BASE_SLOT,
+    NO_STATE,
+    AttentionOptions,
+    AttentionShape,
+    Sequences,
+    Site,
+)
 from raylora.kernels.triton.attention import MIN_SPLIT_KEYS
 from raylora.kernels.triton.lora import MAX_SHORT_ROWS, SHORT, TALL
+from raylora.kernels.triton.routing import BLOCK_PAIRS, SHORT_ROWS
+from raylora.kernels.triton.states import CHUNK
+from tests.support import experts_cases, recurrent_cases
 from tests.support import kernel_cases as cases
-from tests.support.kernel_suite import KernelSuite
+from tests.support.kernel_suite import ExpertsSuite, KernelSuite, RecurrentSuite, ScoreTermsSuite
+from tests.support.recurrent_cases import ConvCase, DeltaRuleCase
 
 PAST_INT32 = 2**31 + 64
 
@@ -21,7 +32,7 @@ def far_apart(tensor, device):
     return spread.copy_(tensor)
 
 
-class TritonSuite(KernelSuite):
+class TritonSuite(KernelSuite, ScoreTermsSuite, RecurrentSuite, ExpertsSuite):
     @pytest.mark.parametrize("rows", [MAX_SHORT_ROWS, MAX_SHORT_ROWS + 1])
     def test_both_sides_of_the_change_of_tiling(self, kernels, rows):
         """With runs on both sides of each tile's height, and an input wide enough to split."""
@@ -33,6 +44,54 @@ class TritonSuite(KernelSuite):
 
     def test_both_sides_of_splitting_a_context(self, kernels):
         cases.check_long_context(kernels, (2 * MIN_SPLIT_KEYS - 1, 2 * MIN_SPLIT_KEYS), dim=16)
+
+    def test_a_split_context_counts_its_sink_once(self, kernels):
+        length = 2 * MIN_SPLIT_KEYS
+        case = cases.AttentionCase(kernels, (length,), 2, 1, 16, block_size=16)
+        case.launch([(0, 0, length - 1)], AttentionOptions(1.0, True, 1, 0.0))
+        sinks = torch.tensor([6, 9], dtype=kernels.dtype)
+        for window in (0, 20):
+            case.check([(0, length - 1, 1)], AttentionOptions(0.25, True, window, 0.0), sinks)
+
+    def test_the_widest_heads(self, kernels):
+        case = cases.AttentionCase(kernels, (11,), 8, 1, 512, block_size=16)
+        for span in ((0, 0, 10), (0, 10, 1)):
+            case.check([span], AttentionOptions(512**-0.5, True, 0, 0.0))
+
+    @pytest.mark.parametrize("middle", [CHUNK - 1, CHUNK, 2 * CHUNK + 1])
+    def test_snapshots_on_both_sides_of_a_chunks_end(self, kernels, middle):
+        recurrent_cases.check_snapshots(DeltaRuleCase, kernels, middle)
+
+    def test_decoding_whole_blocks_of_one_head(self, kernels):
+        recurrent_cases.check_steps(DeltaRuleCase, kernels, k_heads=2, heads=4, dk=128, dv=64)
+
+    def test_a_chunk_of_one_repeated_key(self, kernels):
+        """With beta near 1 and little decay, the powers of its matrix reach 10^8."""
+        case = DeltaRuleCase(kernels, (2 * CHUNK,))
+        _, k, _, _, b = case.split(case.inputs[0])
+        k[:], b[:], case.gates[0] = k[0].clone(), 6, -9
+        case.check([(0, 0, 2 * CHUNK)], None)
+
+    def test_a_huge_decay_hides_no_later_one(self, kernels):
+        case = DeltaRuleCase(kernels, (CHUNK + 9,))
+        case.split(case.inputs[0])[3][2] = 60000
+        case.check([(0, 0, CHUNK + 9)], None)
+
+    @pytest.mark.parametrize("kind", [ConvCase, DeltaRuleCase])
+    def test_states_past_2_to_the_31(self, kernels, kind):
+        case = kind(kernels, (5,))
+        case.states = far_apart(case.states, kernels.device)
+        last = len(case.states) - 1
+        for span in ((0, 0, 2), (0, 2, 1), (0, 3, 2)):
+            case.check([span], [(last if span[1] else NO_STATE, last, NO_STATE, 0)])
+
+    @pytest.mark.parametrize("tokens", [5 * SHORT_ROWS // 2, 5 * SHORT_ROWS // 2 + 1])
+    def test_both_sides_of_the_experts_change_of_tiling(self, kernels, tokens):
+        experts_cases.check_crowded_experts(kernels, tokens)
+
+    def test_routing_more_pairs_than_a_block(self, kernels):
+        case = experts_cases.ExpertsCase(kernels, [(4, 4), (2, 0)], experts=3, hidden=8, inner=8)
+        case.check(np.repeat([1, BASE_SLOT, 0], [70, 30, BLOCK_PAIRS // 2]).tolist())
 
     def test_an_empty_slot_is_refused(self, kernels):
         case = cases.LinearCase(kernels)

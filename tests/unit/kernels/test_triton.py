@@ -7,16 +7,17 @@ import pytest
 import torch
 
 from raylora import ConfigError
-from raylora.kernels.interface import AttentionShape, Sequences
+from raylora.kernels.interface import NO_STATE, AttentionShape, Sequences
 from raylora.kernels.reference import ReferenceKernels
 from raylora.kernels.triton.attention import MAX_SPLITS, cut_spans, decode_capacity
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.kernels.triton.bank import SideStreamUploads
-from tests.support.kernel_suite import KernelSuite
+from tests.support.kernel_cases import segments_of
+from tests.support.kernel_suite import ExpertsSuite, KernelSuite, RecurrentSuite, ScoreTermsSuite
 from tests.support.triton_suite import TritonSuite
 
 
-class TestReference(KernelSuite):
+class TestReference(KernelSuite, ScoreTermsSuite, RecurrentSuite, ExpertsSuite):
     @pytest.fixture
     def kernels(self):
         return ReferenceKernels("cpu", torch.float32)
@@ -52,6 +53,24 @@ def test_one_long_context_among_short_ones_is_split():
     cached = np.array([100] * 255 + [100_000], np.int32)
     tables = cut_spans(Sequences(np.ones(256, np.int32), cached, None), AttentionShape(32, 8, 128))
     assert tables.merges.tolist() == [[255, 255, MAX_SPLITS]]
+
+
+@pytest.mark.parametrize(
+    "states", [None, np.array([[0, 0, 3, 1]] * 3, np.int32)], ids=["none", "some"]
+)
+def test_a_graphs_padding_touches_no_state_and_no_adapter(states):
+    kernels, ones = TritonKernels("cpu", torch.float32), np.ones(4, np.int32)
+    bank = kernels.new_bank(1, 1, 1024)
+    bank.place(0, 0, torch.zeros(16), np.array([[1, 0, 0, -1, -1]]))
+    graphs = kernels.new_graphs(bank, [AttentionShape(1, 1, 16)], 1, 4, 1)
+    tables = graphs.tables(4)
+    for rows, given in ((4, np.ones((4, 4), np.int32)), (3, states)):
+        sequences = Sequences(ones[:rows], ones[:rows], ones[:rows, None], states=given)
+        assert graphs.write(np.zeros((1, rows), np.int64), segments_of([0] * rows), sequences) == 4
+    expected = [*sequences.state_table()[:, :3].tolist(), [NO_STATE] * 3]
+    assert tables.states.decode[:, 1:].tolist() == expected
+    assert tables.states.spans[:, 2:5].tolist() == expected
+    assert tables.lora.slots.tolist() == [0, 0, 0, -1]
 
 
 def test_uploads_are_ordered_against_steps_both_ways(monkeypatch):
