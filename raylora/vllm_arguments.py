@@ -25,6 +25,11 @@ _NO_BEARING = {
     *("allowed_local_media_path", "allowed_media_domains", "language_model_only"),
 }
 ONE_GPU = "an engine runs on one GPU; use concurrency for more engines"
+QUANTIZATIONS = ("bitsandbytes", "compressed-tensors", "fp8", "mxfp4")
+USE_A_SUPPORTED_CHECKPOINT = (
+    "use the unquantized checkpoint that it was made from, or one in a format that loads: "
+    f"{', '.join(QUANTIZATIONS)}"
+)
 _BY_TASK = "task_type decides it"
 _CONVERSIONS = {"embed": ("embed",), "classify": ("classify",), "score": ("classify", "reward")}
 # The values that ask for what raylora does anyway, and why the others are refused.
@@ -33,8 +38,9 @@ _FIXED: _Fixed = {
     "tensor_parallel_size": ((1,), ONE_GPU),
     "pipeline_parallel_size": ((1,), ONE_GPU),
     "data_parallel_size": ((1,), ONE_GPU),
-    **dict.fromkeys(
-        ("quantization", "quantization_config"), ((), "quantized models are not supported")
+    "quantization_config": (
+        (),
+        "a checkpoint's own is read; for other settings, save the quantized model and load that",
     ),
     "kv_cache_memory_bytes": ((), "set gpu_memory_utilization or num_gpu_blocks_override"),
     "kv_cache_dtype": (("auto",), "the KV cache has the model's dtype"),
@@ -93,6 +99,9 @@ def own_arguments(
             "the model's own tokenizer has its revision; for another, give a folder as tokenizer",
         ),
     }
+    if engine_kwargs.get("load_format") == "bitsandbytes":  # Older vLLMs ask for both.
+        paired = engine_kwargs.get("quantization") == "bitsandbytes"
+        fixed["load_format"] = (("bitsandbytes",) * paired, "set quantization='bitsandbytes'")
     passed_over = {*own, *_NO_BEARING, "structured_outputs_config"}
     _check("engine argument", engine_kwargs, passed_over, fixed)
     grammar = engine_kwargs.get("structured_outputs_config") or {}

@@ -3,18 +3,19 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers.utils import logging
 
 from raylora.errors import ConfigError, some_of
 from raylora.model.attention import ATTENTION_NAME
 from raylora.model.description import ModelDescription
-
-_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+from raylora.model.quantization.checkpoint import load_quantized, refuse_unscaled
+from raylora.model.saved_tensors import SavedTensors
 
 
 def load_checkpoint(
@@ -24,17 +25,24 @@ def load_checkpoint(
 
     Weights that are all stored in one type keep it, and so stay mapped from their files. Each is
     converted as its layer is replaced. Any other checkpoint is converted to `dtype` whole.
+    A quantized weight is dequantized each time that it is read from its module.
     """
     layout = description.layout
+    load = partial(
+        description.model_class.from_pretrained,
+        attn_implementation=ATTENTION_NAME,
+        output_loading_info=True,
+    )
     try:
         with _quiet_transformers():
-            model, report = description.model_class.from_pretrained(
-                description.source,
-                config=description.whole_config,
-                dtype=_stored_dtype(description) or dtype,
-                attn_implementation=ATTENTION_NAME,
-                output_loading_info=True,
-            )
+            saved = SavedTensors(description.source)
+            if description.quantization:
+                model, report = load_quantized(description, saved, dtype, load)
+            else:
+                refuse_unscaled(saved)
+                stored = saved.float_type() or dtype
+                config = description.whole_config
+                model, report = load(description.source, config=config, dtype=stored)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise ConfigError(
             f"cannot load the weights of {description.layout.name}: {error}"
@@ -61,20 +69,6 @@ def eos_token_ids(description: ModelDescription) -> list[int]:
     generation = json.loads(read_model_file(description, "generation_config.json") or "{}")
     ids = generation.get("eos_token_id", getattr(description.config, "eos_token_id", None))
     return [ids] if isinstance(ids, int) else list(ids or ())
-
-
-def _stored_dtype(description: ModelDescription) -> torch.dtype | None:
-    """From the files' headers. The config may name a narrower type, which would round them."""
-    folder, names = Path(description.source), {"model.safetensors"}
-    if not (folder / "model.safetensors").is_file():
-        index = read_model_file(description, "model.safetensors.index.json")
-        names = set(json.loads(index)["weight_map"].values()) if index else set()
-    stored = set()
-    for shard in names:
-        with safe_open(folder / shard, "pt") as file:
-            stored |= {file.get_slice(name).get_dtype() for name in file.offset_keys()}
-    floats = {name for name in stored if name.startswith(("F", "BF"))}
-    return _FLOAT_TYPES.get(floats.pop()) if len(floats) == 1 else None
 
 
 @contextmanager

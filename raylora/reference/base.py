@@ -1,13 +1,70 @@
-"""The base model, as transformers loads it."""
+"""The base model, as transformers loads it. A quantized one is dequantized by transformers."""
 
 from typing import Any
+
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+from raylora.errors import ConfigError, some_of
+
+# These dequantize as they load. bitsandbytes does so afterwards.
+_DEQUANTIZING = ("fp8", "mxfp4", "compressed-tensors")
 
 
 def load_base(
     auto: Any, source: str, quantization: str | None, **options: Any
 ) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that its checkpoint lacks."""
+    options |= loading_options(source, options.get("revision"))
     model, report = auto.from_pretrained(
         source, output_loading_info=True, trust_remote_code=False, **options
     )
+    unused = (key for key in report["unexpected_keys"] if key.endswith("_scale_inv"))
+    held = dict(model.named_parameters())
+    if unscaled := sorted(key for key in unused if key.removesuffix("_scale_inv") in held):
+        raise ConfigError(f"the reference cannot run: transformers ignores {some_of(unscaled)}")
+    as_trained(model, quantization, options["dtype"], options.get("revision"))
     return model, set(report["missing_keys"])
+
+
+def loading_options(source: str, revision: str | None) -> dict[str, Any]:
+    """What `from_pretrained` needs for a quantized checkpoint. For a plain one, nothing."""
+    fields, _ = transformers.PretrainedConfig.get_config_dict(source, revision=revision)
+    text = fields.get("text_config") or {}
+    saved = fields.get("quantization_config") or text.get("quantization_config")
+    if not saved:
+        return {}
+    if saved.get("quant_method") not in _DEQUANTIZING:
+        return {"device_map": "cpu"}
+    settings = transformers.quantizers.AutoQuantizationConfig.from_dict(saved)
+    settings.dequantize = True
+    return {"quantization_config": settings}
+
+
+def as_trained(
+    model: Any, quantization: str | None, dtype: torch.dtype, revision: str | None
+) -> None:
+    """Leaves a model that has just loaded with plain layers, holding what training multiplied."""
+    if getattr(model, "is_quantized", False):
+        model.dequantize()
+        model.is_loaded_in_4bit = model.is_loaded_in_8bit = False  # PEFT picks its layers by these.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype)
+    elif quantization == "bitsandbytes":
+        _round(model, revision)
+
+
+def _round(model: Any, revision: str | None) -> None:
+    """Takes the weights of a QLoRA trainer's copy, which is in the checkpoint's own type."""
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    trained = type(model).from_pretrained(
+        model.name_or_path, revision=revision, quantization_config=settings, device_map="cpu"
+    )
+    names = [name for name, module in trained.named_modules() if hasattr(module, "quant_state")]
+    trained.dequantize()
+    for name in names:
+        module, weight = model.get_submodule(name), trained.get_submodule(name).weight.data
+        module.weight.data = (weight.T if isinstance(module, Conv1D) else weight).to(model.dtype)

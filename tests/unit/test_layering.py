@@ -20,6 +20,8 @@ ONLY_IMPORTED_BY = {
     "ray": ("raylora.pipeline", "raylora.cli.demo"),
     "peft": ("raylora.demo.train", "raylora.reference"),
     "triton": ("raylora.kernels.triton",),
+    "bitsandbytes": ("raylora.model.quantization.bnb",),
+    "compressed_tensors": ("raylora.model.quantization.compressed",),
     "numba": ("raylora.kernels.cpu",),
     "raylora.reference": ("raylora.reference", "raylora.audit", "raylora.cli.verify"),
     "raylora.kernels.triton": ("raylora.kernels",),
@@ -101,7 +103,10 @@ def test_what_is_declared_is_what_is_imported():
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    declared = map(spelt, project["dependencies"] + extras["verify"] + extras["excel"])
+    optional = sorted(extras.keys() - {"all", "dev"})
+    assert extras["all"] == [f"raylora[{','.join(optional)}]"]
+    required = [requirement for extra in optional for requirement in extras[extra]]
+    declared = map(spelt, project["dependencies"] + required)
     tops = {name.partition(".")[0] for names in IMPORTS.values() for name in names}
     distributions = packages_distributions()
     imported = {

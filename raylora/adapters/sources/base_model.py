@@ -13,7 +13,7 @@ from filelock import FileLock
 from raylora.adapters.files import check_sizes
 from raylora.adapters.sources.disk_cache import cache_root
 from raylora.adapters.sources.folder import Stamp, wait_out_tick
-from raylora.adapters.sources.model_files import model_paths
+from raylora.adapters.sources.model_files import model_paths, refuse_gguf
 from raylora.adapters.sources.selection import list_top
 from raylora.errors import AdapterError, ConfigError
 from raylora.storage.uris import LocalPath, StorePath, is_uri, parse, redact
@@ -32,9 +32,10 @@ def fetch_model(
 
     `weights=False` leaves out the checkpoint: the rest is enough to describe the model.
     """
-    if os.path.exists(model):
-        return model
     try:
+        if os.path.exists(model):
+            refuse_gguf(os.listdir(model) if os.path.isdir(model) else [model])
+            return model
         if not is_uri(model):
             return _from_hub(model, revision, weights)
         place = parse(model)
@@ -94,6 +95,7 @@ def _copy(folder: StoreFolder, stamps: dict[str, Stamp], target: Path, weights: 
 
 def _stamp_files(folder: StoreFolder, weights: bool) -> dict[str, Stamp]:
     top = list_top(folder)
+    refuse_gguf(top.files)
     if not top.files & {"config.json", "tokenizer_config.json"}:
         raise AdapterError("it has no config.json; name the folder that save_pretrained() wrote")
 

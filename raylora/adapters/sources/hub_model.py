@@ -22,7 +22,7 @@ from huggingface_hub.utils import validate_repo_id
 from raylora.adapters.files import CONFIG_FILE, MODULES_FILE, TOKENIZER_SETTINGS_FILES
 from raylora.adapters.sources.folder import StoreDownError
 from raylora.adapters.sources.hub_client import Tree, current_commit, hub_errors, stamp_of, tree_at
-from raylora.adapters.sources.model_files import model_paths
+from raylora.adapters.sources.model_files import model_paths, refuse_gguf
 from raylora.errors import AdapterError, some_of
 
 logger = logging.getLogger("raylora")
@@ -66,6 +66,7 @@ def _marker(repo: str, revision: str | None) -> str:
     present = tree_at(repo, current_commit(repo, revision, _MARKERS[0])).stamps
     if marker := next((name for name in _MARKERS if name in present), None):
         return marker
+    refuse_gguf(present)
     raise AdapterError("it has no config.json")
 
 

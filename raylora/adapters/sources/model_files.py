@@ -8,6 +8,7 @@ from raylora.adapters import files
 from raylora.adapters.files import MODULES_FILE, TEMPLATES_FOLDER
 from raylora.adapters.sources.folder import Entries
 from raylora.errors import AdapterError
+from raylora.vllm_arguments import USE_A_SUPPORTED_CHECKPOINT
 
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 # In the order in which transformers looks for them.
@@ -27,6 +28,7 @@ def model_paths(
     Without `weights`, all but the checkpoint: a Dense module's few weights are part of its recipe.
     """
     top = entries("")
+    refuse_gguf(top.files)
     paths = _small(top.files) | (_checkpoint(top.files, read) if weights else set())
     subfolders = [TEMPLATES_FOLDER] if TEMPLATES_FOLDER in top.folders else []
     if MODULES_FILE in top.files:
@@ -38,6 +40,15 @@ def model_paths(
             wanted = _small(names).union(files.module_files(names))
             paths |= {f"{subfolder}/{name}" for name in wanted}
     return sorted(paths)
+
+
+def refuse_gguf(names: Collection[str]) -> None:
+    """Unless the model's files have its weights in another format too."""
+    others = (name for name in names if name in _CHECKPOINTS or name.endswith(".safetensors"))
+    if any(name.endswith(".gguf") for name in names) and not any(others):
+        raise AdapterError(
+            f"it is quantized (GGUF), which raylora cannot load; {USE_A_SUPPORTED_CHECKPOINT}"
+        )
 
 
 def _small(names: Collection[str]) -> set[str]:
