@@ -57,7 +57,7 @@ class SavedTensors:
 
     def mapped(self) -> dict[str, torch.Tensor]:
         """Those that are left, as views of their files."""
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for path in self._paths:
             with safe_open(path, "pt") as file:
                 tensors |= {n: file.get_tensor(n) for n in file.offset_keys() if n in self.left}

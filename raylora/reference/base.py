@@ -49,10 +49,11 @@ def as_trained(
     if getattr(model, "is_quantized", False):
         model.dequantize()
         model.is_loaded_in_4bit = model.is_loaded_in_8bit = False  # PEFT picks its layers by these.
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(dtype)
     elif quantization == "bitsandbytes":
         _round(model, revision)
+    if hasattr(model, "is_quantized"):  # Such a load leaves some weights in their stored type.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype)
 
 
 def _round(model: Any, revision: str | None) -> None:

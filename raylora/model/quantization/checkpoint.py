@@ -17,6 +17,7 @@ from raylora.model.description import ModelDescription
 from raylora.model.quantization.deferred import DeferredWeight, Read, defer
 from raylora.model.quantization.experts import join_experts
 from raylora.model.saved_tensors import SavedTensors
+from raylora.model.task_model import named_modules
 
 # `from_pretrained`, short of its source, config and dtype.
 Load = Callable[..., tuple[Any, dict[str, Any]]]
@@ -40,7 +41,12 @@ def load_quantized(
         "yet, and activations are not quantized"
     )
     how = _load_rounded if description.quantization.saved is None else _load_saved
-    return how(description, saved, dtype, load)
+    model, report = how(description, saved, dtype, load)
+    # An attention module is run once as it is, so its biases and skipped weights need this type.
+    modules = named_modules(model)
+    for name in description.attention:
+        modules[name].to(dtype)
+    return model, report
 
 
 def refuse_unscaled(saved: SavedTensors) -> None:

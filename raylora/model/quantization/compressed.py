@@ -16,7 +16,7 @@ from raylora.model.saved_tensors import FLOAT_TYPES, SavedTensor, SavedTensors
 
 
 def saved_weights(saved: SavedTensors, settings: Mapping[str, Any]) -> dict[str, DeferredWeight]:
-    schemes = {}
+    schemes: dict[str, Any] = {}
     for group in (settings.get("config_groups") or {}).values():
         if group.get("weights"):
             stored_as = group.get("format") or settings["format"]

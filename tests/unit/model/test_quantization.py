@@ -103,7 +103,7 @@ def test_weights_are_those_that_transformers_dequantizes(checkpoint, form):
 @pytest.mark.parametrize(
     ("family", "form"),
     [
-        *(("llama", "dynamic"), ("qwen3", "int8"), ("gemma3_text", "nf4"), ("gpt2", "nf4")),
+        *(("qwen2", "dynamic"), ("qwen3", "int8"), ("gemma3_text", "nf4"), ("gpt2", "nf4")),
         *(("qwen3_moe", "fp8-block"), ("mistral", "fp8-tensor"), ("qwen3_moe", "ct-int4")),
         ("qwen3_moe", "ct-fp8"),
     ],
