@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from raylora.errors import RequestError
+
 
 @dataclass(frozen=True)
 class ModuleDelta:
@@ -16,7 +18,8 @@ class ModuleDelta:
     `scale * b @ a` is added to the weight and `scale * lora_bias` to the bias; and each output
     feature's weights are rescaled to the length in `magnitude` (DoRA).
 
-    A linear's weight is [out, in] and an embedding's [tokens, width].
+    A linear's weight is [out, in] and an embedding's [tokens, width]. Experts have only `a` and
+    `b`, each with the experts as a first dimension.
     """
 
     weight: torch.Tensor | None = None
@@ -33,7 +36,7 @@ class ModuleDelta:
 
     @property
     def rank(self) -> int:
-        return 0 if self.a is None else len(self.a)
+        return 0 if self.a is None else self.a.shape[-2]
 
     @property
     def lora_has_effect(self) -> bool:
@@ -92,6 +95,21 @@ class Adapter:
     num_labels: int = 0
     # What its own tokenizer takes once loaded.
     tokenizer_bytes: int = 0
+    # Activated LoRA's tokens. Empty for an adapter that is always on.
+    invocation: tuple[int, ...] = ()
+
+    def active_from(self, token_ids: list[int]) -> int:
+        """The first of a prompt's tokens that it applies to: where its last invocation starts."""
+        if not (wanted := list(self.invocation)):
+            return 0
+        for start in range(len(token_ids) - len(wanted), -1, -1):
+            if token_ids[start] == wanted[0] and token_ids[start : start + len(wanted)] == wanted:
+                return start
+        raise RequestError(
+            f"the adapter is an activated LoRA, and the prompt lacks its alora_invocation_tokens "
+            f"{wanted!s:.200}, so the result would be the base model's; add their text, and check "
+            "that what stands beside it does not change its tokens"
+        )
 
     @property
     def host_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """From an adapter's files to an Adapter for one base model: exact, or an AdapterError."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -54,10 +55,10 @@ def load_adapter(
     if not builder.has_effect:
         _warn_once(
             f"{files.location} {files.digest}",
-            f"adapter {files.location} changes nothing, so its rows equal the base model's: its "
-            "B matrices are zero, as they are before training",
+            f"adapter {files.location} changes nothing, so its rows equal the base model's: "
+            f"{parsed.why_no_effect}",
         )
-    return adapter
+    return replace(adapter, invocation=parsed.config.invocation)
 
 
 def load_without_base(files: AdapterFiles, parsed: ParsedAdapter, layout: ModelLayout) -> Adapter:
@@ -129,7 +130,7 @@ class AdapterBuilder:
             self._add_dense(name, delta, gain)
         elif spec.kind == "embedding":
             self._add_embedding(name, delta, gain)
-        elif spec.kind == "linear":
+        elif name in self._layout.slices:
             self._add_linear(name, delta, gain)
         elif delta.bias is not None:
             self.patches[name] = Patch({"bias": self.packer.add(delta.bias)})
@@ -168,7 +169,7 @@ class AdapterBuilder:
         if delta.a is not None and delta.b is not None:
             row[Column.RANK] = delta.rank
             row[Column.A] = self.packer.add(delta.a).offset
-            row[Column.B] = self.packer.add(delta.b.T, delta.scale).offset
+            row[Column.B] = self.packer.add(delta.b.mT, delta.scale).offset
         if gain is not None:
             row[Column.GAIN] = self.packer.add(gain).offset
         if (shift := self._shift(name, delta, gain)) is not None:
@@ -300,7 +301,7 @@ class Packer:
         allocate = torch.zeros if self._padded or not self._size else torch.empty
         weights = allocate(max(self._size, ALIGNMENT), dtype=dtype)
         for region, tensor, scale in self._pending:
-            strides = (region.shape[-1], 1)[-len(region.shape) :]
+            strides = [math.prod(region.shape[axis + 1 :]) for axis in range(tensor.ndim)]
             target = weights.as_strided(region.shape, strides, region.offset)
             if scale == 1:
                 target.copy_(tensor)

@@ -8,21 +8,27 @@ from typing import Literal
 from raylora.tasks import Task
 
 LM_HEAD = "lm_head"
+# In the order in which transformers registers them, and so PEFT wraps them.
+EXPERT_PARAMETERS = ("gate_up_proj", "down_proj")
 
 # "head": a linear or norm that runs once per request, after pooling (BERT's pooler, a classifier).
-ModuleKind = Literal["linear", "embedding", "norm", "head"]
+# "experts": one of `EXPERT_PARAMETERS`, which holds a matrix for each expert.
+ModuleKind = Literal["linear", "experts", "embedding", "norm", "head"]
 
 
 @dataclass(frozen=True)
 class ModuleSpec:
     kind: ModuleKind
-    # [out, in] for any linear, [rows, width] for an embedding, [width] for a norm.
+    # [out, in] for any linear, [rows, width] for an embedding, [width] for a norm, and
+    # [experts, out, in].
     shape: tuple[int, ...]
     has_bias: bool
-    # GPT-2's Conv1D: checkpoints hold its weight as [in, out].
+    # GPT-2's Conv1D and gpt-oss's experts: checkpoints hold the weight as [in, out].
     transposed: bool = False
     # False for a head that the checkpoint lacks: an adapter has to bring it.
     in_checkpoint: bool = True
+    # It was an `nn.Linear` before transformers 5, and is a bare weight now.
+    is_router: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,12 +55,25 @@ class ModelLayout:
     decoder: bool = True
     # See `Family.unread_fields`.
     unread_fields: tuple[str, ...] = ()
+    # See `Wrapper.towers`.
+    towers: tuple[str, ...] = ()
+    takes_added_tokens: bool = True
 
     @cached_property
     def slices(self) -> dict[str, int]:
-        """Each linear module's row in an adapter's kernel table."""
-        linears = (name for name, spec in self.modules.items() if spec.kind == "linear")
-        return {name: index for index, name in enumerate(linears)}
+        """Each linear module's, and each experts parameter's, row in an adapter's kernel table."""
+        names = (name for name, spec in self.modules.items() if spec.kind in ("linear", "experts"))
+        return {name: index for index, name in enumerate(names)}
+
+    @cached_property
+    def routers(self) -> list[str]:
+        return [name for name, spec in self.modules.items() if spec.is_router]
+
+    @cached_property
+    def experts(self) -> list[str]:
+        """The modules that hold `EXPERT_PARAMETERS`."""
+        names = (name for name, spec in self.modules.items() if spec.kind == "experts")
+        return list(dict.fromkeys(name.rpartition(".")[0] for name in names))
 
     @property
     def vocab_size(self) -> int:

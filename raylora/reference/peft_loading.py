@@ -25,6 +25,10 @@ _PEFT_PREFIX = "base_model.model."
 _PEFT_PART = re.compile(
     r"\.(lora_\w+|base_layer|token_adapter|original_module|modules_to_save|weight|bias)(\.|$)"
 )
+_ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
+_TOWER = re.compile(
+    r"\b(visual|vision_\w+|audio_tower|embed_vision|embed_audio|connector|multi_modal_\w+)\b"
+)
 _LABEL_WEIGHT = re.compile(r"(^|\.)(score|classifier|classifier\.out_proj)(\.base_layer)?\.weight$")
 
 
@@ -76,18 +80,26 @@ def apply_adapter(model: Any, settings: dict[str, Any], saved: Tensors) -> None:
     """Inject the adapter into `model`, in place."""
     peft = require_peft()
     modules = dict(model.named_modules())
+    # In a multimodal model, the text model is the one that holds the token embedding.
+    embedding = next(name for name, each in modules.items() if each is model.get_input_embeddings())
+    prefixes = (model.base_model_prefix, embedding.rpartition(".")[0])
     tensors, renamed = {}, {}
     for key, tensor in saved.items():
         found = _PEFT_PART.search(key)
         cut = found.start() if found else len(key)
         old = key[:cut].removeprefix(_PEFT_PREFIX)
-        new = _own_name(old, modules, model.base_model_prefix)
+        expert = _ONE_EXPERT.search(old)
+        new = _own_name(old.removesuffix(expert[0]) if expert else old, modules, prefixes)
+        if new is not None and expert:
+            new += expert[0]
+        if _TOWER.search(old) and new != old:  # It may be named as a layer of the text model is.
+            continue
         if new is None and "pooler.dense" in old:  # RoBERTa's classifier has no use for it.
             continue
         if new is None:
             raise AdapterError(f"PEFT has no place for the tensor {key}")
         tensors[new + key[cut:]] = tensor
-        if ".lora_" in key:
+        if ".lora_" in key and not _is_bare_weight(new, settings):
             renamed[old] = new
     _resize_vocabulary(model, tensors, settings.get("trainable_token_indices") or [])
 
@@ -106,6 +118,7 @@ def apply_adapter(model: Any, settings: dict[str, Any], saved: Tensors) -> None:
         # Old versions saved a LoRA layer's bias as if the layer were not wrapped.
         inner = f"{module}.base_layer.{leaf}"
         state[inner if inner in known else f"{module}.{leaf}"] = tensor
+    _transpose_old_experts(state, wrapped, settings)
     result = peft.set_peft_model_state_dict(wrapped, state)
     # With a resized vocabulary, PEFT saves second copies under names that it does not read.
     copies = re.compile(r"\.(modules_to_save|token_adapter)\.")
@@ -113,12 +126,30 @@ def apply_adapter(model: Any, settings: dict[str, Any], saved: Tensors) -> None:
         raise AdapterError(f"PEFT has no place for the tensors {', '.join(ignored[:5])}")
 
 
-def _own_name(path: str, modules: dict[str, Any], prefix: str) -> str | None:
+def _is_bare_weight(module: str, settings: dict[str, Any]) -> bool:
+    listed = settings.get("target_parameters") or ()
+    return module.endswith(".experts") or any(f".{module}.weight".endswith(f".{n}") for n in listed)
+
+
+def _transpose_old_experts(state: Tensors, wrapped: Any, settings: dict[str, Any]) -> None:
+    """Before 0.19, PEFT took every parameter of experts to be [experts, in, out]."""
+    if not str(settings.get("peft_version")).startswith(("0.17", "0.18")):
+        return
+    for name, module in wrapped.named_modules():
+        a_key, b_key = f"{name}.lora_A.weight", f"{name}.lora_B.weight"
+        if getattr(module, "_did_swap_in_out_features", False) and a_key in state:
+            a = state[a_key].unflatten(0, (module.num_experts, -1))
+            b = state[b_key].unflatten(1, (-1, module.num_experts))
+            state[a_key] = b.permute(2, 1, 0).flatten(0, 1)
+            state[b_key] = a.permute(2, 1, 0).flatten(1)
+
+
+def _own_name(path: str, modules: dict[str, Any], prefixes: tuple[str, ...]) -> str | None:
     """The model's name for the longest tail of `path` that it has."""
     parts = path.replace("unembed_tokens", "lm_head").split(".")  # Tinker's name for it.
     for start in range(len(parts)):
         tail = ".".join(parts[start:])
-        for name in (tail, f"{prefix}.{tail}"):
+        for name in (tail, *(f"{prefix}.{tail}" for prefix in prefixes)):
             if name in modules:
                 return name
     return None

@@ -20,11 +20,11 @@ _READ = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("use_dora", "lora_bias", "bias", "modules_to_save", "trainable_token_indices"),
-    *("task_type", "auto_mapping"),
+    *("task_type", "auto_mapping", "target_parameters", "alora_invocation_tokens", "peft_version"),
 }
 _HARMLESS = {
     # Bookkeeping. PEFT corrects `fan_in_fan_out` itself.
-    *("revision", "peft_version", "inference_mode", "runtime_config"),
+    *("revision", "inference_mode", "runtime_config"),
     *("fan_in_fan_out", "merge_weights", "unsloth_training_method", "unsloth_load_in_4bit"),
     # Training only.
     *("lora_dropout", "velora_config", "monteclora_config"),
@@ -35,13 +35,11 @@ _HARMLESS = {
 }
 _RETRAIN = "run it with PEFT, or train without that option"
 _UNIMPLEMENTED = {
-    "alora_invocation_tokens": ("activated LoRA, which starts partway through a prompt", _RETRAIN),
-    "target_parameters": ("LoRA on bare parameters, such as fused experts", _MERGE),
     "layer_replication": ("repeated layers", _RETRAIN),
     "use_bdlora": ("block-diagonal LoRA", _MERGE),
     "arrow_config": ("routing between adapters", _RETRAIN),
     "kasa_config": ("KaSA, which changes the base's weights", _MERGE),
-    "use_qalora": ("QA-LoRA, which needs a quantized base", _RETRAIN),
+    "use_qalora": ("QA-LoRA, which pools its inputs by GPTQ's groups", _RETRAIN),
     "megatron_config": ("Megatron's parallel layers", "export it as a plain PEFT adapter"),
 }
 # These ways to initialise A and B leave the base's weights alone.
@@ -62,6 +60,9 @@ class PeftConfig:
     # Whether training left tensors in the file that inference does not read.
     training_state: bool
     base_name: str | None
+    # Activated LoRA's tokens.
+    invocation: tuple[int, ...]
+    peft_version: str
 
     def scale(self, alpha: float, rank: int) -> float:
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
@@ -104,6 +105,7 @@ def read_config(options: Mapping[str, Any]) -> PeftConfig:
     config = PeftConfig(
         targeting=Targeting(
             targets=modules("target_modules"),
+            parameters=frozenset(sequence("target_parameters", _is_text, "a list of names")),
             excluded=modules("exclude_modules"),
             layers=sequence("layers_to_transform", _is_index, "layer numbers"),
             layer_names=sequence("layers_pattern", _is_text, "a list of names"),
@@ -125,6 +127,8 @@ def read_config(options: Mapping[str, Any]) -> PeftConfig:
             options.get(name) is not None for name in ("velora_config", "monteclora_config")
         ),
         base_name=option("base_model_name_or_path", _is_text, "a name"),
+        invocation=sequence("alora_invocation_tokens", _is_index, "a list of token ids"),
+        peft_version=str(options.get("peft_version") or ""),
     )
     if config.use_dora and config.lora_bias:
         raise AdapterError(f"{CONFIG_FILE} sets both use_dora and lora_bias, which PEFT forbids")

@@ -95,6 +95,10 @@ def _select_under(
         for name, spec in layout.modules.items():
             if name == LM_HEAD or spec.kind == "embedding":
                 selections[name] = selections[name]._replace(targeted=False)
+    for name in layout.routers:
+        # Whether `target_modules` reached a router depends on the versions that trained it.
+        if selections[name].targeted and not selections[name].by_weight:
+            selections[name] = selections[name]._replace(targeted=None)
     if unembeds:  # Tinker calls its targets all-linear, and counts this one among them.
         name = prefix + UNEMBED
         (selections[LM_HEAD],) = select(
@@ -114,7 +118,7 @@ def _disagreements(
     untargeted, missing = [], []
     for name, spec in layout.modules.items():
         targeted = selections[name].targeted
-        if targeted is None or name == LM_HEAD or len(spec.shape) == 1:
+        if targeted is None or name == LM_HEAD or len(spec.shape) != 2:
             continue
         present = name in stored and _has_pair(stored[name])
         if present and not targeted:

@@ -17,6 +17,7 @@ from raylora.adapters.files import (
 from raylora.adapters.layout import ModelLayout
 from raylora.adapters.peft.config import MLX_REMEDY, PeftConfig, read_config
 from raylora.adapters.peft.coverage import check_coverage, select_modules
+from raylora.adapters.peft.experts import read_experts
 from raylora.adapters.peft.keys import place_tensors
 from raylora.adapters.peft.modules import read_delta
 from raylora.adapters.peft.tensor_file import read_tensors
@@ -39,6 +40,14 @@ class ParsedAdapter:
     label_names: tuple[str, ...] | None
     num_labels: int
     warnings: tuple[str, ...]
+    has_towers: bool
+
+    @property
+    def why_no_effect(self) -> str:
+        """The cause, should it turn out to change nothing."""
+        if self.has_towers and not self.deltas:
+            return "it adapts only the vision or audio tower, and so has no effect on text"
+        return "its B matrices are zero, as they are before training"
 
     @property
     def ranks(self) -> list[int]:
@@ -67,13 +76,17 @@ def parse_adapter(files: AdapterFiles, layout: ModelLayout) -> ParsedAdapter:
     vocab_size = vocabulary_size(stored, tokens, layout)
     tie_embeddings(config, stored, selections, tokens, layout)
     warnings = check_coverage(config, stored, selections, layout)
-    deltas = {}
+    deltas, experts = {}, read_experts(placed, config, layout)
     for name in layout.modules:
-        if name in stored or name in tokens:
+        if name in experts:
+            deltas[name] = experts[name]
+        elif name in stored or name in tokens:
             deltas[name] = read_delta(
                 name, stored.get(name, {}), selections[name], tokens, config, layout, vocab_size
             )
     check_resized(deltas, vocab_size, layout)
+    if config.invocation:
+        _check_activated(deltas, vocab_size, layout)
 
     warnings += _check_scales(deltas)
     if vocab_size > layout.vocab_size and not _brings_tokens(contents):
@@ -93,7 +106,32 @@ def parse_adapter(files: AdapterFiles, layout: ModelLayout) -> ParsedAdapter:
             f"it names its base as {config.base_name!r:.200}, not {layout.name!r}; the shapes "
             "fit, so it runs"
         )
-    return ParsedAdapter(config, deltas, vocab_size, label_names, labels, tuple(warnings))
+    return ParsedAdapter(
+        config, deltas, vocab_size, label_names, labels, tuple(warnings), placed.has_towers
+    )
+
+
+def _check_activated(
+    deltas: Mapping[str, ModuleDelta], vocab_size: int, layout: ModelLayout
+) -> None:
+    """The tokens before the invocation must be the base's alone, since they share its cache."""
+    if not layout.task.generates:
+        raise AdapterError(
+            f"it is an activated LoRA (alora_invocation_tokens), which cannot {layout.task}; run "
+            "generate or likelihood"
+        )
+    always_on = [
+        name
+        for name, delta in deltas.items()
+        if any(each is not None for each in (delta.bias, delta.rows, delta.magnitude))
+        or (delta.weight is not None and not delta.frozen)
+        or (delta.rank and (layout.modules[name].kind != "linear" or name in layout.routers))
+    ]
+    if always_on := always_on + ["the vocabulary"] * (vocab_size != layout.vocab_size):
+        raise AdapterError(
+            f"it is an activated LoRA that also changes {some_of(always_on)} from the first token "
+            "on, which is not implemented; run it with PEFT, or train plain LoRA on linear modules"
+        )
 
 
 def _check_scales(deltas: Mapping[str, ModuleDelta]) -> list[str]:

@@ -33,6 +33,9 @@ class Role(StrEnum):
     # The base's parameter, under one of PEFT's wrappers.
     INNER_WEIGHT = "base_layer.weight"
     INNER_BIAS = "base_layer.bias"
+    # The pair of a module's first parameter, when `target_parameters` names two.
+    INNER_A = "base_layer.lora_A.weight"
+    INNER_B = "base_layer.lora_B.weight"
     TRAINING_STATE = "lora_velora_embed"
 
 
@@ -57,6 +60,8 @@ _NOISE = re.compile(
 _NESTED = re.compile(r"\.(modules_to_save|original_module)\.(.+)\.(weight|bias)$")
 # What task models, multimodal models, DDP and SentenceTransformer put around a backbone.
 _WRAPPERS = ("base_model", "model", "language_model", "module", "0", "auto_model")
+# Before transformers 5, each expert was three linear modules.
+_ONE_EXPERT = re.compile(r"\.\d+\.(gate|up|down)_proj$")
 
 
 class Stored(NamedTuple):
@@ -71,6 +76,10 @@ class PlacedTensors:
     prefix: str | None
     # Whether `lm_head` came under Tinker's name.
     unembeds: bool
+    # As `by_module`, for a layer's experts or for one expert's linear.
+    experts: dict[str, dict[Role, Stored]]
+    # Whether it has tensors for a multimodal model's towers, which no text passes through.
+    has_towers: bool
 
 
 def place_tensors(
@@ -78,7 +87,8 @@ def place_tensors(
 ) -> PlacedTensors:
     by_module: dict[str, dict[Role, Stored]] = {}
     prefixes: dict[str, str] = {}
-    leftovers, unembeds = [], False
+    experts: dict[str, dict[Role, Stored]] = {}
+    leftovers, unembeds, has_towers = [], False, False
     for key, tensor in tensors.items():
         role, splits = _parse_key(key, layout.prefix)
         prefix, module = next((split for split in splits if split[1] in layout.modules), splits[-1])
@@ -89,12 +99,21 @@ def place_tensors(
             continue
         if role is Role.TRAINING_STATE and training_state:
             continue
-        if role is None or role is Role.TRAINING_STATE or module not in layout.modules:
+        known = module in layout.modules
+        if not known and module.partition(".")[0] in layout.towers:
+            has_towers = True
+            continue
+        of_experts = not known and _ONE_EXPERT.sub("", module) in layout.experts
+        if role is None or role is Role.TRAINING_STATE or not (known or of_experts):
             leftovers.append(key)
             continue
-        if module != LM_HEAD and layout.modules[module].kind != "head":
+        if of_experts or (module != LM_HEAD and layout.modules[module].kind != "head"):
             prefixes.setdefault(prefix, key)
-        first = by_module.setdefault(module, {}).setdefault(role, Stored(key, tensor))
+        first = (
+            (experts if of_experts else by_module)
+            .setdefault(module, {})
+            .setdefault(role, Stored(key, tensor))
+        )
         if first.tensor is not tensor:
             require_equal(first, Stored(key, tensor), "keep only the right one")
     if leftovers:
@@ -104,7 +123,7 @@ def place_tensors(
             f"its tensors belong to more than one model ({some_of(prefixes.values())}); keep "
             "only those of this base"
         )
-    return PlacedTensors(by_module, next(iter(prefixes), None), unembeds)
+    return PlacedTensors(by_module, next(iter(prefixes), None), unembeds, experts, has_towers)
 
 
 def require_equal(first: Stored, second: Stored, remedy: str) -> None:
@@ -125,15 +144,15 @@ def _parse_key(key: str, model_prefix: str) -> tuple[Role | None, tuple[tuple[st
     splits = []
     for start, part in enumerate(parts):
         splits.append(("".join(f"{p}." for p in parts[:start]), ".".join(parts[start:])))
-        if part not in _WRAPPERS and part != model_prefix:
+        if part not in _WRAPPERS and part not in model_prefix.split("."):
             break
     return Role.TRAINING_STATE if monteclora else _ROLES.get(ending), tuple(splits)
 
 
 def _leftover_message(keys: list[str], layout: ModelLayout) -> str:
     names = {part for key in keys for part in key.split(".")}
-    if "experts" in names:
-        remedy = "LoRA on experts is not implemented, so merge it into the base with PEFT"
+    if names & {"experts", "conv1d", "A_log", "dt_bias", "sinks"}:
+        remedy = "raylora does not apply such tensors, so merge it into the base with PEFT"
     elif names & {LM_HEAD, UNEMBED} and not layout.task.generates:
         remedy = f"only generate runs {LM_HEAD}, so run that task or remove these tensors"
     elif names & {"score", "classifier"} and not layout.classifier:

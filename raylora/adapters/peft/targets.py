@@ -26,6 +26,7 @@ class Targeting:
     """The options that are about module names. A string is a regular expression."""
 
     targets: str | frozenset[str] | None
+    parameters: frozenset[str]
     excluded: str | frozenset[str] | None
     layers: tuple[int, ...]
     layer_names: tuple[str, ...]
@@ -51,6 +52,8 @@ class Selection(NamedTuple):
     alpha: float
     # Whether a rank or alpha pattern matched.
     patterned: bool
+    # Whether it is a target through `target_parameters`.
+    by_weight: bool = False
 
 
 def _select(targeting: Targeting, names: tuple[str, ...]) -> tuple[Selection, ...]:
@@ -83,17 +86,22 @@ class _Selector:
         parts = name.split(".")
         parents = (".".join(parts[: end + 1]) for end in range(len(parts)))
         saved = any(names_module(self._saved, parent) for parent in parents)
-        targeted = False if saved else self._targeted(name)
+        by_weight = bool(targeting.parameters) and names_module(
+            targeting.parameters, f"{name}.weight"
+        )
+        targeted = by_weight or (False if saved else self._targeted(name))
         if targeted is False and name != "lm_head":  # A tied head is a target without being listed.
             return Selection(targeted, saved, targeting.rank, targeting.alpha, False)
-        rank = self._first_match("rank_pattern", name)
-        alpha = self._first_match("alpha_pattern", name)
+        key = f"{name}.weight" if by_weight else name
+        rank = self._first_match("rank_pattern", key)
+        alpha = self._first_match("alpha_pattern", key)
         return Selection(
             targeted,
             saved,
             targeting.rank if rank is None else rank,
             targeting.alpha if alpha is None else alpha,
             rank is not None or alpha is not None,
+            by_weight,
         )
 
     def _targeted(self, name: str) -> bool | None:

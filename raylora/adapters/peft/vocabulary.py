@@ -23,7 +23,11 @@ def assign_tokens(config: PeftConfig, layout: ModelLayout) -> TokensByModule:
     for entry, ids in config.trainable_tokens.items():
         names = [layout.token_embedding]
         if entry is not None:
-            names = [n for n in layout.modules if names_module([entry], f"{layout.prefix}.{n}")]
+            names = [
+                name
+                for name in layout.modules
+                if any(names_module([entry], f"{p}.{name}") for p in (layout.prefix, "model"))
+            ]
         if not names:
             raise AdapterError(
                 f"trainable_token_indices names {entry!r:.80}, which {layout.name} does not run "
@@ -86,6 +90,11 @@ def tie_embeddings(
 
 def check_resized(deltas: Mapping[str, ModuleDelta], vocab_size: int, layout: ModelLayout) -> None:
     """Resizing makes random rows, so the file has to say what each of them became."""
+    if vocab_size > layout.vocab_size and not layout.takes_added_tokens:
+        raise AdapterError(
+            f"it adds tokens, and {layout.name} has an embedding of each token for every layer, "
+            "which raylora cannot extend; merge it into the base with PEFT"
+        )
     sides = {name: deltas.get(name, ModuleDelta()) for name in _vocabulary_modules(layout)}
     for name, delta in sides.items():
         if delta.weight is not None or vocab_size == layout.vocab_size:
