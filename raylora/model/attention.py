@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AttentionInterface
 
 from raylora.errors import ConfigError
-from raylora.kernels.interface import AttentionOptions, AttentionShape, Kernels
+from raylora.kernels.interface import AttentionOptions, AttentionShape, Kernels, RelativeBias
 from raylora.model.layers import LoRALinear
 from raylora.model.step import ForwardContext
 
@@ -23,9 +23,18 @@ class LayerAttention:
 
     # What the model last asked of it.
     options: AttentionOptions
+    has_sinks = has_bias = False
 
-    def __init__(self, shape: AttentionShape, kernels: Kernels, context: ForwardContext) -> None:
+    def __init__(
+        self,
+        shape: AttentionShape,
+        source: "LayerAttention | None",
+        kernels: Kernels,
+        context: ForwardContext,
+    ) -> None:
+        """With a `source`, the model hands it that layer's keys and values, and it has no cache."""
         self.shape = shape
+        self.source = source
         self.kernels = kernels
         self.context = context
         self.cache: Any = None
@@ -34,14 +43,20 @@ class LayerAttention:
         self.cache = self.kernels.new_cache(self.shape, blocks, block_size)
 
     def __call__(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: AttentionOptions
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        options: AttentionOptions,
+        sinks: torch.Tensor | None = None,
+        bias: RelativeBias | None = None,
     ) -> torch.Tensor:
         # The kernels write through raw addresses, into a cache that was sized by `shape`.
         if (q.shape[1], *k.shape[1:]) != self.shape:
             raise ConfigError(f"this model's attention has keys of {k.shape}, not {self.shape}")
-        self.options = options
-        plan = self.context.step.attention[self.shape]
-        return self.kernels.attention(q, k, v, self.cache, plan, options)
+        self.options, self.has_sinks, self.has_bias = options, sinks is not None, bias is not None
+        plan, cache = self.context.step.attention[self.shape], (self.source or self).cache
+        return self.kernels.attention(q, k, v, cache, plan, options, sinks, bias)
 
 
 class PlainAttention(nn.Module):
@@ -86,8 +101,9 @@ def options_of(module: Any) -> AttentionOptions:
     """
     asked = []
 
-    def record(q: torch.Tensor, *rest: Any) -> torch.Tensor:
-        asked.append(rest[-1])
+    def record(q: torch.Tensor, k: Any, v: Any, options: AttentionOptions, sinks: Any) -> Any:
+        _refuse_unknown({"s_aux": sinks}, options.causal)
+        asked.append(options)
         return q
 
     module.packed_attention = record
@@ -106,12 +122,13 @@ def _attention_function(
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     _refuse_unknown({**others, "attention_mask": attention_mask}, module.is_causal)
     options = AttentionOptions(scaling, module.is_causal, sliding_window or 0, softcap or 0.0)
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return module.packed_attention(q, k, v, options)[None], None
+    return module.packed_attention(q, k, v, options, s_aux)[None], None
 
 
 def _refuse_unknown(arguments: Mapping[str, Any], causal: bool) -> None:

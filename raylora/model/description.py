@@ -23,13 +23,15 @@ from raylora.adapters.declared import (
     own_code,
 )
 from raylora.adapters.files import read_local
-from raylora.adapters.layout import LM_HEAD, ModelLayout, ModuleKind, ModuleSpec
+from raylora.adapters.layout import EXPERT_PARAMETERS, LM_HEAD, ModelLayout, ModuleKind, ModuleSpec
 from raylora.errors import ConfigError
 from raylora.kernels.interface import AttentionShape
+from raylora.model.experts import is_experts, is_router
 from raylora.model.families import WRAPPERS, family_of
 from raylora.model.families.entry import Family, Wrapper
 from raylora.model.heads.task import task_as_saved
 from raylora.model.quantization import quantization_of
+from raylora.model.recurrent import RecurrentSizes
 from raylora.model.task_model import backbone_prefix, named_modules, task_class
 from raylora.storage.uris import model_name
 from raylora.tasks import Task
@@ -50,6 +52,10 @@ class ModelDescription:
     layout: ModelLayout
     # By the name of each attention module.
     attention: Mapping[str, AttentionShape]
+    # Those that cache nothing, each with the module whose KV it reads.
+    kv_sources: Mapping[str, str]
+    # What the recurrent layers keep for each sequence.
+    states: tuple[RecurrentSizes, ...]
 
     @cached_property
     def attention_shapes(self) -> list[AttentionShape]:
@@ -122,35 +128,57 @@ def describe(
     classifier = tuple(layer.module for layer in family.head_layers(task))
     modules = named_modules(skeleton)
     specs = {
-        name: _spec(module, name in (*classifier, _POOLER)) for name, module in modules.items()
+        key: spec
+        for name, module in modules.items()
+        for key, spec in _specs(name, module, name in (*classifier, _POOLER)).items()
     }
+    own = {name: entry for name, module in modules.items() if (entry := family.own_module(module))}
     embedding = skeleton.get_input_embeddings()
     layout = ModelLayout(
         name=shown,
         family=config.model_type,
         task=task,
         prefix=backbone_prefix(skeleton),
-        modules={name: spec for name, spec in specs.items() if spec is not None},
+        modules=specs,
         token_embedding=next(name for name, module in modules.items() if module is embedding),
         tied=LM_HEAD in modules and modules[LM_HEAD].weight is embedding.weight,
         classifier=classifier,
         architecture=architecture,
         decoder=family.decoder,
-        unread_fields=family.unread_fields,
+        unread_fields=_accepted_fields(family, config),
+        towers=wrapper.towers if wrapper else (),
+        takes_added_tokens=not getattr(config, "hidden_size_per_layer_input", 0),
     )
     attention = {
         name: _attention_shape(module, config)
         for name, module in modules.items()
-        if name and hasattr(module, "is_causal")
+        if (own[name].is_attention if name in own else name and hasattr(module, "is_causal"))
     }
+    if task.generates and not all(modules[name].is_causal for name in attention):
+        raise ConfigError(
+            f"{shown} sets use_bidirectional_attention and cannot generate; set task_type (or "
+            "--task) to embed"
+        )
+    sources = _kv_sources({name: modules[name] for name in attention}, family)
+    states = tuple(sizes for name, entry in own.items() for sizes in entry.states(modules[name]))
     description = ModelDescription(
-        model, revision, config, whole_config, family, wrapper, quantized, layout, attention
+        model,
+        revision,
+        config,
+        whole_config,
+        family,
+        wrapper,
+        quantized,
+        layout,
+        attention,
+        sources,
+        states,
     )
     return description.lacking(_absent_heads(description))
 
 
 def is_rms_norm(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("RMSNorm")
+    return type(module).__name__.endswith(("RMSNorm", "RMSNormGated"))
 
 
 def _read_config(model: str, revision: str | None) -> tuple[Any, Family, dict[str, Any]]:
@@ -177,10 +205,24 @@ def _read_config(model: str, revision: str | None) -> tuple[Any, Family, dict[st
     for name in ("dtype", "eos_token_id", "id2label", "problem_type"):
         if (value := getattr(config, name, None)) is not None:
             setattr(text, name, value)
-    for name in changed_attention(fields, family.decoder):
-        if name not in family.unread_fields:
-            raise ConfigError(f"{shown} sets {name}={fields[name]!r}, which is not supported")
+    own = fields.get("text_config") or fields
+    for name in changed_attention(own, family.decoder):
+        if name not in _accepted_fields(family, text):
+            raise ConfigError(f"{shown} sets {name}={own[name]!r}, which is not supported")
+    for name, wanted in family.requires.items():
+        value = getattr(text, name, None) or type(wanted)()
+        if (sorted(value) if isinstance(value, list) else value) != wanted:
+            raise ConfigError(
+                f"{shown} has {name}={value!r}, and raylora runs {model_type} only with {wanted!r}"
+            )
     return config, family, fields
+
+
+def _accepted_fields(family: Family, config: Any) -> tuple[str, ...]:
+    """Those that `changed_attention` may name without harm."""
+    field = "use_bidirectional_attention"
+    follows = family.may_attend_both_ways and getattr(config, field, None)
+    return (*family.unread_fields, field) if follows else family.unread_fields
 
 
 def _check_own_code(name: str, fields: Mapping[str, Any], task: Task, stock_class: str) -> None:
@@ -202,31 +244,54 @@ def _check_own_code(name: str, fields: Mapping[str, Any], task: Task, stock_clas
     )
 
 
-def _spec(module: Any, is_head: bool) -> ModuleSpec | None:
+def _specs(name: str, module: Any, is_head: bool) -> dict[str, ModuleSpec]:
+    """What an adapter can change of a module, by name."""
     kind: ModuleKind
-    if isinstance(module, nn.Linear | Conv1D):
+    if is_experts(module):
+        flipped = module.is_transposed
+        weights = {f"{name}.{key}": getattr(module, key) for key in EXPERT_PARAMETERS}
+        return {
+            key: ModuleSpec("experts", tuple((each.mT if flipped else each).shape), False, flipped)
+            for key, each in weights.items()
+        }
+    if isinstance(module, nn.Linear | Conv1D) or is_router(module):
         kind = "linear"
     elif isinstance(module, nn.Embedding):
         kind = "embedding"
-    elif isinstance(module, nn.LayerNorm) or is_rms_norm(module):
+    elif isinstance(module, nn.LayerNorm) or (is_rms_norm(module) and hasattr(module, "weight")):
         kind = "norm"
     else:
-        return None
+        return {}
     transposed = isinstance(module, Conv1D)
     shape = tuple(module.weight.shape)
-    return ModuleSpec(
+    spec = ModuleSpec(
         kind="head" if is_head else kind,
         shape=shape[::-1] if transposed else shape,
         has_bias=getattr(module, "bias", None) is not None,
         transposed=transposed,
+        is_router=is_router(module),
     )
+    return {name: spec}
 
 
 def _attention_shape(module: Any, config: Any) -> AttentionShape:
     """From the module itself, since a model's layers need not agree."""
     heads = config.num_attention_heads
-    head_dim = getattr(module, "head_dim", config.hidden_size // heads)
+    usual = getattr(module, "attention_head_size", config.hidden_size // heads)
+    head_dim = getattr(module, "head_dim", usual)
     return AttentionShape(heads, heads // getattr(module, "num_key_value_groups", 1), head_dim)
+
+
+def _kv_sources(attentions: Mapping[str, Any], family: Family) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    last: dict[str | None, str] = {}
+    for name, module in attentions.items():
+        kind = getattr(module, "layer_type", None)
+        if family.reuses_kv(module):
+            sources[name] = last[kind]
+        else:
+            last[kind] = name
+    return sources
 
 
 def _absent_heads(description: ModelDescription) -> set[str]:

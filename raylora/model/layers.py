@@ -140,7 +140,7 @@ class Norm(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self._normalise(x, self.base)
         for start, stop, _, held in self.context.step.patches.get(self.name, ()):
-            rows = (self.token_dim, start, stop - start)
+            rows = (self.token_dim if x.ndim > 2 else 0, start, stop - start)
             patched = self._normalise(x.narrow(*rows), self.base | held.patch(self.name))
             y.narrow(*rows).copy_(patched)
         return y

@@ -1,6 +1,7 @@
 """A base model that runs many sequences, each with its own adapter, in one forward pass."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,6 @@ from raylora.model.step import (
     SlotWeights,
     Spans,
     Step,
-    patches_of,
     segments_of,
     token_table,
 )
@@ -35,21 +35,26 @@ class PackedModel:
         self._context = ForwardContext()
         self.layers = ReplacedLayers(task_model, self.description, kernels, self._context)
 
-    def allocate(self, slots: int, adapter_bytes: int, blocks: int, block_size: int) -> None:
+    def allocate(
+        self, slots: int, adapter_bytes: int, blocks: int, block_size: int, states: int = 0
+    ) -> None:
         """Make the adapter bank and the layers' caches. They are sized once the weights are in."""
         self.bank = self.kernels.new_bank(slots, len(self.layout.slices), adapter_bytes)
-        for layer in self.layers.attentions if blocks else ():
+        self._context.plan_lora = partial(self.kernels.plan_lora, bank=self.bank)
+        for layer in self.layers.caching if blocks else ():
             layer.allocate_cache(blocks, block_size)
+        for state in self.layers.states if states else ():
+            state.allocate(states)
 
     @property
     def can_share_arena(self) -> bool:
         return isinstance(self.bank, Arena) and len(self.description.attention_shapes) == 1
 
-    def allocate_shared(self, slots: int, arena_bytes: int, block_size: int) -> None:
+    def allocate_shared(self, slots: int, arena_bytes: int, block_size: int, states: int) -> None:
         """As `allocate`, but with the caches in the bank's own memory."""
-        self.allocate(slots, arena_bytes, 0, block_size)
+        self.allocate(slots, arena_bytes, 0, block_size, states)
         assert isinstance(self.bank, Arena)
-        layers = self.layers.attentions
+        layers = self.layers.caching
         caches = self.bank.caches(layers[0].shape, len(layers), block_size)
         for layer, cache in zip(layers, caches, strict=True):
             layer.cache = cache
@@ -85,14 +90,15 @@ class PackedModel:
     def prepare(self, spans: Spans) -> Step:
         """Derive every table of a step from its spans."""
         model, kernels = self.description, self.kernels
-        runs = self.runs(spans.slots, spans.query_lens)
+        runs = self.runs(*spans.pieces())
         pad_id = model.config.pad_token_id if model.family.positions_follow_pad else None
         tables = StepTables(
             upload(token_table(spans, pad_id), kernels.device),
             kernels.plan_lora(segments_of(runs), self.bank),
             {shape: kernels.plan_attention(spans, shape) for shape in model.attention_shapes},
+            kernels.plan_states(spans) if model.states else None,
         )
-        return Step.of(tables, patches_of(runs))
+        return Step.of(tables, runs, int(spans.query_lens.max()))
 
     def embed(self, step: Step) -> torch.Tensor:
         """[tokens, hidden]: each token's embedding under its own adapter."""
@@ -106,6 +112,8 @@ class PackedModel:
         if family.token_types:
             extras["token_type_ids"] = step.token_type_ids
         with self._context.to(step):
+            if family.token_inputs:
+                extras |= family.token_inputs(self.layers.backbone, step.token_ids)
             output = self.layers.backbone(
                 inputs_embeds=embeds[None], position_ids=step.positions, **extras
             )

@@ -4,11 +4,12 @@ from typing import Any
 
 from transformers.activations import GELUActivation
 
-from raylora.adapters.layout import LM_HEAD
+from raylora.adapters.layout import EXPERT_PARAMETERS, LM_HEAD
 from raylora.host import trim_allocator
-from raylora.kernels.interface import Activation, AttentionOptions, Kernels
+from raylora.kernels.interface import Activation, AttentionOptions, Kernels, KernelUse, LayerSizes
 from raylora.model.attention import LayerAttention, PlainAttention, options_of
 from raylora.model.description import ModelDescription
+from raylora.model.experts import Experts, RouterWeight, is_experts
 from raylora.model.layers import (
     GELU,
     Embedding,
@@ -19,6 +20,7 @@ from raylora.model.layers import (
     SharedProjection,
     adopt,
 )
+from raylora.model.recurrent import RecurrentSizes, State
 from raylora.model.rope import PerRequestRope, rope_rule
 from raylora.model.step import ForwardContext
 from raylora.model.task_model import backbone_of, named_modules
@@ -38,14 +40,18 @@ class ReplacedLayers:
     ) -> None:
         self._description = description
         self._layout = description.layout
-        self._kernels = kernels
-        self._context = context
+        self.kernels = kernels
+        self.context = context
+        named = description.family.activation
+        self._activation = _ACTIVATIONS.get(getattr(description.config, named, named))
         # Emptied as layers are swapped, so that no weight is held twice for long.
         self._originals = named_modules(task_model)
         self.backbone = backbone_of(task_model)
         # By module name, the layer that now holds that module's base weights.
         self.owners: dict[str, LoRALinear | Norm | Embedding] = {}
-        self.attentions: list[LayerAttention] = []
+        self.attentions: dict[str, LayerAttention] = {}
+        self.states: list[State] = []
+        self._experts: list[Experts] = []
         self.head_tensors = {
             name: {
                 key: adopt(value, kernels)
@@ -59,9 +65,23 @@ class ReplacedLayers:
             for name in self._layout.classifier
             if hasattr(self._originals[name], "eps")
         }
-        self.lm_head = self._linear([LM_HEAD]) if LM_HEAD in self._layout.modules else None
+        self.lm_head = self.linear([LM_HEAD]) if LM_HEAD in self._layout.modules else None
         self._swap_all()
         self._originals.clear()
+
+    @property
+    def caching(self) -> list[LayerAttention]:
+        return [layer for layer in self.attentions.values() if layer.source is None]
+
+    def kernel_uses(self, block_size: int) -> list[KernelUse]:
+        """The distinct ones, once the model has run."""
+        width, decoder = self._description.config.hidden_size, self._description.family.decoder
+        uses: list[KernelUse] = [
+            LayerSizes(width, a.shape, a.options, decoder, block_size, a.has_sinks, a.has_bias)
+            for a in self.attentions.values()
+        ]
+        uses += [state.sizes for state in self.states] + [each.sizes for each in self._experts]
+        return list(dict.fromkeys(uses))
 
     def _swap_all(self) -> None:
         # It would pool the whole pack as one sequence; the classifier's head runs it per request.
@@ -78,54 +98,85 @@ class ReplacedLayers:
                 self.owners[name] = (self._norm if spec.kind == "norm" else self._embedding)(name)
                 self._swap(name, self.owners[name])
         for name in parents:
-            self._fuse_mlp(name)
-        for name in attention:
-            self._fuse_attention(name, options.get(name))
-        for name in self._layout.slices:
-            if name not in self.owners:
-                self._swap(name, self._linear([name]))
+            if own := family.own_module(self._originals[name]):
+                self._swap(name, own.build(name, self._originals.pop(name), self))
+            elif name in attention:
+                self._fuse_attention(name, options.get(name))
+            elif is_experts(self._originals[name]):
+                self._swap_experts(name)
+            else:
+                self._fuse_mlp(name)
+        for name, spec in self._layout.modules.items():
+            if spec.is_router:
+                self._reroute(name)
+            elif spec.kind == "linear" and name not in self.owners:
+                self._swap(name, self.linear([name]))
         for name, module in list(self.backbone.named_modules(remove_duplicate=False)):
             if isinstance(module, GELUActivation):
-                self._swap(name, GELU(self._kernels))
+                self._swap(name, GELU(self.kernels))
         rule = rope_rule(self._description)
         if rule.kind != "fixed":
-            self._swap("rotary_emb", PerRequestRope(self.backbone.rotary_emb, rule, self._context))
-        # What stays transformers' own, such as experts. Buffers keep their type: RoPE's is float32.
+            self._swap("rotary_emb", PerRequestRope(self.backbone.rotary_emb, rule, self.context))
+        # What stays transformers' own, such as sinks. Buffers keep their type: RoPE's is float32.
         for parameter in self.backbone.parameters():
-            if parameter.dtype != self._kernels.dtype:
-                parameter.data = adopt(parameter, self._kernels)
-        self.backbone.to(self._kernels.device)
+            if parameter.dtype != self.kernels.dtype:
+                parameter.data = adopt(parameter, self.kernels)
+        self.backbone.to(self.kernels.device)
 
     def _fuse_mlp(self, parent: str) -> None:
         family = self._description.family
         gate_up = [f"{parent}.{child}" for child in family.gate_up]
-        activation = getattr(self._description.config, family.activation, None)
-        if gate_up and gate_up[0] in self._layout.slices and activation in _ACTIVATIONS:
-            down = self._linear([f"{parent}.down_proj"])
-            self._swap(parent, GatedMLP(self._linear(gate_up), down, _ACTIVATIONS[activation]))
+        if gate_up and gate_up[0] in self._layout.slices and self._activation:
+            down = self.linear([f"{parent}.{family.down}"])
+            self._swap(parent, GatedMLP(self.linear(gate_up), down, self._activation))
             del self._originals[parent]
 
+    def _swap_experts(self, name: str) -> None:
+        first = self._layout.slices[f"{name}.{EXPERT_PARAMETERS[0]}"]
+        experts = Experts(
+            self._originals.pop(name), first, self._activation, self.kernels, self.context
+        )
+        self._experts.append(experts)
+        self._swap(name, experts)
+        trim_allocator()
+
+    def _reroute(self, name: str) -> None:
+        router = self._originals[name]
+        # Past `nn.Module`, which takes only a parameter under this name.
+        vars(router)["weight"] = RouterWeight(self.linear([name]))
+        router._parameters.pop("weight", None)
+
     def _fuse_attention(self, parent: str, plain: AttentionOptions | None) -> None:
-        module, shape = self._originals.pop(parent), self._description.attention[parent]
-        attend = module.packed_attention = LayerAttention(shape, self._kernels, self._context)
-        self.attentions.append(attend)
+        module = self._originals.pop(parent)
+        attend = module.packed_attention = self.attention(parent)
         names = [f"{parent}.{child}" for child in self._description.family.qkv]
+        names = [name for name in names if name in self._layout.slices]
         if plain is not None:
-            module.o_proj = self._linear([f"{parent}.o_proj"])
-            self._swap(parent, PlainAttention(module, self._linear(names), attend, plain))
+            module.o_proj = self.linear([f"{parent}.o_proj"])
+            self._swap(parent, PlainAttention(module, self.linear(names), attend, plain))
         elif names:
-            shared = SharedProjection(self._linear(names))
+            shared = SharedProjection(self.linear(names))
             for name in names:
                 self._swap(name, ProjectionPart(shared, name))
 
-    def _linear(self, names: list[str]) -> LoRALinear:
+    def attention(self, name: str) -> LayerAttention:
+        shape, sources = self._description.attention[name], self._description.kv_sources
+        source = self.attentions[sources[name]] if name in sources else None
+        self.attentions[name] = LayerAttention(shape, source, self.kernels, self.context)
+        return self.attentions[name]
+
+    def state(self, sizes: RecurrentSizes) -> State:
+        self.states.append(State(sizes, self.kernels))
+        return self.states[-1]
+
+    def linear(self, names: list[str]) -> LoRALinear:
         first = self._layout.slices[names[0]]
         assert [self._layout.slices[name] - first for name in names] == list(range(len(names)))
         modules = [self._originals.pop(name) for name in names]
         transposed = self._layout.modules[names[0]].transposed
         weights = [module.weight.data.T if transposed else module.weight.data for module in modules]
-        biases = [None if module.bias is None else module.bias.data for module in modules]
-        linear = LoRALinear(names, weights, biases, first, self._kernels, self._context)
+        biases = [getattr(module, "bias", None) for module in modules]
+        linear = LoRALinear(names, weights, biases, first, self.kernels, self.context)
         self.owners.update(dict.fromkeys(names, linear))
         trim_allocator()  # Or the checkpoint's copies would add up to a second model.
         return linear
@@ -134,11 +185,12 @@ class ReplacedLayers:
         family = self._description.family
         token_dim = 2 if name.endswith(family.heads_first_norms) else 1
         base = self._originals.pop(name)
-        return Norm(name, base, family.norm_offset, token_dim, self._kernels, self._context)
+        offset = 0.0 if name.endswith(family.norms_without_offset) else family.norm_offset
+        return Norm(name, base, offset, token_dim, self.kernels, self.context)
 
     def _embedding(self, name: str) -> Embedding:
         tied = self.lm_head if self._layout.tied and name == self._layout.token_embedding else None
-        return Embedding(name, self._originals.pop(name), tied, self._kernels, self._context)
+        return Embedding(name, self._originals.pop(name), tied, self.kernels, self.context)
 
     def _swap(self, name: str, layer: Any) -> None:
         self.backbone.set_submodule(name, layer)

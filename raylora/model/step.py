@@ -1,15 +1,15 @@
 """One forward pass: the spans it is made of, and the tables derived from them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from raylora.adapters.adapter import Patch
-from raylora.kernels.interface import AttentionShape, Segments, Sequences, StepTables
+from raylora.kernels.interface import BASE_SLOT, AttentionShape, Segments, Sequences, StepTables
 
 # The rows of `token_table`.
 TOKEN_FIELDS = 4
@@ -23,6 +23,17 @@ class Spans(Sequences):
     rope_lengths: np.ndarray  # [spans]: picks the frequencies of a length-dependent RoPE
     token_ids: np.ndarray  # [tokens], span after span
     token_type_ids: np.ndarray  # [tokens]
+    # [spans]: how many leading tokens run on the base, as those before an activated LoRA's
+    # invocation do. None if no span has any.
+    base_lens: np.ndarray | None = field(default=None, kw_only=True)
+
+    def pieces(self) -> tuple[np.ndarray, np.ndarray]:
+        """The slots and lengths of consecutive pieces, each of which runs on one slot's weights."""
+        if self.base_lens is None:
+            return self.slots, self.query_lens
+        slots = np.stack([np.full_like(self.slots, BASE_SLOT), self.slots], axis=1)
+        lengths = np.stack([self.base_lens, self.query_lens - self.base_lens], axis=1)
+        return slots[lengths > 0], lengths[lengths > 0]
 
     @classmethod
     def alike(cls, slots: list[int], tokens: list[int], cached: int, paged: bool) -> "Spans":
@@ -67,17 +78,24 @@ class Step:
     # The kernel backend's plans.
     lora: Any
     attention: Mapping[AttentionShape, Any]
+    states: Any
     # By module name, the rows whose adapter patches that module.
     patches: Mapping[str, list[Run]]
+    # Its runs, and the length of its longest span. A graph's step has neither.
+    runs: Sequence[Run] = ()
+    longest: int = 0
 
     @classmethod
-    def of(cls, tables: StepTables, patches: Mapping[str, list[Run]]) -> "Step":
+    def of(cls, tables: StepTables, runs: Sequence[Run] = (), longest: int = 0) -> "Step":
         ids, positions, rope_lengths, types = tables.per_token.split(1)
-        return cls(ids, positions, rope_lengths, types, tables.lora, tables.attention, patches)
+        plans = tables.lora, tables.attention, tables.states
+        return cls(ids, positions, rope_lengths, types, *plans, patches_of(runs), runs, longest)
 
 
 class ForwardContext:
     """Gives a model's layers the step that is running. Without one they refuse to run."""
+
+    plan_lora: Callable[[Segments], Any]
 
     def __init__(self) -> None:
         self._step: Step | None = None
@@ -90,11 +108,20 @@ class ForwardContext:
 
     @contextmanager
     def to(self, step: Step) -> Iterator[None]:
-        self._step = step
+        outer, self._step = self._step, step
         try:
             yield
         finally:
-            self._step = None
+            self._step = outer
+
+    def for_each_run(self, rows: int) -> AbstractContextManager[None]:
+        """For a table that is computed once under each run's adapter: every run has `rows` rows."""
+        runs = [
+            run._replace(start=index * rows, stop=(index + 1) * rows)
+            for index, run in enumerate(self.step.runs)
+        ]
+        lora = self.plan_lora(segments_of(runs))
+        return self.to(replace(self.step, lora=lora, patches=patches_of(runs), runs=runs))
 
 
 def segments_of(runs: Sequence[Run]) -> Segments:

@@ -7,7 +7,12 @@ give wrong results.
 from dataclasses import replace
 
 from raylora.errors import ConfigError
+from raylora.model.families.deberta import DEBERTA
 from raylora.model.families.entry import Family, HeadLayer, Wrapper
+from raylora.model.families.gemma4 import GEMMA4
+from raylora.model.families.lfm2 import LFM2
+from raylora.model.families.mpnet import MPNET
+from raylora.model.families.qwen3_5 import QWEN3_5
 
 _PLAIN = Family(plain_attention=True)
 _GEMMA = Family(
@@ -37,11 +42,25 @@ FAMILIES = {
     "qwen2": _PLAIN,
     "qwen3": _PLAIN,
     "granite": replace(_PLAIN, logits_divisor="logits_scaling"),
-    "qwen3_moe": replace(_PLAIN, capturable=False),
+    "qwen3_moe": _PLAIN,
+    "qwen2_5_vl_text": Family(),
+    "qwen3_vl_text": _PLAIN,
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5,
+    "lfm2": LFM2,
     "gemma2": _GEMMA,
-    "gemma3_text": replace(_GEMMA, heads_first_norms=("q_norm", "k_norm")),
+    "gemma3_text": replace(
+        _GEMMA, heads_first_norms=("q_norm", "k_norm"), may_attend_both_ways=True
+    ),
+    "gemma4_text": GEMMA4,
+    "gpt_oss": Family(),
+    "smollm3": Family(),
+    "ministral3": Family(),
+    "glm4": Family(gate_up=("gate_up_proj",)),
+    "exaone4": Family(heads_first_norms=("q_norm", "k_norm")),
     "phi3": Family(qkv=(), gate_up=("gate_up_proj",)),
     "olmo2": Family(),
+    "olmo3": Family(),
     "gpt2": Family(qkv=(), gate_up=(), token_classifier=(HeadLayer("classifier"),)),
     "bert": _BERT,
     "distilbert": replace(
@@ -59,6 +78,8 @@ FAMILIES = {
     ),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
+    "mpnet": MPNET,
+    "deberta-v2": DEBERTA,
 }
 
 _SIGLIP = ("vision_tower", "multi_modal_projector")

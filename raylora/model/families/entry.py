@@ -1,8 +1,42 @@
 """What an entry may say of a family."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+import torch
+from torch import nn
+
+from raylora.kernels.interface import Kernels
+from raylora.model.attention import LayerAttention
+from raylora.model.layers import LoRALinear
+from raylora.model.recurrent import RecurrentSizes, State
+from raylora.model.step import ForwardContext
 from raylora.tasks import Task
+
+
+class LayerFactory(Protocol):
+    """What a family's own module is built from. Names are the layout's."""
+
+    kernels: Kernels
+    context: ForwardContext
+
+    def linear(self, names: list[str]) -> LoRALinear: ...
+
+    def attention(self, name: str) -> LayerAttention: ...
+
+    def state(self, sizes: RecurrentSizes) -> State: ...
+
+
+@dataclass(frozen=True)
+class OwnModule:
+    """Stands in for a module of transformers' that would let packed rows see each other."""
+
+    # (its name, that module, ...) -> what runs in its place. Its norms are ours already.
+    build: Callable[[str, Any, LayerFactory], nn.Module]
+    # What that module carries from one token to the next.
+    states: Callable[[Any], tuple[RecurrentSizes, ...]] = lambda _: ()
+    is_attention: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,22 +56,37 @@ class Family:
     # Sibling linears that read one input, and so run as one matmul. Empty if they are one already.
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
-    # The config fields that name the MLP's activation, and what divides and caps the logits.
+    down: str = "down_proj"
+    # The MLP's, as in `HeadLayer`.
     activation: str = "hidden_act"
+    # The config fields that divide and cap the logits.
     logits_divisor: str | None = None
     logits_softcap: str | None = None
     # Attention is q/k/v, optional per-head norms, full-width RoPE and o_proj, with nothing else.
     plain_attention: bool = False
-    # RMS norms multiply by `norm_offset + weight`.
+    # RMS norms multiply by `norm_offset + weight`, but for these.
     norm_offset: float = 0.0
+    norms_without_offset: tuple[str, ...] = ()
     # Norms whose input is [1, heads, tokens, dim] and not [1, tokens, ...].
     heads_first_norms: tuple[str, ...] = ()
     token_types: bool = False
     positions_follow_pad: bool = False
     # Config fields that checkpoints carry and the model's class never reads.
     unread_fields: tuple[str, ...] = ()
-    # False if a step's shapes depend on its values, as with expert routing.
-    capturable: bool = True
+    # Whether its class follows the config's `use_bidirectional_attention`.
+    may_attend_both_ways: bool = False
+    # By how the name of transformers' class ends.
+    own_modules: Mapping[str, OwnModule] = field(default_factory=dict)
+    # Whether an attention module reads the KV of the last one of its `layer_type` that does not.
+    reuses_kv: Callable[[Any], bool] = lambda _: False
+    # (backbone, token ids) -> its further arguments. It then has no place for added tokens.
+    token_inputs: Callable[[Any, torch.Tensor], dict[str, Any]] | None = None
+    # Config fields that raylora runs at only one value.
+    requires: Mapping[str, Any] = field(default_factory=dict)
+
+    def own_module(self, module: nn.Module) -> OwnModule | None:
+        name = type(module).__name__
+        return next((own for end, own in self.own_modules.items() if name.endswith(end)), None)
 
     def head_layers(self, task: Task) -> tuple[HeadLayer, ...]:
         layers = {"classifier": self.classifier, "token_classifier": self.token_classifier}

@@ -1,0 +1,35 @@
+"""LFM2's short convolution."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from raylora.kernels.interface import ConvSizes
+from raylora.model.families.entry import Family, LayerFactory, OwnModule
+from raylora.model.recurrent import CausalConv, conv_sizes
+
+
+def _states(base: Any) -> tuple[ConvSizes]:
+    return (conv_sizes(base.conv, silu=False),)
+
+
+class ShortConv(nn.Module):
+    def __init__(self, name: str, base: Any, layers: LayerFactory) -> None:
+        super().__init__()
+        state = layers.state(*_states(base))
+        self.conv = CausalConv(base.conv, state, layers.kernels, layers.context)
+        self.in_proj = layers.linear([f"{name}.in_proj"])
+        self.out_proj = layers.linear([f"{name}.out_proj"])
+
+    def forward(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+        gate_in, gate_out, x = self.in_proj(hidden_states[0]).chunk(3, dim=1)
+        return self.out_proj(self.conv(gate_in * x).mul_(gate_out))[None]
+
+
+LFM2 = Family(
+    gate_up=("w1", "w3"),
+    down="w2",
+    activation="silu",
+    own_modules={"ShortConv": OwnModule(ShortConv, _states)},
+)

@@ -1,0 +1,46 @@
+"""Qwen3.5's linear attention: a short convolution, then the gated delta rule."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from raylora.kernels.interface import ConvSizes, DeltaRuleSizes
+from raylora.model.families.entry import Family, LayerFactory, OwnModule
+from raylora.model.recurrent import CausalConv, conv_sizes
+
+
+def _states(base: Any) -> tuple[ConvSizes, DeltaRuleSizes]:
+    rule = DeltaRuleSizes(base.num_k_heads, base.num_v_heads, base.head_k_dim, base.head_v_dim)
+    return conv_sizes(base.conv1d, silu=True), rule
+
+
+class GatedDeltaNet(nn.Module):
+    def __init__(self, name: str, base: Any, layers: LayerFactory) -> None:
+        super().__init__()
+        self.kernels, self.context = layers.kernels, layers.context
+        conv, self.sizes = _states(base)
+        self.conv = CausalConv(base.conv1d, layers.state(conv), self.kernels, self.context)
+        self.state = layers.state(self.sizes)
+        self.gates = torch.stack([base.A_log.float(), base.dt_bias.float()]).to(self.kernels.device)
+        self.in_proj = layers.linear([f"{name}.in_proj_{part}" for part in ("qkv", "z", "b", "a")])
+        self.norm = base.norm
+        self.out_proj = layers.linear([f"{name}.out_proj"])
+
+    def forward(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+        k_heads, heads, dk, dv = self.sizes
+        qkv, z, b, a = self.in_proj(hidden_states[0]).split(self.in_proj.site.widths, dim=1)
+        q, k, v = self.conv(qkv).split((k_heads * dk, k_heads * dk, heads * dv), dim=1)
+        q, k, v = q.unflatten(1, (-1, dk)), k.unflatten(1, (-1, dk)), v.unflatten(1, (-1, dv))
+        states, plan = self.state.tensor, self.context.step.states
+        read = self.kernels.gated_delta_rule(q, k, v, a, b, self.gates, states, plan)
+        return self.out_proj(self.norm(read[None]).flatten(2).mul_(F.silu(z)))
+
+
+QWEN3_5 = Family(
+    norm_offset=1.0,
+    norms_without_offset=("linear_attn.norm",),
+    own_modules={"GatedDeltaNet": OwnModule(GatedDeltaNet, _states)},
+    requires={"hidden_act": "silu"},
+)
