@@ -30,6 +30,7 @@ from raylora.engine.scheduling.blocks import BlockManager
 from raylora.engine.scheduling.limits import StepLimits
 from raylora.engine.scheduling.scheduler import Scheduler
 from raylora.engine.scheduling.slots import AdapterSlots, SharedArena
+from raylora.engine.scheduling.states import StateManager
 from raylora.engine.sizing import (
     DEFAULT_BLOCK_SIZE,
     Sizes,
@@ -38,7 +39,7 @@ from raylora.engine.sizing import (
     log_sizes,
 )
 from raylora.errors import AdapterError
-from raylora.kernels.interface import BASE_SLOT, Kernels, LayerSizes
+from raylora.kernels.interface import BASE_SLOT, Kernels, KernelUse
 from raylora.kernels.openmp import dismiss_team
 from raylora.kernels.reference import ReferenceKernels
 from raylora.kernels.select import is_checked, kernels_are_sound, select_kernels
@@ -119,13 +120,11 @@ def _checked_model(
     return model
 
 
-def _layers_run(model: PackedModel, block_size: int) -> list[LayerSizes]:
+def _layers_run(model: PackedModel, block_size: int) -> list[KernelUse]:
     """Runs one token. A model that asks for what we lack is refused now, not at its first row."""
     with torch.inference_mode():
         model.forward(Spans.alike([BASE_SLOT], [0], 0, paged=block_size > 0))
-    width, decoder = model.description.config.hidden_size, model.description.family.decoder
-    distinct = dict.fromkeys((layer.shape, layer.options) for layer in model.layers.attentions)
-    return [LayerSizes(width, shape, options, decoder, block_size) for shape, options in distinct]
+    return model.layers.kernel_uses(block_size)
 
 
 def _allocate(config: EngineConfig, model: PackedModel) -> Sizes:
@@ -133,9 +132,10 @@ def _allocate(config: EngineConfig, model: PackedModel) -> Sizes:
     sizes = choose_sizes(config, model.description, model.kernels.dtype, *memory)
     log_sizes(config, model.description, sizes)
     if sizes.borrowed_blocks:
-        model.allocate_shared(sizes.slots, sizes.arena_bytes, sizes.block_size)
+        model.allocate_shared(sizes.slots, sizes.arena_bytes, sizes.block_size, sizes.states)
     else:
-        model.allocate(sizes.slots, sizes.lora_device_bytes, sizes.blocks, sizes.block_size)
+        caches = sizes.blocks, sizes.block_size, sizes.states
+        model.allocate(sizes.slots, sizes.lora_device_bytes, *caches)
     return sizes
 
 
@@ -151,6 +151,7 @@ def _scheduler(config: EngineConfig, sizes: Sizes, rope: RopeRule) -> Scheduler:
         AdapterSlots(sizes.slots, sizes.lora_device_bytes, shared),
         blocks if count else None,
         rope,
+        StateManager(sizes.max_num_seqs, sizes.states, sizes.block_size) if sizes.states else None,
     )
 
 

@@ -13,6 +13,7 @@ from raylora.config import EngineConfig
 from raylora.errors import ConfigError
 from raylora.kernels.interface import BANK_ALIGNMENT
 from raylora.model.description import ModelDescription
+from raylora.model.recurrent import state_bytes
 
 logger = logging.getLogger("raylora")
 
@@ -23,6 +24,8 @@ _GPU_UTILIZATION = 0.9
 _CPU_UTILIZATION = 0.6
 # On CPU, finished prompts keep at most this much KV for reuse.
 _CPU_IDLE_KV_BYTES = 128 * _MIB
+_CPU_SNAPSHOT_BYTES = 256 * _MIB
+_SNAPSHOTS = range(4, 1024)
 # For what a trial step does not show: graphs, LoRA's scratch and the libraries' own memory.
 _UNMEASURED_BYTES = 512 * _MIB
 # A card takes the largest of these steps that needs at most a quarter of its spare memory.
@@ -66,6 +69,8 @@ class Sizes:
     # What it also has, in the adapters' room, until adapters need that.
     borrowed_blocks: int
     max_idle_blocks: int
+    # Recurrent states: one for each sequence, and the rest for snapshots. 0 unless it is a hybrid.
+    states: int
     slots: int
     lora_device_bytes: int
     lora_host_bytes: int
@@ -93,8 +98,9 @@ def choose_sizes(
             f"max_model_len is {max_len}, but {model.layout.name} has {model.max_positions} "
             "positions"
         )
-    per_token = sum(2 * shape.kv_heads * shape.head_dim for shape in model.attention.values())
-    block_bytes = block_size * per_token * dtype.itemsize
+    cached = (shape for name, shape in model.attention.items() if name not in model.kv_sources)
+    per_token = sum(2 * shape.kv_heads * shape.head_dim for shape in cached)
+    block_bytes = block_size * max(per_token, 1) * dtype.itemsize
     least_blocks = config.num_gpu_blocks_override or -(-(config.max_model_len or 2) // block_size)
     least_cache = least_blocks * block_bytes if generates else 0
 
@@ -127,7 +133,11 @@ def choose_sizes(
         of_node = min(1.0, share / _GPU_UTILIZATION) / host.gpus
         host_bytes = int(host.available_bytes * _CPU_UTILIZATION * of_node)
 
-    blocks = borrowed = max_idle = 0
+    blocks = borrowed = max_idle = states = 0
+    if generates and model.states:
+        each = sum(state_bytes(sizes, dtype) for sizes in model.states)
+        seats, states = _states(config, budget - lora_bytes - least_cache, each, seats, card)
+        budget -= states * each
     if generates:
         most_needed = seats * -(-max_len // block_size)
         fitting = max(budget - lora_bytes, 0) // block_bytes
@@ -154,6 +164,7 @@ def choose_sizes(
         blocks=blocks,
         borrowed_blocks=borrowed,
         max_idle_blocks=max_idle,
+        states=states,
         slots=config.max_loras or 2 * seats,
         lora_device_bytes=lora_bytes,
         lora_host_bytes=config.lora_host_bytes or max(host_bytes, _MIB),
@@ -188,16 +199,33 @@ def check_weights_fit(model: ModelDescription, dtype: torch.dtype, free_bytes: i
 
 
 def weight_bytes(model: ModelDescription, dtype: torch.dtype) -> int:
-    """At least: biases and experts are not counted."""
+    """At least: biases are not counted."""
     layout = model.layout
     own = (spec for name, spec in layout.modules.items() if not (name == LM_HEAD and layout.tied))
     return sum(math.prod(spec.shape) for spec in own) * dtype.itemsize
 
 
 def adapter_bytes(model: ModelDescription, dtype: torch.dtype, rank: int) -> int:
-    """With A, B and DoRA's gain on all linear layers."""
+    """With A, B and DoRA's gain on all linear layers and experts."""
     shapes = (model.layout.modules[name].shape for name in model.layout.slices if name != LM_HEAD)
-    return _aligned(sum(rank * (width + depth) + width for width, depth in shapes) * dtype.itemsize)
+    sizes = (math.prod(each) * rank * (width + depth) + width for *each, width, depth in shapes)
+    return _aligned(sum(sizes) * dtype.itemsize)
+
+
+def _states(
+    config: EngineConfig, room: int, each: int, seats: int, card: Card | None
+) -> tuple[int, int]:
+    """How many sequences may run, and how many states that takes with the snapshots."""
+    if not config.max_num_seqs:  # As many as leave the KV cache a share.
+        seats = max(1, min(seats, room // 2 // each))
+    if (seats + 1) * each > room:
+        raise ConfigError(
+            f"each running sequence keeps {each / _MIB:.1f} MiB of recurrent state, and {seats} do "
+            f"not fit in the {_gib(max(room, 0))} that is left; lower max_num_seqs, or raise "
+            "gpu_memory_utilization"
+        )
+    wanted = max((room // 8 if card else _CPU_SNAPSHOT_BYTES) // each, _SNAPSHOTS.start)
+    return seats, seats + max(1, min(wanted, _SNAPSHOTS.stop, (room // each - seats) // 2))
 
 
 def _gpu_step(config: EngineConfig, card: Card, spare: int, max_len: int) -> tuple[int, int, int]:

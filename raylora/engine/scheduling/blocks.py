@@ -50,9 +50,8 @@ class BlockManager:
             self.count = count
         return all(block < count for block in self._leaving)
 
-    def open(self, sequence: Sequence, headroom: int) -> int | None:
-        """Give a sequence blocks for all its tokens: how many of those are cached, or None."""
-        hashes = self._cached_prefix(sequence)
+    def open(self, sequence: Sequence, hashes: list[bytes], headroom: int) -> int | None:
+        """Give a sequence these cached blocks and new ones: its cached tokens, or None."""
         shared = [self._by_hash[block_hash] for block_hash in hashes]
         already_held = sum(block in self._users for block in shared)
         needed = self._blocks_for(len(sequence.token_ids)) - already_held
@@ -109,7 +108,7 @@ class BlockManager:
         self._by_hash.clear()
         self._hash_of.clear()
 
-    def _cached_prefix(self, sequence: Sequence) -> list[bytes]:
+    def cached_prefix(self, sequence: Sequence) -> list[bytes]:
         hashes: list[bytes] = []
         for _ in range(sequence.reusable_tokens // self.block_size):
             block_hash = self._next_hash(sequence, hashes)
@@ -123,10 +122,12 @@ class BlockManager:
         if earlier:
             parent = earlier[-1]
         else:
-            digest = sequence.lease.variant.digest
-            parent = f"{digest}/{sequence.cache_scope}/{sequence.rope_length}".encode()
             salt = sequence.completion and sequence.completion.params.cache_salt
-            parent += f"/{self.epoch}/{salt!r}".encode()
+            parent = f"{sequence.cache_scope}/{sequence.rope_length}/{self.epoch}/{salt!r}".encode()
+        # The blocks before an adapter's first token are the base's own.
+        if len(earlier) == sequence.active_from // self.block_size:
+            digest = sequence.lease.variant.digest
+            parent += f"/{digest}/{sequence.active_from}".encode() if digest else b""
         start = len(earlier) * self.block_size
         tokens = array("i", sequence.token_ids[start : start + self.block_size])
         return blake2b(parent + tokens.tobytes(), digest_size=32).digest()

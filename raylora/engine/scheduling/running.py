@@ -1,5 +1,7 @@
 """The running sequences, as arrays that each step updates in place. Each has a seat: its index."""
 
+from dataclasses import replace
+
 import numpy as np
 import numpy.typing as npt
 
@@ -15,7 +17,7 @@ class RunningRows:
 
         self.sequences, self.digests = column(object), column(object)
         self.slots, self.rope_lengths = column(), column()
-        self.num_prompt_tokens = column()
+        self.num_prompt_tokens, self.active_from = column(), column()
         # These count the token that a step under way has sampled, and the host has not read.
         self.num_tokens, self.num_inflight_tokens = column(), column()
         # Tokens whose KV is computed, or will be by steps already planned; and where that stops.
@@ -55,7 +57,7 @@ class RunningRows:
         self.slots[seat], self.rope_lengths[seat] = sequence.lease.slot, sequence.rope_length
         self.num_prompt_tokens[seat] = self.max_computed_tokens[seat] = sequence.prompt_len
         self.num_tokens[seat], self.num_inflight_tokens[seat] = len(sequence.token_ids), 0
-        self.num_computed_tokens[seat] = computed
+        self.num_computed_tokens[seat], self.active_from[seat] = computed, sequence.active_from
         self.last_token_ids[seat] = sequence.token_ids[-1]
         self.samples[seat] = sequence.completion is not None
         if (completion := sequence.completion) is not None:
@@ -108,7 +110,10 @@ class RunningRows:
         width = self.num_blocks[seats].max()
         tables = self.block_tables[seats, :width] if width else None
         slots, rope_lengths = self.slots[seats], self.rope_lengths[seats]
-        return Spans(counts, starts, tables, slots, rope_lengths, token_ids, types), scoring
+        spans = Spans(counts, starts, tables, slots, rope_lengths, token_ids, types)
+        if (ahead := self.active_from[seats] - starts).max() > 0:
+            spans = replace(spans, base_lens=np.clip(ahead, 0, counts))
+        return spans, scoring
 
     def await_tokens(self, seats: np.ndarray) -> None:
         """A step is about to sample for these seats, in this order."""

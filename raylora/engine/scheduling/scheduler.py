@@ -15,6 +15,7 @@ from raylora.engine.scheduling.running import RunningRows
 from raylora.engine.scheduling.sampling_plan import plan_sampling
 from raylora.engine.scheduling.sequence import Sequence
 from raylora.engine.scheduling.slots import AdapterSlots
+from raylora.engine.scheduling.states import StateManager
 from raylora.engine.scheduling.waiting import WaitingQueue
 from raylora.errors import RequestError
 from raylora.model.rope import RopeRule
@@ -45,13 +46,19 @@ class Scheduler:
     """Each plan's output goes to `update`, in order. One may be outstanding at `schedule`."""
 
     def __init__(
-        self, limits: StepLimits, slots: AdapterSlots, blocks: BlockManager | None, rope: RopeRule
+        self,
+        limits: StepLimits,
+        slots: AdapterSlots,
+        blocks: BlockManager | None,
+        rope: RopeRule,
+        states: StateManager | None = None,
     ) -> None:
         """`blocks` is None for pooling, where a sequence is computed whole, once."""
         self._limits = limits
         self._slots = slots
         self._blocks = blocks
         self._rope = rope
+        self._states = states
         self._stats = EngineStats()
         self._waiting = WaitingQueue(_WAVE_FACTOR * limits.max_sequences)
         self._preempted: deque[Sequence] = deque()
@@ -111,6 +118,9 @@ class Scheduler:
         running.num_scheduled_tokens[seats] = counts
         running.num_computed_tokens[seats] += counts
         self._publish(seats)
+        if self._states:
+            self._states.begin_step()
+            self._states.take_snapshots(running, seats)
         # A sequence that was preempted just now may still have a token in flight.
         if admit and not preempted:
             self._admit(int(counts.sum()))
@@ -170,8 +180,8 @@ class Scheduler:
             if tokens >= limits.tokens:
                 self._backlogged = True
                 return
-            sequence = self._lease_next()
-            computed = None if sequence is None else self._open(sequence)
+            sequence, cached = self._lease_next()
+            computed = None if sequence is None else self._open(sequence, cached)
             if sequence is None or computed is None:
                 if not running:
                     raise RuntimeError("requests are waiting, but an empty engine cannot admit one")
@@ -192,25 +202,46 @@ class Scheduler:
                 self._stats.prompt_tokens += sequence.prompt_len
             if self._blocks is not None:
                 self._blocks.publish(sequence, computed + count)
-            running.num_scheduled_tokens[running.add(sequence, computed + count)] = count
+            seat = running.add(sequence, computed + count)
+            running.num_scheduled_tokens[seat] = count
+            if self._states:
+                self._states.start(sequence, computed, self._waiting.next_of(sequence.variant))
+                self._states.take_snapshots(running, np.array([seat]))
             tokens += count
 
-    def _lease_next(self) -> Sequence | None:
-        """The best waiting sequence whose adapter is on the device or can be put there."""
+    def _lease_next(self) -> tuple[Sequence | None, list[bytes]]:
+        """The best waiting sequence that can start, and the hashes of the blocks it can reuse."""
         candidates = [self._preempted[0]] if self._preempted else self._waiting.candidates()
-        for rank, sequence in enumerate(candidates):
+        may_claim = True
+        for sequence in candidates:
             # Only the best may claim room; others pass it on adapters that are there already.
-            if rank == 0 or self._slots.is_resident(sequence.variant):
+            if may_claim or self._slots.is_resident(sequence.variant):
                 sequence.lease = self._slots.acquire(sequence.variant)
-                if sequence.lease is not None:
-                    return sequence
-        return None
+                if sequence.lease is None:
+                    may_claim = False
+                elif (cached := self._reusable(sequence)) is not None:
+                    return sequence, cached
+                else:
+                    self._backlogged = True
+                    self._release(sequence)
+        return None, []
 
-    def _open(self, sequence: Sequence) -> int | None:
-        """How many of its tokens are cached. None, and it loses its lease, if there is no room."""
+    def _reusable(self, sequence: Sequence) -> list[bytes] | None:
+        """None if it should wait a step, for a snapshot that this one writes."""
         sequence.rope_length = self._rope.length(sequence.prompt_len, len(sequence.token_ids))
+        if self._blocks is None:
+            return []
+        hashes = self._blocks.cached_prefix(sequence)
+        sequence.known_prefix = len(hashes) * self._blocks.block_size
+        count = self._states.usable(hashes) if self._states else len(hashes)
+        return None if count is None else hashes[:count]
+
+    def _open(self, sequence: Sequence, cached: list[bytes]) -> int | None:
+        """How many of its tokens are cached. None, and it loses its lease, if there is no room."""
+        if self._blocks is None:
+            return 0
         # Headroom lets running sequences grow, so that a newcomer is not preempted at once.
-        computed = self._blocks.open(sequence, len(self._running) // 2) if self._blocks else 0
+        computed = self._blocks.open(sequence, cached, len(self._running) // 2)
         if computed is None:
             self._release(sequence)
         return computed
@@ -229,6 +260,8 @@ class Scheduler:
     def _plan(self, seats: np.ndarray) -> StepPlan:
         running, sequences = self._running, self._running.sequences[seats]
         spans, scoring = running.spans(seats)
+        if self._states:
+            spans = replace(spans, states=self._states.table[seats])
         ending = np.flatnonzero(running.num_computed_tokens[seats] == running.num_tokens[seats])
         sampling, at_once = None, bool(scoring)
         if len(sampled := ending[running.samples[seats[ending]]]):
@@ -294,6 +327,8 @@ class Scheduler:
             self._preempt(self._running.youngest())
         if self._blocks is not None:
             self._blocks.forget()
+        if self._states:
+            self._states.forget()
         if len(step.seats) > 1 or (limits.chunked and tokens > 1):
             logger.warning("a step of %d tokens ran out of memory; trying smaller steps", tokens)
             limits.set_tokens(min(tokens, limits.tokens) // 2)

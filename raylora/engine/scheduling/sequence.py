@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from raylora.adapters.adapter import Variant
+from raylora.adapters.adapter import Adapter, Variant
 from raylora.engine.completion import Completion
 from raylora.engine.plan import TokenScores
 from raylora.engine.scheduling.slots import Lease
@@ -59,6 +59,10 @@ class Sequence:
     # One for each leading block that is full and can be found by others.
     block_hashes: list[bytes] = field(default_factory=list)
     rope_length: int = 0
+    # Leading tokens whose KV was cached when it was admitted, be that of use or not.
+    known_prefix: int = 0
+    # Tokens before this one run on the base. 0 unless the adapter is an activated LoRA.
+    active_from: int = field(init=False, default=0)
 
     # Prompt tokens that the first admission found in the cache.
     cached_tokens: int | None = None
@@ -68,6 +72,10 @@ class Sequence:
     error: RequestError | None = None
     # Or cancelled. A step that was already under way may still compute it.
     finished: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.variant, Adapter):
+            self.active_from = self.variant.active_from(self.token_ids)
 
     @property
     def reusable_tokens(self) -> int:

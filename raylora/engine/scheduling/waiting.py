@@ -68,3 +68,7 @@ class WaitingQueue:
             if (tokens := tokens - sequence.prompt_len) <= 0:
                 break
         return variants
+
+    def next_of(self, variant: Variant) -> Sequence | None:
+        groups = (wave.get(variant.digest) for wave in islice(self._waves.values(), 2))
+        return next((group[0] for group in groups if group), None)
