@@ -38,7 +38,7 @@ class Stepper:
     def __init__(self, folder, device="cpu", dtype=torch.float32):
         self.model = PackedModel(describe(folder, TASKS["generate"]), TritonKernels(device, dtype))
         self.model.allocate(8, 8 * SLOT_BYTES, MAX_ROWS * MAX_BLOCKS, BLOCK_SIZE)
-        for layer in self.model.layers.attentions:
+        for layer in self.model.layers.caching:
             layer.cache.keys.normal_()
             layer.cache.values.normal_()
         self.graphs = GraphRunner.of(self.model, MAX_ROWS, MAX_BLOCKS)

@@ -4,9 +4,11 @@ Nothing in them is left at a neutral value: norms, biases, windows, softcaps and
 change the output, so an engine that ignores one fails parity.
 """
 
+import copy
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import warnings
@@ -15,6 +17,7 @@ from pathlib import Path
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 BOS, PAD, EOS, UNK = range(4)
 SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>")
@@ -43,6 +46,25 @@ _GEMMA = {
 }
 # RoBERTa's positions start after the pad id.
 _ROBERTA = {**_SIZES, "max_position_embeddings": MAX_POSITIONS + PAD + 1, "type_vocab_size": 1}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_WINDOWED = {**_DECODER, "sliding_window": 6, "layer_types": _ALTERNATING}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+_QWEN3_5 = {
+    **_DECODER,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 24,
+    "rope_parameters": {**_MROPE, "partial_rotary_factor": 0.5},
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 64.0,
+    "original_max_position_embeddings": 8,
+}
 _DECODERS = {
     "llama": {**_DECODER, "tie_word_embeddings": False},
     "qwen2": {**_DECODER, "tie_word_embeddings": True},
@@ -60,13 +82,88 @@ _DECODERS = {
         "attention_multiplier": 0.35,
     },
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": MAX_POSITIONS},
-    "qwen3_moe": {
+    "qwen3_moe": {**_DECODER, **_EXPERTS, "norm_topk_prob": True},
+}
+_LATER_DECODERS = {
+    "lfm2": {
         **_DECODER,
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32,
-        "norm_topk_prob": True,
+        "layer_types": ["conv", "full_attention"],
+        "conv_bias": True,
+        "block_auto_adjust_ff_dim": False,
     },
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": {**_QWEN3_5, **_EXPERTS, "shared_expert_intermediate_size": 40},
+    "gemma4_text": {
+        **_DECODER,
+        "num_hidden_layers": 4,
+        "layer_types": _ALTERNATING * 2,
+        "sliding_window": 6,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "final_logit_softcapping": 1.5,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 24,
+    },
+    "gpt_oss": {
+        **_WINDOWED,
+        "head_dim": 16,
+        "intermediate_size": 64,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+        "rope_parameters": _YARN,
+    },
+    "smollm3": {**_DECODER, "no_rope_layers": [1, 0]},
+    "ministral3": {
+        **_DECODER,
+        "head_dim": 16,
+        "rope_parameters": {**_YARN, "llama_4_scaling_beta": 0.5},
+    },
+    "glm4": {**_DECODER, "head_dim": 16},
+    "olmo3": _WINDOWED,
+    "exaone4": _WINDOWED,
+}
+_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+_SIGLIP = {**_TOWER, "image_size": 32, "patch_size": 8}
+_QWEN_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "depth": 1,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+}
+# Each wrapper's text model, what it changes of that one's settings, and its tower.
+_WRAPPERS = {
+    "gemma3": ("gemma3_text", {}, _SIGLIP),
+    "gemma4": (
+        "gemma4_text",
+        {"use_bidirectional_attention": "vision"},
+        {**_TOWER, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+    ),
+    "mistral3": ("ministral3", {}, {**_SIGLIP, "model_type": "pixtral", "head_dim": 8}),
+    "idefics3": ("llama", {}, _SIGLIP),
+    "smolvlm": ("llama", {}, _SIGLIP),
+    "qwen2_5_vl": ("qwen2_5_vl_text", {**_DECODER, "rope_parameters": _MROPE}, _QWEN_TOWER),
+    "qwen3_vl": (
+        "qwen3_vl_text",
+        {**_DECODER, "head_dim": 16, "rope_parameters": _MROPE},
+        {**_QWEN_TOWER, "deepstack_visual_indexes": [0]},
+    ),
+    "qwen3_5": ("qwen3_5_text", {}, _QWEN_TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}, _QWEN_TOWER),
 }
 _ENCODERS = {
     "bert": _SIZES,
@@ -86,12 +183,28 @@ _ENCODERS = {
     },
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
+    "mpnet": _ROBERTA,
+    "deberta-v2": {
+        **_SIZES,
+        "relative_attention": True,
+        "share_att_key": True,
+        "pos_att_type": "p2c|c2p",
+        "position_buckets": 16,
+        "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False,
+        "pooler_hidden_size": 64,
+    },
 }
-DECODERS = tuple(_DECODERS)
+# A family's place here seeds its weights.
+_SETTINGS = _DECODERS | _ENCODERS | _LATER_DECODERS | _WRAPPERS
+WRAPPERS = tuple(_WRAPPERS)
+DECODERS = (*_DECODERS, *_LATER_DECODERS, *WRAPPERS)
 ENCODERS = tuple(_ENCODERS)
 FAMILIES = DECODERS + ENCODERS
-# transformers has no sequence classifier for Granite.
-CLASSIFIERS = tuple(family for family in FAMILIES if family != "granite")
+CLASSIFIERS = tuple(
+    name for name in FAMILIES if name in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+)
+_BARE_WEIGHTS = (".gate_up_proj", ".down_proj", "mlp.gate.weight", "mlp.router.weight")
 
 transformers.utils.logging.disable_progress_bar()
 
@@ -128,7 +241,11 @@ def load_base(base, task="generate", num_labels=None):
     """The transformers model that a user would train `task` on."""
     options = {}
     if task == "generate":
-        auto = transformers.AutoModelForCausalLM
+        auto = _generator(
+            json.loads(Path(base, "config.json").read_text())["model_type"]
+            if Path(base).is_dir()
+            else None
+        )
     elif task == "embed":
         auto = transformers.AutoModel
     else:
@@ -153,10 +270,15 @@ def adapted(model, seed=0, task="generate", **lora_config):
     import peft
 
     task_type = {"generate": "CAUSAL_LM", "embed": "FEATURE_EXTRACTION"}.get(task, "SEQ_CLS")
-    targets = "all-linear"
-    if model.config.model_type == "qwen3_moe":  # There, all-linear takes in the experts.
-        targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    settings = {"r": 8, "lora_alpha": 16, "target_modules": targets, "task_type": task_type}
+    settings = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": task_type}
+    bare = [name for name, _ in model.named_parameters() if name.endswith(_BARE_WEIGHTS)]
+    if bare and "target_modules" not in lora_config:
+        if lora_config.get("use_dora"):  # PEFT has no DoRA for them.
+            settings["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        else:
+            settings["target_parameters"] = sorted({re.split(r"\.\d+\.", name)[1] for name in bare})
+    if task_type == "SEQ_CLS" and model.config.model_type == "deberta-v2":
+        settings["modules_to_save"] = ["pooler"]
     if task_type == "SEQ_CLS" and model.config.model_type == "modernbert":
         settings["modules_to_save"] = ["head"]  # PEFT saves only `classifier` unasked.
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), torch.no_grad():
@@ -177,27 +299,41 @@ def save_adapter(peft_model, folder, **save_options) -> str:
     return str(folder)
 
 
+def _generator(family):
+    wrapped = family in WRAPPERS
+    return (
+        transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    )
+
+
 def _random_model(family, num_labels, overrides):
+    text, changes, tower = _WRAPPERS.get(family, (family, {}, None))
     settings = {
         "vocab_size": VOCAB_SIZE,
         "bos_token_id": BOS,
         "pad_token_id": PAD,
         "eos_token_id": EOS,
-        **(_DECODERS | _ENCODERS)[family],
+        **_SETTINGS.get(text, {}),
+        **changes,
         **overrides,
     }
+    settings = copy.deepcopy(settings)  # Configs write into their RoPE settings.
+    if tower:
+        settings = {"text_config": {**settings, "model_type": text}, "vision_config": {**tower}}
     if num_labels:
         settings["num_labels"] = num_labels
         auto = transformers.AutoModelForSequenceClassification
     else:
-        auto = transformers.AutoModelForCausalLM if family in DECODERS else transformers.AutoModel
+        auto = _generator(family) if family in DECODERS else transformers.AutoModel
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         model = auto.from_config(transformers.AutoConfig.for_model(family, **settings))
-        torch.manual_seed(FAMILIES.index(family))
+        torch.manual_seed(list(_SETTINGS).index(family))
         for name, parameter in model.named_parameters():
             noise = torch.randn_like(parameter)
             if name.endswith("bias"):
                 parameter.copy_(noise * 0.1)
+            elif name.endswith(("A_log", "sinks")):
+                parameter.copy_(noise - 2 * name.endswith("A_log"))  # A state that lasts.
             elif parameter.ndim == 1:  # A norm: around 1, or around 0 for Gemma's.
                 parameter.add_(noise * 0.2)
             elif family.startswith("gemma") and "embed_tokens" in name:
@@ -205,6 +341,9 @@ def _random_model(family, num_labels, overrides):
                 parameter.copy_(noise * 0.04)
             else:
                 parameter.copy_(noise * 0.15)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.mul_(0.8)
     return model
 
 

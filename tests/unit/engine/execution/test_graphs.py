@@ -53,7 +53,7 @@ def test_a_padded_step_equals_an_eager_one(tmp_path):
 
 def test_padding_leaves_the_cache_alone():
     stepper = Stepper(tiny_model("llama", **ONE_LAYER))
-    cache = stepper.model.layers.attentions[0].cache
+    cache = stepper.model.layers.caching[0].cache
     before = cache.keys.clone()
     spans = stepper.decoding([stepper.slot(None)] * 3, [1, 2, 3])
     stepper.graphs.replay(spans)
