@@ -43,6 +43,8 @@ def test_one_with_no_bearing_on_results_is_passed_over(given):
         ({"tensor_paralel_size": 1}, "did you mean 'tensor_parallel_size'"),
         ({"mem_fraction_static": 0.8}, "did you mean 'gpu_memory_utilization'"),
         ({"load_format": "dummy"}, "load_format='dummy' cannot be honoured"),
+        ({"load_format": "bitsandbytes"}, "set quantization='bitsandbytes'"),
+        ({"quantization_config": {"load_in_8bit": True}}, "save the quantized model"),
         ({"logprobs_mode": "processed_logprobs"}, "logprobs_mode.*cannot be honoured"),
         ({"override_pooler_config": {"pooling_type": "CLS"}}, "what the model declares"),
         ({"tokenizer_revision": "v2"}, "give a folder as tokenizer"),
@@ -54,3 +56,8 @@ def test_one_with_no_bearing_on_results_is_passed_over(given):
 def test_one_that_would_change_results_is_refused(given, message):
     with pytest.raises(ConfigError, match=message):
         EngineConfig.from_kwargs("org/model", "generate", given)
+
+
+def test_bitsandbytes_may_be_named_as_the_load_format_too():
+    given = {"quantization": "bitsandbytes", "load_format": "bitsandbytes"}
+    assert EngineConfig.from_kwargs("org/model", "generate", given).quantization == "bitsandbytes"

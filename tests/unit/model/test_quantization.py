@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 
 from raylora import LLM, ConfigError, LoRARequest, SamplingParams
@@ -96,7 +98,8 @@ def assert_exact_and_quantized(model, plain, adapters):
 def test_weights_are_those_that_transformers_dequantizes(checkpoint, form):
     ours, plain = weights(checkpoint(form=form)), weights(checkpoint())
     theirs = reference(checkpoint(form=form), None).model.state_dict()
-    assert_same(ours, dict(theirs))
+    assert ours.keys() == plain.keys()
+    assert_same(ours, {name: theirs[name] for name in ours})
     assert 0 < (ours[f"{Q}.weight"] - plain[f"{Q}.weight"]).std() < 0.2 * plain[f"{Q}.weight"].std()
 
 
@@ -109,6 +112,8 @@ def test_weights_are_those_that_transformers_dequantizes(checkpoint, form):
     ],
 )
 def test_rows_equal_peft_on_the_dequantized_base(checkpoint, family, form, tmp_path):
+    if form.startswith("ct-") and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("transformers' own result differs for these experts")
     plain = checkpoint(family)
     lora = make_adapter(plain, tmp_path / "lora")
     dora = make_adapter(plain, tmp_path / "dora", seed=1, use_dora=True)
@@ -141,6 +146,14 @@ def test_a_classifiers_quantized_head_is_dequantized(checkpoint):
     assert_exact(output, model, None, "classify")
     plain = reference(checkpoint("bert", None, 3), None, "classify").pool(output.prompt_token_ids)
     assert (output.outputs.data - plain).abs().max() > 10 * VECTOR_TOLERANCE
+
+
+def test_an_adapter_brings_a_head_that_a_quantized_base_lacks(checkpoint, tmp_path):
+    adapter = make_adapter(checkpoint(), tmp_path, task="classify", num_labels=3)
+    model = checkpoint(form="dynamic")
+    with LLM(model, task_type="classify") as llm:
+        (output,) = llm.encode([PROMPT], lora_request=LoRARequest("head", 1, adapter))
+    assert_exact(output, model, adapter, "classify")
 
 
 def test_no_quantized_weight_is_held_by_the_loaded_model(checkpoint):
