@@ -17,6 +17,7 @@ from raylora.kernels.cpu.simd import (
     larger,
     largest,
     load,
+    prefetch,
     splat,
     store,
     total,
@@ -152,17 +153,34 @@ def _visible(position: int, length: int, rule: _Rule) -> tuple[int, int]:
 
 
 @compiled
-def _add_bias(row: int, first: int, stop: int, position: int, head: int, terms: _Terms) -> None:
-    """To row[first:stop], the scores of the query at `position`."""
-    scores, buckets = floats(row), integers(terms.buckets + 8 * position)
-    offset = position * terms.by_query_stride + head * terms.by_query_head
-    by_query = floats(terms.by_query + 4 * offset)
-    by_key = floats(terms.by_key + 4 * head * terms.by_key_head)
-    for key in range(first, stop):
-        added = by_query[buckets[-key]]
-        if terms.by_key:
-            added += by_key[key * terms.by_key_stride + buckets[-key]]
-        scores[key] += added
+def _add_bias(
+    scores: int,
+    stride: int,
+    queries: tuple[int, int],
+    keys: tuple[int, int],
+    head: int,
+    terms: _Terms,
+) -> None:
+    """To one head's scores for ranges of queries and keys, reading each table along its rows."""
+    out, buckets, (first, stop), (base, end) = (
+        floats(scores),
+        integers(terms.buckets),
+        queries,
+        keys,
+    )
+    for i in range(first, stop):
+        row = floats(terms.by_query + 4 * (i * terms.by_query_stride + head * terms.by_query_head))
+        for j in range(base, end):
+            out[(i - first) * stride + j - base] += row[buckets[i - j]]
+    for j in range(base, end if terms.by_key else base):
+        row = floats(terms.by_key + 4 * (j * terms.by_key_stride + head * terms.by_key_head))
+        # Rows lie too far apart for the processor to foresee the next.
+        later = min(j + 16, end - 1)
+        at = terms.by_key + 4 * (later * terms.by_key_stride + head * terms.by_key_head)
+        prefetch(at + 4 * buckets[first - later])
+        prefetch(at + 4 * buckets[stop - 1 - later])
+        for i in range(first, stop):
+            out[(i - first) * stride + j - base] += row[buckets[i - j]]
 
 
 @compiled
@@ -194,13 +212,13 @@ def _attend(
         scores, keys = scratch + 4 * (low - base), kv.keys + offset + 4 * (low - block * size)
         ahead, beside = (kv.keys + following, floats_ahead), (kv.values + offset, floats_ahead)
         multiply(scores, stride, zeros, 0, q, dim, keys, size, rows, columns, dim, ahead, beside)
+    for head in range(rule.group if terms.buckets else 0):
+        scores, queries = scratch + 4 * head * stride, (position, position + tokens)
+        _add_bias(scores, rule.group * stride, queries, (base, stop), head, terms)
     for row in range(rows):
-        own, head = position + row // rule.group, row % rule.group
+        first, last = _visible(position + row // rule.group, kv.length, rule)
         scores = scratch + 4 * row * stride
-        first, last = _visible(own, kv.length, rule)
-        if terms.buckets:
-            _add_bias(scores - 4 * base, first, last, own, head, terms)
-        sink = terms.sinks + 4 * head if terms.sinks else 0
+        sink = terms.sinks + 4 * (row % rule.group) if terms.sinks else 0
         _softmax(scores, first - base, last - base, stop - base, rule.softcap, sink)
     for block in range(base // size, last_block + 1):
         low, high = max(base, block * size), min(stop, (block + 1) * size)

@@ -18,7 +18,7 @@ from raylora.kernels.cpu.memory import ActivationPool, HugePageSlabs
 from raylora.kernels.cpu.routing import Routing, sort_pairs
 from raylora.kernels.cpu.spans import StatePlan
 from raylora.kernels.cpu.threads import Team
-from raylora.kernels.cpu.tiles import DOT_COLUMNS, PANEL
+from raylora.kernels.cpu.tiles import DOT_COLUMNS, PANEL, pitch
 from raylora.kernels.interface import (
     BASE_SLOT,
     Activation,
@@ -284,9 +284,10 @@ class CPUKernels:
         (rows, depth), width = x.shape, y.shape[1]
         if x.dtype != torch.float32 or rows != plan.rows or x.stride(1) != 1:
             raise ValueError(f"linear cannot read {x.dtype} {x.shape} with strides {x.stride()}")
-        floats = linear.LORA_TILE_ROWS * (plan.max_rank + DOT_COLUMNS)
+        x_pitch, copied = linear.block_copy(rows, depth, x.stride(0))
+        floats = max(copied, linear.LORA_TILE_ROWS * (plan.max_rank + DOT_COLUMNS))
         return linear.LinearCall(
-            *(y.data_ptr(), x.data_ptr(), x.stride(0), weight, bias),
+            *(y.data_ptr(), x.data_ptr(), x.stride(0), x_pitch, weight, bias),
             *(rows, width, depth, plan.tiles.data_ptr(), plan.count),
             *self._scratch_for(torch.get_num_threads(), floats),
             *(site.first_slice, len(site.widths), _widths(site.widths).data_ptr()),
@@ -377,7 +378,7 @@ class PanelExperts(NamedTuple):
         floats = experts.scratch_floats(routing.longest, depth, routing.max_rank)
         call = experts.ExpertsCall(
             *(y.data_ptr(), x.data_ptr(), x.stride(0), by_token, self.panels.data_ptr(), *biases),
-            *(self.width, depth, experts.pitch(depth), index),
+            *(self.width, depth, pitch(depth), index),
             *(routing.pairs.data_ptr(), routing.pieces.data_ptr(), pieces, routing.longest),
             *(parts, *kernels._scratch_for(threads, floats)),
         )

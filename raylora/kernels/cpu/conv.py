@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from raylora.kernels.cpu.simd import LANES, clear, compiled, copy, exp, load, splat, store
+from raylora.kernels.cpu.simd import LANES, clear, compiled, copy, exp, load, prefetch, splat, store
 from raylora.kernels.cpu.spans import span_at
 from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker
 from raylora.kernels.interface import NO_STATE
@@ -55,6 +55,7 @@ def causal_conv(launch: int) -> None:
                 copy(target, states + 4 * (span.read * call.state_stride + row * channels), width)
         for token in range(span.rows):
             for i in range(0, width, LANES):
+                prefetch(x + 4 * ((token + 2) * call.x_stride + i))
                 y = load(call.bias, first + i, width - i, 0.0)
                 for tap in range(call.taps):
                     seen = _input(token - kept + tap, x, call.x_stride, earlier)

@@ -80,10 +80,20 @@ def _normalize(target: int, source: int, count: int, factor: float) -> None:
 def _stage(call: DeltaRuleCall, target: int, row: int, head: int) -> None:
     """One token's k, q, v, decay and beta, side by side."""
     dk, shared = call.dk, head * call.k_heads // call.heads
-    _normalize(target, call.k + 4 * (row * call.k_stride + shared * call.k_head), dk, 1.0)
+    k = call.k + 4 * (row * call.k_stride + shared * call.k_head)
     q = call.q + 4 * (row * call.q_stride + shared * call.q_head)
+    v = call.v + 4 * (row * call.v_stride + head * call.v_head)
+    # Rows lie too far apart for the processor to foresee the next.
+    for at, stride, count in (
+        (k, call.k_stride, dk),
+        (q, call.q_stride, dk),
+        (v, call.v_stride, call.dv),
+    ):
+        for i in range(0, count, LANES):
+            prefetch(at + 4 * (2 * stride + i))
+    _normalize(target, k, dk, 1.0)
     _normalize(target + 4 * dk, q, dk, 1 / np.sqrt(dk))
-    copy(target + 8 * dk, call.v + 4 * (row * call.v_stride + head * call.v_head), call.dv)
+    copy(target + 8 * dk, v, call.dv)
     gates, scalars = floats(call.gates), floats(target + 4 * (2 * dk + call.dv))
     a = floats(call.a)[row * call.a_stride + head] + gates[call.heads + head]
     softplus = a if a > 20 else math.log1p(math.exp(a))

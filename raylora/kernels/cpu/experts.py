@@ -5,10 +5,10 @@ from typing import NamedTuple
 from raylora.kernels.cpu.linear import DEPTH_CHUNK, LORA_TILE_ROWS, shrink_and_expand
 from raylora.kernels.cpu.simd import compiled, copy, integers
 from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker
-from raylora.kernels.cpu.tiles import DOT_COLUMNS, PANEL, TILE_ROWS, multiply
+from raylora.kernels.cpu.tiles import DOT_COLUMNS, LINE_FLOATS, PANEL, TILE_ROWS, multiply, pitch
 from raylora.kernels.interface import Column
 
-_LINE_FLOATS = 16
+_RUN_BYTES = 40
 _COLUMNS = len(Column)
 _RANK, _A, _B = int(Column.RANK), int(Column.A), int(Column.B)
 
@@ -40,12 +40,7 @@ class ExpertsCall(NamedTuple):
 
 def scratch_floats(longest: int, depth: int, max_rank: int) -> int:
     """What one thread needs: a piece's inputs, its runs, and one run's x @ A.T."""
-    return longest * (pitch(depth) + 10) + LORA_TILE_ROWS * (max_rank + DOT_COLUMNS)
-
-
-def pitch(depth: int) -> int:
-    """An odd number of cache lines, or a tile's rows would all compete for one set of L1."""
-    return (-(-depth // _LINE_FLOATS) | 1) * _LINE_FLOATS
+    return longest * (pitch(depth) + _RUN_BYTES // 4) + LORA_TILE_ROWS * (max_rank + DOT_COLUMNS)
 
 
 @compiled
@@ -61,7 +56,7 @@ def _find_runs(call: ExpertsCall, runs: int, expert: int, first: int, rows: int)
             stop += 1
         table = integers(tables + 8 * _COLUMNS * call.slice_index)
         if tables and table[_RANK]:
-            run, rank = integers(runs + 40 * count), table[_RANK]
+            run, rank = integers(runs + _RUN_BYTES * count), table[_RANK]
             run[0], run[1], run[2] = row, stop - row, rank
             run[3] = table[_A] + 4 * expert * rank * call.depth
             run[4] = table[_B] + 4 * expert * rank * call.width
@@ -76,7 +71,7 @@ def experts_linear(launch: int) -> None:
     width, depth, stride = call.width, call.depth, call.pitch
     x = call.scratch + call.scratch_bytes * next_worker(launch)
     runs = x + 4 * call.longest * stride
-    h, panels = runs + 40 * call.longest, (width + PANEL - 1) // PANEL
+    h, panels = runs + _RUN_BYTES * call.longest, (width + PANEL - 1) // PANEL
     task = next_task(launch)
     while task < call.piece_count * call.parts:
         piece, part = integers(call.pieces + 24 * (task // call.parts)), task % call.parts
@@ -89,13 +84,13 @@ def experts_linear(launch: int) -> None:
         y, bias = call.y + 4 * first * width, call.bias + 4 * expert * call.bias_stride
         # The runs' matrices are prefetched one after another, at an even pace over the panels.
         steps, tiles = (high - low) * depth, (rows + TILE_ROWS - 1) // TILE_ROWS
-        pace = min(_LINE_FLOATS, ranks * (depth + width) // (steps * tiles) + 1) * tiles
+        pace = min(LINE_FLOATS, ranks * (depth + width) // (steps * tiles) + 1) * tiles
         matrix, fetch_at, unfetched = 0, x, 0
         for panel in range(low, high):
             column, k = panel * PANEL, 0
             while k < depth:
                 if unfetched == 0 and matrix < 2 * count:
-                    run, is_b = integers(runs + 40 * (matrix // 2)), matrix % 2
+                    run, is_b = integers(runs + _RUN_BYTES * (matrix // 2)), matrix % 2
                     fetch_at, unfetched = run[3 + is_b], run[2] * (width if is_b else depth)
                     matrix += 1
                 span = min(DEPTH_CHUNK, depth - k)
@@ -111,7 +106,7 @@ def experts_linear(launch: int) -> None:
                 k, fetch_at, unfetched = k + span, fetch_at + 4 * fetched, unfetched - fetched
         column, columns = low * PANEL, min(width, high * PANEL) - low * PANEL
         for index in range(count):
-            run = integers(runs + 40 * index)
+            run = integers(runs + _RUN_BYTES * index)
             outputs = (y + 4 * (run[0] * width + column), width)
             inputs, b = (x + 4 * run[0] * stride, stride), (run[4] + 4 * column, width)
             shrink_and_expand(outputs, inputs, run[3], b, (run[1], columns, depth, run[2]), h)

@@ -2,9 +2,17 @@
 
 from typing import NamedTuple
 
-from raylora.kernels.cpu.simd import LANES, compiled, integers, load, store
+from raylora.kernels.cpu.simd import LANES, compiled, copy, integers, load, store
 from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker, num_threads
-from raylora.kernels.cpu.tiles import DOT_COLUMNS, DOT_ROWS, PANEL, TILE_ROWS, dot_tile, multiply
+from raylora.kernels.cpu.tiles import (
+    DOT_COLUMNS,
+    DOT_ROWS,
+    PANEL,
+    TILE_ROWS,
+    dot_tile,
+    multiply,
+    pitch,
+)
 from raylora.kernels.interface import ABSENT, Column
 
 # The rows of x that pass over a panel together should stay in L2 beside it.
@@ -14,6 +22,8 @@ DEPTH_CHUNK = 2048
 LORA_TILE_ROWS = 4 * TILE_ROWS
 # With this many rows for each thread, reading all of W costs a thread little.
 ROWS_WORTH_A_THREAD = 8 * TILE_ROWS
+# Rows that lie a multiple of this apart all fall in one set of L1, which holds this many.
+_L1_SET_FLOATS, _L1_WAYS = 1024, 8
 
 _COLUMNS = len(Column)
 _RANK, _A, _B, _GAIN, _SHIFT = (int(column) for column in Column)
@@ -25,6 +35,8 @@ class LinearCall(NamedTuple):
     y: int
     x: int
     x_stride: int
+    # The row stride of a block's copy in scratch space, or 0 to read x where it lies.
+    pitch: int
     # [panels, depth, PANEL]
     weight: int
     bias: int
@@ -42,16 +54,41 @@ class LinearCall(NamedTuple):
     widths: int
 
 
+def block_copy(rows: int, depth: int, x_stride: int) -> tuple[int, int]:
+    """`LinearCall.pitch`, and the floats of scratch space that it takes in each thread."""
+    if x_stride % _L1_SET_FLOATS or rows <= _L1_WAYS:
+        return 0, 0
+    return pitch(depth), pitch(depth) * min(rows, _most_rows.py_func(depth) + TILE_ROWS)
+
+
 @compiled
-def _panel(call: LinearCall, panel: int, row: int, rows: int, beside: tuple[int, int]) -> None:
+def _most_rows(depth: int) -> int:
+    return max(4 * TILE_ROWS, _BLOCK_FLOATS // min(depth, DEPTH_CHUNK))
+
+
+@compiled
+def _block(call: LinearCall, row: int, rows: int, scratch: int) -> tuple[int, int]:
+    """Where to read these rows of x: an address and a row stride."""
+    x = call.x + 4 * row * call.x_stride
+    if not call.pitch:
+        return x, call.x_stride
+    for i in range(rows):
+        copy(scratch + 4 * i * call.pitch, x + 4 * i * call.x_stride, call.depth)
+    return scratch, call.pitch
+
+
+@compiled
+def _panel(
+    call: LinearCall, panel: int, row: int, rows: int, x: tuple[int, int], beside: tuple[int, int]
+) -> None:
     """y = x @ W.T + bias for one panel of some rows, prefetching the next panel."""
     column, width, depth = panel * PANEL, call.width, call.depth
     c = call.y + 4 * (row * width + column)
     for k in range(0, depth, DEPTH_CHUNK):
         span = min(DEPTH_CHUNK, depth - k)
-        x, w = call.x + 4 * (row * call.x_stride + k), call.weight + 4 * (panel * depth + k) * PANEL
+        w = call.weight + 4 * (panel * depth + k) * PANEL
         start, start_stride = (c, width) if k else (call.bias + 4 * column, 0)
-        matrices = (c, width, start, start_stride, x, call.x_stride, w, PANEL)
+        matrices = (c, width, start, start_stride, x[0] + 4 * k, x[1], w, PANEL)
         sizes = (rows, min(PANEL, width - column), span)
         streams = ((w + 4 * span * PANEL, span * PANEL), (w, 0) if k else beside)
         multiply(*(matrices + sizes + streams))
@@ -134,16 +171,16 @@ def linear_by_rows(launch: int) -> None:
     """All of `linear` for a large step. Each thread keeps to its rows, and so to its own cache."""
     call, threads = arguments(launch, LinearCall), num_threads(launch)
     scratch = call.scratch + call.scratch_bytes * next_worker(launch)
-    most_rows = max(4 * TILE_ROWS, _BLOCK_FLOATS // min(call.depth, DEPTH_CHUNK))
-    share = next_task(launch)
+    most_rows, share = _most_rows(call.depth), next_task(launch)
     while share < threads:
         row, last = share * call.rows // threads, (share + 1) * call.rows // threads
         for blocks in range((last - row + most_rows - 1) // most_rows, 0, -1):
             stop = min(
                 last, row + ((last - row) // blocks + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
             )
+            x = _block(call, row, stop - row, scratch)
             for panel in range((call.width + PANEL - 1) // PANEL if stop > row else 0):
-                _panel(call, panel, row, stop - row, (call.y, 0))
+                _panel(call, panel, row, stop - row, x, (call.y, 0))
             for index in range(call.tile_count):
                 tile = integers(call.tiles + 24 * index)
                 low, high = max(row, tile[0]), min(stop, tile[0] + tile[1])
@@ -158,14 +195,15 @@ def base_by_panels(launch: int) -> None:
     """The base's part of a small step, which also brings the adapters' weights into the cache."""
     call, threads = arguments(launch, LinearCall), num_threads(launch)
     panels = (call.width + PANEL - 1) // PANEL
-    most_rows = max(4 * TILE_ROWS, _BLOCK_FLOATS // min(call.depth, DEPTH_CHUNK))
-    share = next_task(launch)
+    scratch = call.scratch + call.scratch_bytes * next_worker(launch)
+    most_rows, share = _most_rows(call.depth), next_task(launch)
     while share < threads:
         for row in range(0, call.rows, most_rows):
             rows = min(most_rows, call.rows - row)
+            x = _block(call, row, rows, scratch)
             for panel in range(share * panels // threads, (share + 1) * panels // threads):
                 beside = _adapter_piece(call, panel, panels) if row == 0 else (call.y, 0)
-                _panel(call, panel, row, rows, beside)
+                _panel(call, panel, row, rows, x, beside)
         share = next_task(launch)
 
 

@@ -14,6 +14,12 @@ TILE_ROWS = 12 if LANES == 16 else 6
 PANEL = 2 * LANES
 DOT_ROWS = 4 if LANES == 16 else 2
 DOT_COLUMNS = 4
+LINE_FLOATS = 16
+
+
+def pitch(depth: int) -> int:
+    """A row stride of an odd number of cache lines, which spreads a tile's rows over L1's sets."""
+    return (-(-depth // LINE_FLOATS) | 1) * LINE_FLOATS
 
 
 def _for_each_count(builder: Any, count: Any, most: int) -> Iterator[int]:
@@ -96,8 +102,8 @@ _part_of_panel = _product_tile(1, masked=True)
 
 @compiled
 def _pace(floats: int, steps: int) -> int:
-    """Floats to prefetch in a step: a cache line of 16 at most."""
-    return min(16, (floats + steps - 1) // steps) if floats else 0
+    """Floats to prefetch in a step: a cache line at most."""
+    return min(LINE_FLOATS, (floats + steps - 1) // steps) if floats else 0
 
 
 @compiled

@@ -22,6 +22,11 @@ class TestCpuKernels(KernelSuite, ScoreTermsSuite, RecurrentSuite, ExpertsSuite)
         yield CPUKernels(openmp=request.param == "OpenMP")
         torch.set_num_threads(before)
 
+    @pytest.mark.parametrize(("rows", "depth"), [(9, 1008), (200, 3056), (700, 1008)])
+    def test_rows_that_lie_whole_pages_apart(self, kernels, rows, depth):
+        """With the case's margin, that is. Such rows are copied, block by block."""
+        check_mix(kernels, "zipf", rows, depth)
+
     def test_sinks_and_bias_across_pieces(self, kernels):
         check_paged_sinks(kernels, window=40, prompt=150)
         check_relative_bias(kernels, True, (9, 530), window=100)
