@@ -109,5 +109,7 @@ def experts_linear(launch: int) -> None:
             run = integers(runs + _RUN_BYTES * index)
             outputs = (y + 4 * (run[0] * width + column), width)
             inputs, b = (x + 4 * run[0] * stride, stride), (run[4] + 4 * column, width)
-            shrink_and_expand(outputs, inputs, run[3], b, (run[1], columns, depth, run[2]), h)
+            shrink_and_expand(
+                outputs, inputs, run[3], b, (run[1], columns, depth, run[2]), h, False
+            )
         task = next_task(launch)

@@ -102,23 +102,28 @@ def shrink_and_expand(
     b: tuple[int, int],
     sizes: tuple[int, int, int, int],
     h: int,
+    beyond: bool,
 ) -> None:
-    """y += x @ a.T @ b, by way of the scratch space `h`. Pairs are an address and a row stride."""
+    """y += x @ a.T @ b, by way of the scratch space `h`. Pairs are an address and a row stride.
+
+    It prefetches ahead of its reads: `beyond` the ends of a and b too, if that is read next.
+    """
     rows, columns, depth, rank = sizes
     h_stride = rank + DOT_COLUMNS
     for row in range(0, rows, DOT_ROWS):
         x_at, height = x[0] + 4 * row * x[1], min(DOT_ROWS, rows - row)
-        lead = DOT_COLUMNS * depth if row == 0 else 0
         for r in range(0, rank, DOT_COLUMNS):
+            lead = DOT_COLUMNS * depth if row == 0 and (beyond or r + DOT_COLUMNS < rank) else 0
             h_at, a_at = h + 4 * (row * h_stride + r), a + 4 * r * depth
             dot_tile(h_at, h_stride, x_at, x[1], a_at, height, rank - r, depth, lead)
     # With few rows B is read once, and reading few of its rows at a time keeps that fast.
     stride = 8 if rows <= 4 else 32
     for r in range(0, rank, stride):
         ranks, w = min(stride, rank - r), b[0] + 4 * r * b[1]
-        half = ranks * b[1] // 2
+        half = (ranks if beyond else min(ranks, rank - r - ranks)) * b[1] // 2
+        following = w + 4 * ranks * b[1]
         matrices = (y[0], y[1], y[0], y[1], h + 4 * r, h_stride, w, b[1])
-        rest = (rows, columns, ranks, (w + 8 * half, half), (w + 12 * half, half))
+        rest = (rows, columns, ranks, (following, half), (following + 4 * half, half))
         multiply(*(matrices + rest))
 
 
@@ -142,7 +147,7 @@ def _adapt(call: LinearCall, row: int, rows: int, tables: int, scratch: int) -> 
         width = integers(call.widths)[index]
         table = integers(tables + 8 * _COLUMNS * (call.first_slice + index))
         b, sizes = (table[_B], width), (rows, width, call.depth, table[_RANK])
-        shrink_and_expand((y, call.width), (x, call.x_stride), table[_A], b, sizes, scratch)
+        shrink_and_expand((y, call.width), (x, call.x_stride), table[_A], b, sizes, scratch, True)
         if table[_GAIN] != ABSENT or table[_SHIFT] != ABSENT:
             _gain_and_shift(y, call.width, rows, width, table[_GAIN], table[_SHIFT])
         y += 4 * width

@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -57,6 +59,13 @@ class TestCpuKernels(KernelSuite, ScoreTermsSuite, RecurrentSuite, ExpertsSuite)
 )
 def test_linear_across_row_blocks_and_depth_chunks(rows, depth, widths):
     check_mix(CPUKernels(), "zipf", rows, depth, widths)
+
+
+def test_the_backend_does_not_compile_what_few_models_need():
+    script = "import sys, raylora.kernels.cpu.backend; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    own = {name.removeprefix("raylora.kernels.cpu.") for name in loaded}
+    assert "linear" in own and not own & {"conv", "delta_rule", "experts"}
 
 
 def test_states_that_the_plan_would_overrun_are_refused():
