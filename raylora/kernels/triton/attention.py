@@ -114,6 +114,7 @@ def launch_attention(
     split_tiles = len(plan.decode) if len(plan.merges) else 1
     pieces = torch.empty((split_tiles, heads, dim), dtype=torch.float32, device=q.device)
     log_sums = torch.empty((split_tiles, heads), dtype=torch.float32, device=q.device)
+    has_terms = sinks is not None or bias is not None
     for tiles, decoding in ((plan.prefill, False), (plan.decode, True)):
         if len(tiles):
             launch(
@@ -129,7 +130,7 @@ def launch_attention(
                 SOFTCAP=float(options.softcap),
                 SPLIT=decoding,
                 BLOCK_D=block_d,
-                **_block_sizes(decoding, group, block_d, q.itemsize, bias is not None),
+                **_block_sizes(decoding, group, block_d, q.itemsize, has_terms),
             )
     if len(plan.merges):
         launch(
@@ -144,13 +145,13 @@ def launch_attention(
 
 
 def _block_sizes(
-    decoding: bool, group: int, block_d: int, itemsize: int, biased: bool
+    decoding: bool, group: int, block_d: int, itemsize: int, has_terms: bool
 ) -> dict[str, int]:
     """Chosen to fit the registers, and the 99 KiB of shared memory that the smallest cards have."""
     block_m = _tile_rows(decoding, group, block_d)
     half = itemsize == 2
-    # A bias takes an address for each score.
-    most_keys = 32 if biased else 64
+    # Sinks or a bias leave a tall tile too few registers for more keys.
+    most_keys = 32 if has_terms and not decoding else 64
     return {
         "BLOCK_M": block_m,
         "BLOCK_N": min(max((8192 if decoding else 4096) // block_d, 32), most_keys) if half else 16,

@@ -136,12 +136,6 @@ def paged_attention(
     # Finite, so that a block in which a query sees no key gives zeros and not NaN.
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)
     weight = tl.full((BLOCK_M,), 0, tl.float32)
-    if sinks is not None:
-        # A sink is one more key, with a value of zero. Only the first split counts it.
-        counted = (token < rows) & (tl.load(entry + 5) == 0)
-        sink = tl.load(sinks + head, counted, float("-inf")).to(tl.float32) * _LOG2_E
-        peak = tl.maximum(peak, sink)
-        weight = tl.exp2(sink - peak)
     total = tl.full((BLOCK_M, BLOCK_D), 0, tl.float32)
     for start in range(begin, end, BLOCK_N):
         at = start + tl.arange(0, BLOCK_N)
@@ -187,6 +181,15 @@ def paged_attention(
         total = tl.dot(shares.to(values.dtype), values, total, input_precision="ieee")
         peak = new_peak
 
+    if sinks is not None:
+        # A sink is one more key, with a value of zero. Only the first split counts it.
+        counted = (token < rows) & (tl.load(entry + 5) == 0)
+        sink = tl.load(sinks + head, counted, float("-inf")).to(tl.float32) * _LOG2_E
+        new_peak = tl.maximum(peak, sink)
+        decay = tl.exp2(peak - new_peak)
+        weight = weight * decay + tl.exp2(sink - new_peak)
+        total = total * decay[:, None]
+        peak = new_peak
     total = total / tl.where(weight == 0, 1.0, weight)[:, None]
     if SPLIT:
         piece = tile * heads + head

@@ -19,8 +19,8 @@ from raylora.kernels.triton.states import CHUNK
 _CHUNK = tl.constexpr(CHUNK)
 _DOUBLINGS = tl.constexpr(CHUNK.bit_length() - 1)
 
-# Gates are read one at a time, so their alignment gains nothing.
-_GATE_STRIDES = ["a_row", "b_row"]
+# Compiling again for these would gain nothing: gates are read one at a time.
+_VARYING = ["a_row", "b_row", "group"]
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def _log_decay(a: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
     return -tl.exp(a_log) * softplus
 
 
-@triton.jit(do_not_specialize=_GATE_STRIDES, do_not_specialize_on_alignment=["a", "b"])
+@triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["a", "b"])
 def delta_rule_decode(
     q: tl.tensor,
     k: tl.tensor,
@@ -105,7 +105,7 @@ def delta_rule_decode(
                 tl.store(own + target * state_stride, state, mask)
 
 
-@triton.jit(do_not_specialize=_GATE_STRIDES, do_not_specialize_on_alignment=["a", "b"])
+@triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["a", "b"])
 def delta_rule_solve(
     q: tl.tensor,
     k: tl.tensor,
@@ -179,7 +179,7 @@ def delta_rule_solve(
     tl.store(square, (inverse * beta[None, :]).to(dtype), real[:, None])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["group"])
 def delta_rule_scan(
     v: tl.tensor,
     units: tl.tensor,

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 
 from raylora.kernels.triton.launch import Launch, ceil_div, power_of_two_from, stride
-from raylora.kernels.triton.lora import launch_expert_lora
+from raylora.kernels.triton.lora import ExpertRows, launch_expert_lora
 from raylora.kernels.triton.routing import TALL_ROWS, Routing
 
 _COMBINE_ENTRIES = 2048
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["by_token"])
 def expert_matmul(
     x: tl.tensor,
     weight: tl.tensor,
@@ -22,7 +22,8 @@ def expert_matmul(
     count: tl.tensor,
     tiles: tl.tensor,
     experts: tl.tensor,
-    sources: tl.tensor,
+    tokens: tl.tensor,
+    by_token: tl.tensor,
     x_stride: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
@@ -30,9 +31,9 @@ def expert_matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """out = x[sources] @ weight[expert].T + bias[expert]. Grid: (tiles * column blocks,).
+    """out = x @ weight[expert].T + bias[expert]. Grid: (tiles * column blocks,).
 
-    `bias` and `sources` may be None. A tile's column blocks run together, and share its rows of x.
+    With `by_token`, a row reads its token's row of x. `bias` may be None.
     """
     blocks = tl.cdiv(width, BLOCK_N)
     tile = tl.program_id(0) // blocks
@@ -41,9 +42,7 @@ def expert_matmul(
     first_row = tl.load(tiles + tile * 3)
     row = first_row.to(tl.int64) + tl.arange(0, BLOCK_M)
     in_tile = row < tl.load(tiles + tile * 3 + 1)
-    source = row
-    if sources is not None:
-        source = tl.load(sources + row, in_tile, 0).to(tl.int64)
+    source = tl.where(by_token != 0, tl.load(tokens + row, in_tile, 0), row)
     column = (tl.program_id(0) % blocks * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     line = tl.load(experts + first_row).to(tl.int64) * width + column
     x_rows, weight_rows = x + source[:, None] * x_stride, weight + line * depth
@@ -103,7 +102,7 @@ class Experts(NamedTuple):
         by_token: bool,
     ) -> torch.Tensor:
         launch, (_, width, depth) = self.kernels.launch, self.weight.shape
-        sources = routing.tokens if by_token else None
+        rows = ExpertRows(routing.experts, routing.tokens, int(by_token))
         out = x.new_empty(len(routing.tokens), width)
         # Short tiles are bound by reading the weights, and narrow blocks share that more widely.
         block_n, block_k = (128, 64) if routing.tile_rows == TALL_ROWS else (64, 128)
@@ -112,14 +111,14 @@ class Experts(NamedTuple):
             expert_matmul,
             (len(routing.tiles) * ceil_div(width, block_n),),
             *(x, self.weight, None if bias is None else bias.contiguous(), out),
-            *(routing.count, routing.tiles, routing.experts, sources, stride(x, 0), width, depth),
+            *(routing.count, routing.tiles, *rows, stride(x, 0), width, depth),
             BLOCK_M=routing.tile_rows,
             BLOCK_N=block_n,
             BLOCK_K=block_k if half else block_k // 4,
             num_warps=4 if half else 8,
             num_stages=3,
         )
-        launch_expert_lora(launch, x, out, index, routing.lora, routing.experts, sources)
+        launch_expert_lora(launch, x, out, index, routing.lora, rows)
         return out
 
 

@@ -1,6 +1,7 @@
 """Cuts a step's rows into tiles of one adapter each, and launches shrink and expand over them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -50,6 +51,15 @@ class LoRAPlan:
     rank_lanes: int
 
 
+class ExpertRows(NamedTuple):
+    """The rows of a slice of experts."""
+
+    experts: torch.Tensor  # int32 [rows]
+    tokens: torch.Tensor  # int32 [rows]
+    # 1 if a row's input is its token's row of x, and 0 if it is its own.
+    by_token: int
+
+
 def tiling_for(rows: int) -> Tiling:
     return SHORT if rows <= MAX_SHORT_ROWS else TALL
 
@@ -95,17 +105,11 @@ def launch_lora(
 
 
 def launch_expert_lora(
-    launch: Launch,
-    x: torch.Tensor,
-    out: torch.Tensor,
-    index: int,
-    plan: LoRAPlan,
-    experts: torch.Tensor,
-    sources: torch.Tensor | None,
+    launch: Launch, x: torch.Tensor, out: torch.Tensor, index: int, plan: LoRAPlan, rows: ExpertRows
 ) -> None:
-    """As `launch_lora`, for a slice of experts. `lora_kernels` explains the last two."""
+    """As `launch_lora`, for a slice of experts."""
     if plan.adapts[index]:
-        _apply(launch, x, out, index, (out.shape[1],), plan, experts, sources)
+        _apply(launch, x, out, index, (out.shape[1],), plan, rows)
 
 
 def _apply(
@@ -115,9 +119,9 @@ def _apply(
     first_slice: int,
     widths: tuple[int, ...],
     plan: LoRAPlan,
-    experts: torch.Tensor | None = None,
-    sources: torch.Tensor | None = None,
+    expert_rows: ExpertRows | None = None,
 ) -> None:
+    experts, tokens, by_token = expert_rows or (None, None, 0)
     rows, depth = len(out), x.shape[1]
     tiling, bank, parts, tiles = plan.tiling, plan.bank, len(widths), len(plan.tiles)
     # float32 multiplies without tensor cores, which takes many more registers per entry.
@@ -137,7 +141,7 @@ def _apply(
     launch(
         lora_shrink,
         (lanes, splits, min(tiles, ceil_div(_PROGRAMS, lanes * splits))),
-        *(x, *shared, *sizes, sources, stride(x, 0), depth),
+        *(x, *shared, *sizes, tokens, by_token, stride(x, 0), depth),
         BLOCK_M=tiling.rows,
         BLOCK_K=block_k,
         num_warps=4,

@@ -4,8 +4,7 @@ A tile is (first row, end row, slot): consecutive rows with one adapter. `count`
 there are. Each program strides over them, so the grid says nothing about the batch and a CUDA graph
 can keep it. Ranks come from the bank's table, RANK_STEP at a time.
 
-For a slice of experts, `experts` holds each row's expert, which a tile's rows share, and `sources`
-may hold its row of x. Otherwise they are None.
+`experts`, `tokens` and `by_token` are an `ExpertRows`. A tile's rows then share an expert too.
 
 `low` carries x @ A.T between the two, in float32, as [rank steps, splits, parts, rows, RANK_STEP].
 Each split covers a share of the input's width; expand adds them in order, so nothing is atomic.
@@ -27,7 +26,7 @@ _RANK, _A, _B, _GAIN, _SHIFT = (tl.constexpr(int(column)) for column in Column)
 _VARYING = ["rows", "splits", "parts", "first_slice", "slices"]
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=[*_VARYING, "by_token"])
 def lora_shrink(
     x: tl.tensor,
     low: tl.tensor,
@@ -41,7 +40,8 @@ def lora_shrink(
     parts: tl.tensor,
     first_slice: tl.tensor,
     slices: tl.tensor,
-    sources: tl.tensor,
+    tokens: tl.tensor,
+    by_token: tl.tensor,
     x_stride: tl.tensor,
     depth: tl.tensor,
     BLOCK_M: tl.constexpr,
@@ -67,11 +67,11 @@ def lora_shrink(
         entry = table + (slot * slices + first_slice + part) * _COLUMNS
         rank = tl.load(entry + _RANK).to(tl.int32)
         a = weights + tl.multiple_of(tl.load(entry + _A), 16)
+        source = row
         if experts is not None:
             a += tl.load(experts + first_row).to(tl.int64) * rank * depth
-        source = row
-        if sources is not None:
-            source = tl.load(sources + row, in_tile, 0).to(tl.int64)
+            if by_token:
+                source = tl.load(tokens + row, in_tile, 0).to(tl.int64)
         x_rows = x + source[:, None] * x_stride
 
         for step in range(first_step, tl.cdiv(rank, _STEP), rank_lanes):

@@ -35,7 +35,7 @@ class Routing:
     lora: LoRAPlan
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["pairs", "top_k"])
 def sort_by_expert(
     expert_ids: tl.tensor,
     rows: tl.tensor,
@@ -43,7 +43,7 @@ def sort_by_expert(
     experts: tl.tensor,
     starts: tl.tensor,
     pairs: tl.tensor,
-    TOP_K: tl.constexpr,
+    top_k: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: (experts,). Each counts the pairs that come before its own, which is its start."""
@@ -59,7 +59,7 @@ def sort_by_expert(
         own = tl.load(expert_ids + pair, pair < pairs, -1) == expert
         row = taken + tl.cumsum(own.to(tl.int32), 0) - 1
         tl.store(rows + pair, row, own)
-        tl.store(tokens + row, pair // TOP_K, own)
+        tl.store(tokens + row, pair // top_k, own)
         tl.store(experts + row, expert, own)
         taken += tl.sum(own.to(tl.int32), 0)
 
@@ -116,8 +116,7 @@ def route(launch: Launch, expert_ids: torch.Tensor, experts: int, plan: LoRAPlan
     launch(
         sort_by_expert,
         (experts,),
-        *(expert_ids.contiguous(), rows, tokens, owners, starts, pairs),
-        TOP_K=top_k,
+        *(expert_ids.contiguous(), rows, tokens, owners, starts, pairs, top_k),
         BLOCK=BLOCK_PAIRS,
         num_warps=8,
     )
