@@ -1,9 +1,13 @@
 """Every kernel that the engine launches at real shapes compiles well, for GPUs that are not here.
 
 The real model code runs on the meta device, which has shapes and strides but no memory.
+Lone layers call the kernels directly, at the sizes of further models.
 """
 
+import os
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +16,19 @@ import torch
 from benchmarks.gpu_models import config_of
 from raylora.adapters.adapter import Adapter
 from raylora.engine.execution.graphs import GraphRunner
-from raylora.kernels.interface import ABSENT, BASE_SLOT, Column
+from raylora.kernels.interface import (
+    ABSENT,
+    BASE_SLOT,
+    AttentionOptions,
+    AttentionShape,
+    Column,
+    ConvSizes,
+    DeltaRuleSizes,
+    ExpertsSizes,
+    LayerSizes,
+    RelativeBias,
+    Sequences,
+)
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.kernels.triton.lora import MAX_SHORT_ROWS
 from raylora.model import packed
@@ -21,13 +37,55 @@ from raylora.model.description import describe
 from raylora.model.heads.lm import LMHead
 from raylora.tasks import TASKS
 from tests.support.ahead_of_time import Variants, compile_launch
+from tests.support.kernel_cases import segments_of
 from tests.support.stepper import spans_of
 
 MODELS = {"llama-8b": "generate", "qwen3-0.6b": "generate", "bert": "embed"}
 MULTIPLY = {"lora_shrink", "lora_expand", "paged_attention"}
+MULTIPLY_IN_LONE_LAYERS = {"expert_matmul", "delta_rule_solve", "delta_rule_scan"}
+# These read only indices.
+ROUTING = {"sort_by_expert", "cut_expert_tiles"}
+# A kernel that is given one of these reads it a number at a time.
+GATHERED = {
+    "paged_attention": ("sinks", "by_query"),
+    "delta_rule_decode": ("a",),
+    "delta_rule_solve": ("a",),
+    "expert_matmul": ("bias",),
+    "combine_experts": ("weights",),
+    "rms_norm": ("weight",),
+}
+CAPABILITIES = (80, 90, 100)
 # sm_86 and sm_89 have the least of any card from Ampere on.
 SHARED_BYTES = 99 << 10
 MAX_BLOCKS = 512
+
+
+def attention(*shape, window=0, sinks=False, bias=False):
+    options = AttentionOptions(0.1, not bias, window, 0.0)
+    return LayerSizes(0, AttentionShape(*shape), options, not bias, 0 if bias else 16, sinks, bias)
+
+
+# A use that differs from another only in a constant names the one target that CI compiles it for.
+EVERY_TARGET = bool(os.environ.get("COMPILE_FOR_EVERY_TARGET"))
+USES = {
+    "qwen3.5 8/2": (attention(8, 2, 256), None),
+    "qwen3.5 16/2": (attention(16, 2, 256), 90),
+    "gemma-4 8/1 sliding": (attention(8, 1, 256, window=512), 100),
+    "gemma-4 8/2 sliding": (attention(8, 2, 256, window=512), 80),
+    "gemma-4 8/1 full": (attention(8, 1, 512), None),
+    "gemma-4 8/2 full": (attention(8, 2, 512), 90),
+    "gpt-oss sliding": (attention(64, 8, 64, window=128, sinks=True), None),
+    "gpt-oss full": (attention(64, 8, 64, sinks=True), 80),
+    "deberta": (attention(12, 12, 64, bias=True), None),
+    "mpnet": (attention(12, 12, 64, bias=True), 80),
+    "lfm2 conv": (ConvSizes(1024, 3, False, False), None),
+    "lfm2 biased conv": (ConvSizes(2048, 3, True, False), 90),
+    **{f"qwen3.5 conv {n}": (ConvSizes(n, 4, False, True), None) for n in (6144, 8192)},
+    **{f"qwen3.5 delta {n}": (DeltaRuleSizes(16, n, 128, 128), None) for n in (16, 32, 48)},
+    "qwen3-30b experts": (ExpertsSizes(128, 8, 2048, 768, False), None),
+    "qwen3.5-35b experts": (ExpertsSizes(256, 8, 2048, 512, False), None),
+    "gpt-oss-20b experts": (ExpertsSizes(32, 4, 2880, 2880, True), None),
+}
 
 
 class ShapesOnly:
@@ -78,6 +136,78 @@ class ShapesOnly:
             LMHead(self.model).logits(hidden[: len(rows)], self.model.runs(spans.slots))
 
 
+class LoneLayer:
+    """One of `USES`, and steps as `ShapesOnly` takes them."""
+
+    def __init__(self, name, dtype, variants):
+        self.name, (self.use, _) = name, USES[name]
+        self.kernels = TritonKernels("meta", dtype)
+        self.kernels.launch = variants
+        self.empty = partial(torch.empty, dtype=dtype, device="meta")
+        self.bank, self.slots = self.kernels.new_bank(8, 2, 1 << 20), {0: BASE_SLOT}
+
+    def step(self, rows):
+        ranks, new, cached = np.array(rows, np.int32).T
+        if isinstance(self.use, LayerSizes):
+            self._attend(new, cached)
+        elif isinstance(self.use, ExpertsSizes):
+            self._experts(np.repeat([*map(self._slot, ranks)], new))
+        else:
+            run = self._conv if isinstance(self.use, ConvSizes) else self._delta_rule
+            run(int(new.sum()), self.kernels.plan_states(Sequences(new, cached, None)))
+
+    def _slot(self, rank):
+        if rank not in self.slots:
+            self.slots[rank] = slot = len(self.slots)
+            table = np.array([[rank, 0, 0, ABSENT, ABSENT]] * 2)
+            self.bank.place(slot, slot << 10, torch.zeros(16, dtype=self.kernels.dtype), table)
+        return self.slots[rank]
+
+    def _attend(self, new, cached):
+        kernels, use, tokens = self.kernels, self.use, int(new.sum())
+        heads, kv_heads, dim = use.attention
+        q, k, v = self.empty(tokens, heads + 2 * kv_heads, dim).split(
+            [heads, kv_heads, kv_heads], 1
+        )
+        sinks, bias = self.empty(heads) if use.has_sinks else None, None
+        if use.has_bias:
+            cache, sequences = None, Sequences(new, 0 * cached, None)
+            buckets = self.empty(2 * new.max() - 1, dtype=torch.int32)
+            bias = RelativeBias(buckets, *self.empty(2, heads, tokens, 512).transpose(1, 2))
+            if self.name == "mpnet":
+                bias = RelativeBias(buckets, self.empty(heads, 32).expand(tokens, -1, -1), None)
+        else:
+            cache = kernels.new_cache(use.attention, MAX_BLOCKS, use.block_size)
+            sequences = Sequences(new, cached, np.zeros((len(new), MAX_BLOCKS), np.int32))
+        plan = kernels.plan_attention(sequences, use.attention)
+        kernels.attention(q, k, v, cache, plan, use.options, sinks, bias)
+
+    def _conv(self, tokens, plan):
+        channels, taps, has_bias, silu = self.use
+        x, weight = self.empty(tokens, 3 * channels)[:, -channels:], self.empty(taps, channels)
+        bias, states = self.empty(channels) if has_bias else None, self.empty(9, taps - 1, channels)
+        self.kernels.causal_conv(x, weight, bias, silu, states, plan)
+
+    def _delta_rule(self, tokens, plan):
+        k_heads, heads, dk, dv = self.use
+        q, k, v = self.empty(tokens, 2 * k_heads + heads, dk).split([k_heads, k_heads, heads], 1)
+        a, b = self.empty(tokens, 2 * heads).chunk(2, 1)
+        gates = self.empty(2, heads, dtype=torch.float32)
+        states = self.empty(9, heads, dk * dv, dtype=torch.float32)
+        self.kernels.gated_delta_rule(q, k, v, a, b, gates, states, plan)
+
+    def _experts(self, slots):
+        kernels, (experts, top_k, hidden, inner, has_bias) = self.kernels, self.use
+        ids = self.empty(len(slots), top_k, dtype=torch.int64)
+        routing = kernels.route(ids, experts, kernels.plan_lora(segments_of(slots), self.bank))
+        y = self.empty(len(slots), hidden)
+        for index, (width, depth) in enumerate([(2 * inner, hidden), (hidden, inner)]):
+            packed = kernels.pack_experts(self.empty(experts, width, depth))
+            bias = self.empty(experts, width) if has_bias else None
+            y = packed.linear(y[:, :depth], bias, index, routing, by_token=index == 0)
+        kernels.combine(y, self.empty(ids.shape), routing)
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("shapes")
@@ -91,8 +221,21 @@ def nothing_to_pin(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
 
 
+@pytest.fixture(autouse=True)
+def no_line_numbers(monkeypatch):
+    """Only a profiler reads them, and they slow the compiler down."""
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
+
+
 def warmed_up(folder, task, dtype, variants):
-    model = ShapesOnly(folder, task, dtype, variants)
+    return _warmed(ShapesOnly(folder, task, dtype, variants))
+
+
+def warmed_layer(name, dtype, variants):
+    return _warmed(LoneLayer(name, dtype, variants))
+
+
+def _warmed(model):
     model.step([(16, 5, 0), (16, 1, 3000)])
     model.step([(16, 512, 0)] * (MAX_SHORT_ROWS // 512 + 1))
     return model
@@ -106,6 +249,34 @@ def random_steps(count):
         for longest in (1, rng.choice([16, 64, 700])):
             new = rng.integers(1, longest + 1, spans)
             yield list(zip(ranks.tolist(), new.tolist(), cached.tolist(), strict=True))
+
+
+def faults_of(launch, capability):
+    kernel, args, named = launch
+    name, compiled = kernel.fn.__name__, compile_launch(*launch, capability)
+    given = dict(zip(kernel.arg_names, args, strict=False))
+    gathers = any(given[argument] is not None for argument in GATHERED.get(name, ()))
+    # Hopper's and Blackwell's own instructions take 64 rows at least.
+    tall = {90: "wgmma.mma_async", 100: "tcgen05.mma"} if named.get("BLOCK_M") == 64 else {}
+    checks = {
+        f"spills {compiled.spilled_bytes} bytes": compiled.spilled_bytes > 0,
+        f"takes {compiled.shared_bytes} shared bytes": compiled.shared_bytes > SHARED_BYTES,
+        "uses no tensor cores": name in MULTIPLY | MULTIPLY_IN_LONE_LAYERS
+        and tall.get(capability, "mma.sync") not in compiled.ptx,
+        "loads 16 bits at a time": not gathers and "ld.global.b16" in compiled.ptx,
+        "has no 16-byte loads": name not in ROUTING
+        and not re.search(r"ld\.global\.v4|cp\.async\.cg", compiled.ptx),
+        "uses atomics": re.search(r"\b(atom|red)\.global", compiled.ptx),
+    }
+    return [f"{name} {named} {fault}" for fault, found in checks.items() if found]
+
+
+def assert_compile_well(variants, capability):
+    # The compiler lets go of the GIL.
+    with ThreadPoolExecutor(2) as pool:
+        found = pool.map(partial(faults_of, capability=capability), variants.launches.values())
+        faults = [fault for each in found for fault in each]
+    assert not faults, "\n".join(faults)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -130,22 +301,7 @@ def test_every_variant_compiles_well(folders, dtype, capability):
     names = {name for name, *_ in variants.launches}
     assert names == {*MULTIPLY, "write_kv", "merge_attn_states", "rms_norm", "act_and_mul", "rope"}
 
-    faults = []
-    for (name, *_), (kernel, args, named) in variants.launches.items():
-        compiled = compile_launch(kernel, args, named, capability)
-        # Hopper's and Blackwell's own instructions take 64 rows at least.
-        tall = {90: "wgmma.mma_async", 100: "tcgen05.mma"} if named.get("BLOCK_M") == 64 else {}
-        checks = {
-            f"spills {compiled.spilled_bytes} bytes": compiled.spilled_bytes > 0,
-            f"takes {compiled.shared_bytes} shared bytes": compiled.shared_bytes > SHARED_BYTES,
-            "uses no tensor cores": name in MULTIPLY
-            and tall.get(capability, "mma.sync") not in compiled.ptx,
-            "loads 16 bits at a time": name != "rms_norm" and "ld.global.b16" in compiled.ptx,
-            "has no 16-byte loads": not re.search(r"ld\.global\.v4|cp\.async\.cg", compiled.ptx),
-            "uses atomics": re.search(r"\b(atom|red)\.global", compiled.ptx),
-        }
-        faults += [f"{name} {named} {fault}" for fault, found in checks.items() if found]
-    assert not faults, "\n".join(faults)
+    assert_compile_well(variants, capability)
 
 
 def test_float32_is_never_rounded_to_tf32(folders):
@@ -156,3 +312,35 @@ def test_float32_is_never_rounded_to_tf32(folders):
     for launch in products:
         compiled = compile_launch(*launch, 90)
         assert "tf32" not in compiled.ptx and compiled.shared_bytes <= SHARED_BYTES
+
+
+@pytest.mark.parametrize("name", USES)
+def test_no_batch_needs_a_new_compilation_of_a_lone_layer(name):
+    variants = Variants()
+    layer = warmed_layer(name, torch.bfloat16, variants)
+    known = set(variants.launches)
+    for rows in random_steps(2):
+        layer.step(rows)
+    assert set(variants.launches) == known
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_every_lone_layer_compiles_well(capability):
+    variants = Variants()
+    for name, (_, only) in USES.items():
+        if EVERY_TARGET or only in (None, capability):
+            warmed_layer(name, torch.bfloat16, variants)
+    assert {name for name, *_ in variants.launches} == {
+        *(*MULTIPLY, *MULTIPLY_IN_LONE_LAYERS, *ROUTING, "write_kv", "merge_attn_states"),
+        *("causal_conv", "write_conv_states", "delta_rule_decode", "combine_experts"),
+    }
+    assert_compile_well(variants, capability)
+
+
+def test_no_product_of_a_lone_layer_is_left_to_default_to_tf32():
+    """From the source, since float32 products are slow to compile."""
+    variants = Variants()
+    for name in USES:
+        warmed_layer(name, torch.float32, variants)
+    for kernel, *_ in variants.launches.values():
+        assert kernel.src.count("tl.dot(") == kernel.src.count('input_precision="ieee"')
