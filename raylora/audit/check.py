@@ -97,7 +97,7 @@ class Checker:
         finding.verdict = "ok"
         deltas = parsed.deltas.values()
         if not any(delta.lora_has_effect for delta in deltas):
-            zero = "its B matrices are zero, as they are before training"
+            zero = parsed.why_no_effect
             if parsed.vocab_size != layout.vocab_size or any(map(_replaces, deltas)):
                 finding.warnings.append(f"only its saved weights can have an effect: {zero}")
             else:
@@ -181,6 +181,10 @@ def _features(parsed: ParsedAdapter, layout: ModelLayout) -> list[str]:
         "biases": any(c.bias is not None and c.weight is None for c in deltas.values()),
         "embedding LoRA": any(layout.modules[name].kind == "embedding" for name in adapted),
         "lm_head LoRA": LM_HEAD in adapted,
+        "expert LoRA": any(layout.modules[name].kind == "experts" for name in adapted),
+        "router LoRA": any(name in adapted for name in layout.routers),
+        "activated LoRA": config.invocation,
+        "tower weights (unused for text)": parsed.has_towers,
         "saved modules": any(name not in layout.classifier for name in saved),
         "trained tokens": config.trainable_tokens,
         f"vocabulary of {parsed.vocab_size}": parsed.vocab_size != layout.vocab_size,

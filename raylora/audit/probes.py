@@ -52,7 +52,8 @@ class Probe:
         # Fed the engine's continuation, so that one near tie does not change all that follows it.
         read = prompt.token_ids + self.continuation[:-1]
         steps, tokens = map(list, zip(*self.candidates, strict=True))
-        return {"logprobs": reference.logprobs(read, last=len(self.continuation))[steps, tokens]}
+        table = reference.logprobs(read, len(self.continuation), len(prompt.token_ids))
+        return {"logprobs": table[steps, tokens]}
 
 
 def run_probes(

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from raylora.adapters.declared import (
     SEQUENCE_CLASSIFIER,
+    TOKEN_CLASSIFIER,
     architecture_of,
     changed_attention,
     other_head,
@@ -106,7 +107,7 @@ def describe(
     if task.generates and not family.decoder:
         raise ConfigError(
             f"{shown} is an encoder ({config.model_type}) and cannot generate; "
-            "set task_type (or --task) to embed, classify or score"
+            "set task_type (or --task) to embed, classify, score or token_classify"
         )
     if task.generates and architecture.endswith(SEQUENCE_CLASSIFIER):
         raise ConfigError(
@@ -301,7 +302,7 @@ def _absent_heads(description: ModelDescription) -> set[str]:
     if saved is not None:
         present = {name.removeprefix(f"{layout.prefix}.") for name in saved}
         return {name for name in heads if f"{name}.weight" not in present}
-    if layout.architecture.endswith(SEQUENCE_CLASSIFIER):
+    if layout.architecture.endswith((SEQUENCE_CLASSIFIER, TOKEN_CLASSIFIER)):
         return set()
     return heads - {_POOLER}
 

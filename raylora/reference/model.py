@@ -12,7 +12,13 @@ from raylora.reference.base import load_base
 from raylora.reference.completions import encode_completions
 from raylora.reference.declared import Declared
 from raylora.reference.folder import Folder
-from raylora.reference.peft_loading import apply_adapter, head_size, quietly, read_tensors
+from raylora.reference.peft_loading import (
+    activated,
+    apply_adapter,
+    head_size,
+    quietly,
+    read_tensors,
+)
 from raylora.reference.prompts import Prompt, Truncation, encode_row
 from raylora.reference.rows import Row
 from raylora.reference.sentence import SentenceModel
@@ -51,7 +57,7 @@ class Reference:
         options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager"}
         if declared.classifies and (labels := head_size(tensors)):
             settings["num_labels"], options["ignore_mismatched_sizes"] = labels, True
-        self._sentence = None
+        self._sentence = self._peft_model = None
         # The weights that the base's checkpoint lacks.
         self.untrained: set[str] = set()
         with quietly():
@@ -65,7 +71,9 @@ class Reference:
             self.config = self.model.config.get_text_config()
             self.base_vocab_size = self.config.vocab_size
             if own is not None:
-                apply_adapter(self.model, own.json("adapter_config.json"), tensors)
+                self._peft_model = apply_adapter(
+                    self.model, own.json("adapter_config.json"), tensors
+                )
         self.model.to(self.device).eval()
         self.config.use_cache = False
         if declared.own("config.json").get("is_causal") is False:  # A decoder read both ways.
@@ -110,9 +118,16 @@ class Reference:
             return encode_row(self.tokenizer, row, cut, self.eos_token_ids if generating else None)
 
     @torch.no_grad()
-    def logprobs(self, token_ids: Sequence[int], last: int = 0) -> torch.Tensor:
-        """[len, vocab], or its `last` rows: row i predicts token i + 1."""
-        logits = self.model(**self._inputs(token_ids), logits_to_keep=last).logits
+    def logprobs(
+        self, token_ids: Sequence[int], last: int = 0, prompt_len: int | None = None
+    ) -> torch.Tensor:
+        """[len, vocab], or its `last` rows: row i predicts token i + 1.
+
+        The tokens past `prompt_len` were generated, and cannot invoke an activated LoRA anew.
+        """
+        inputs = self._inputs(token_ids)
+        with activated(self._peft_model, inputs["input_ids"], prompt_len):
+            logits = self.model(**inputs, logits_to_keep=last).logits
         return logits[0].float().log_softmax(-1).cpu()
 
     def likelihoods(self, prompt: Prompt) -> dict[str, torch.Tensor]:
@@ -131,7 +146,7 @@ class Reference:
         """The next `n` likeliest tokens, one after another, past any EOS."""
         tokens = list(token_ids)
         for _ in range(n):
-            tokens.append(int(self.logprobs(tokens, last=1).argmax()))
+            tokens.append(int(self.logprobs(tokens, 1, len(token_ids)).argmax()))
         return tokens[len(token_ids) :]
 
     def pool(

@@ -8,7 +8,7 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +76,8 @@ def read_tensors(folder: Path) -> Tensors:
     return {key.replace(".modules_to_save.", "."): t for key, t in tensors.items()} | tensors
 
 
-def apply_adapter(model: Any, settings: dict[str, Any], saved: Tensors) -> None:
-    """Inject the adapter into `model`, in place."""
+def apply_adapter(model: Any, settings: dict[str, Any], saved: Tensors) -> Any:
+    """Inject the adapter into `model`, in place. Returns PEFT's wrapper."""
     peft = require_peft()
     modules = dict(model.named_modules())
     # In a multimodal model, the text model is the one that holds the token embedding.
@@ -124,6 +124,19 @@ def apply_adapter(model: Any, settings: dict[str, Any], saved: Tensors) -> None:
     copies = re.compile(r"\.(modules_to_save|token_adapter)\.")
     if ignored := [key for key in result.unexpected_keys if not copies.search(key)]:
         raise AdapterError(f"PEFT has no place for the tensors {', '.join(ignored[:5])}")
+    return wrapped
+
+
+def activated(wrapped: Any, token_ids: torch.Tensor, prompt_len: int | None) -> Any:
+    """The context in which PEFT's causal LM runs an activated LoRA."""
+    if wrapped is None or not wrapped.active_peft_config.alora_invocation_tokens:
+        return nullcontext()
+    from peft.tuners.lora.variants import calculate_alora_offsets
+
+    prompt = token_ids[:, :prompt_len]
+    (offset,) = calculate_alora_offsets(wrapped.peft_config, wrapped.active_adapter, prompt)
+    offsets = [offset and offset + token_ids.shape[1] - prompt.shape[1]]
+    return wrapped._enable_peft_forward_hooks(alora_offsets=offsets)
 
 
 def _is_bare_weight(module: str, settings: dict[str, Any]) -> bool:

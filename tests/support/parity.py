@@ -41,7 +41,7 @@ def _assert_generation(output, model, adapter):
         assert completion.logprobs, "ask for logprobs: they are what is compared"
         assert len(completion.logprobs) == len(completion.token_ids)
         tokens = prompt + list(completion.token_ids)
-        expected = reference(model, adapter).logprobs(tokens[:-1])
+        expected = reference(model, adapter).logprobs(tokens[:-1], prompt_len=len(prompt))
         for row, token in enumerate(completion.token_ids, len(prompt) - 1):
             gap = float(expected[row].max() - expected[row, token])
             assert gap <= LOGPROB_TOLERANCE, f"token {row + 1} is {gap:.4f} from the likeliest"

@@ -174,9 +174,10 @@ def _check_classifier(deltas: Mapping[str, ModuleDelta], layout: ModelLayout) ->
             absent += [f"{name}.bias"] * (spec.has_bias and delta.bias is None)
     if absent:
         parents = sorted({name.partition(".")[0] for name in absent})
+        kind = "TOKEN_CLS" if layout.task.labels_tokens else "SEQ_CLS"
         raise AdapterError(
             f"neither it nor {layout.name} has the classification head's {some_of(absent)}, and "
-            f"a head is never filled with random weights; train with task_type='SEQ_CLS' and "
+            f"a head is never filled with random weights; train with task_type={kind!r} and "
             f"modules_to_save={parents}, or use the base that has this head"
         )
     if layout.task.scores_pairs and labels != 1:

@@ -156,7 +156,10 @@ def _leftover_message(keys: list[str], layout: ModelLayout) -> str:
     elif names & {LM_HEAD, UNEMBED} and not layout.task.generates:
         remedy = f"only generate runs {LM_HEAD}, so run that task or remove these tensors"
     elif names & {"score", "classifier"} and not layout.classifier:
-        remedy = "it has a classification head, so run classify or score (--task), or remove them"
+        remedy = (
+            "it has a classification head, so run classify or score (--task), or token_classify if "
+            "it labels tokens, or remove them"
+        )
     elif names & {"cls", "vocab_transform", "vocab_projector", "decoder"}:
         remedy = "they are a masked language model's head, so remove them to use its backbone"
     else:

@@ -103,10 +103,11 @@ class Runner:
         """Logits for the scored positions alone, and for all spans in one pass over the head."""
         counts = [len(each.token_ids) for each in asked]
         rows = np.concatenate([each.first + np.arange(len(each.token_ids)) for each in asked])
-        slots = spans.slots[[each.span for each in asked]]
-        stride = max(1, _PROMPT_LOGITS // max(self.model.slots[slot].vocab_size for slot in slots))
+        slots = np.repeat(*spans.pieces())[rows]
+        vocab_size = max(self.model.slots[slot].vocab_size for slot in np.unique(slots))
+        stride = max(1, _PROMPT_LOGITS // vocab_size)
         actual = [token for each in asked for token in each.token_ids]
-        slots, tops = np.repeat(slots, counts), np.repeat([each.top for each in asked], counts)
+        tops = np.repeat([each.top for each in asked], counts)
         scores: list[TokenScores] = []
         for part in (slice(start, start + stride) for start in range(0, len(rows), stride)):
             logits = self._logits(hidden[upload(rows[part], hidden.device)], slots[part])

@@ -1,15 +1,13 @@
 """No scheduling feature, and no mix of them, loses the adapter."""
 
-import itertools
 import random
 
 import pytest
 
-from raylora import LLM, LoRARequest, SamplingParams
+from raylora import LLM
 from tests.support.parity import assert_exact
-from tests.support.tiny import VOCAB_SIZE, make_adapter, tiny_model
-
-FEATURES = ("multi_step", "caching", "chunking", "preemption", "few_slots")
+from tests.support.scheduling import EVERY_MIX, describe, greedy, named, run_with, tokens
+from tests.support.tiny import make_adapter, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -24,65 +22,13 @@ def adapters(tmp_path_factory):
     return [make_adapter(tiny_model(), folder / str(i), seed=i, **s) for i, s in enumerate(shapes)]
 
 
-def tokens(rng, count):
-    return [rng.randrange(4, VOCAB_SIZE) for _ in range(count)]
-
-
-def greedy(count, **others):
-    return SamplingParams(temperature=0, max_tokens=count, logprobs=2, ignore_eos=True, **others)
-
-
-def named(paths):
-    return [path and LoRARequest("adapter", 1, path) for path in paths]
-
-
-def run_with(adapters, backend, longest, multi_step, caching, chunking, preemption, few_slots):
-    rng = random.Random(0)
-    prefix = tokens(rng, 13)
-    paths = [*adapters, None] * 2
-    prompts = [{"prompt_token_ids": prefix + tokens(rng, 1 + i)} for i in range(len(paths))]
-    with LLM(
-        tiny_model(),
-        kernel_backend=backend,
-        block_size=4,
-        num_scheduler_steps=8 if multi_step else 1,
-        enable_prefix_caching=caching,
-        enable_chunked_prefill=chunking,
-        max_num_batched_tokens=18,
-        num_gpu_blocks_override=longest // 2 + 7 if preemption else 200,
-        max_loras=2 if few_slots else 8,
-    ) as llm:
-        outputs = llm.generate(
-            prompts, [greedy(longest - i // 2) for i in range(len(paths))], named(paths)
-        )
-        stats = llm.stats()
-    for output, path in zip(outputs, paths, strict=True):
-        assert_exact(output, tiny_model(), path)
-    assert [len(output.outputs[0].token_ids) for output in outputs] == [
-        longest - i // 2 for i in range(len(paths))
-    ]
-    fired = (
-        stats.multi_step_decodes,
-        stats.prefix_hit_tokens,
-        stats.prefill_chunks,
-        stats.preemptions,
-        stats.adapter_evictions,
-    )
-    assert tuple(map(bool, fired)) == (multi_step, caching, chunking, preemption, few_slots)
-    assert (stats.leases, stats.kv_blocks_used) == (0, 0)
-
-
-def describe(switches):
-    return "+".join(itertools.compress(FEATURES, switches)) or "plain"
-
-
-@pytest.mark.parametrize("switches", list(itertools.product([False, True], repeat=5)), ids=describe)
+@pytest.mark.parametrize("switches", EVERY_MIX, ids=describe)
 def test_every_mix_of_features_is_exact(adapters, either_pace, switches):
-    run_with(adapters, "cpu", 18, *switches)
+    run_with(tiny_model(), adapters, "cpu", 18, switches)
 
 
 def test_all_features_at_once_on_the_triton_kernels(adapters):
-    run_with(adapters, "triton", 8, True, True, True, True, True)
+    run_with(tiny_model(), adapters, "triton", 8, EVERY_MIX[-1])
 
 
 def test_a_shared_prefix_is_shared_within_an_adapter_and_never_across(adapters):
