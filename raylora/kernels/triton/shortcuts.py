@@ -22,6 +22,7 @@ def shortcuts() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     for owner, formulas in ((tl.tensor, _METHODS), (tl, _FUNCTIONS)):
         for name, formula in formulas.items():
             yield owner, name, _shortcut(getattr(owner, name), formula)
+    yield tl, "store", _store_shortcut(tl.store)
 
 
 def _shortcut(checked: Callable[..., Any], formula: Formula) -> Callable[..., Any]:
@@ -45,6 +46,23 @@ def _shortcut(checked: Callable[..., Any], formula: Formula) -> Callable[..., An
         return result
 
     return call
+
+
+def _store_shortcut(checked: Callable[..., Any]) -> Callable[..., Any]:
+    known: set[Hashable] = set()
+
+    def store(*args: Any) -> None:
+        kinds, operands = zip(*map(_operand, args), strict=True)
+        if kinds in known:
+            _store(*operands)
+            return
+        checked(*args)
+        # Only where Triton converts nothing, and the pointers have the whole shape.
+        as_given = isinstance(args[1], tl.tensor) and args[0].dtype.element_ty == args[1].dtype
+        if as_given and np.broadcast(*operands).shape == operands[0].shape:
+            known.add(kinds)
+
+    return store
 
 
 def _model(result: Any, formula: Formula, values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -118,6 +136,11 @@ def _load(
 ) -> np.ndarray:
     pointers, mask = _filled(np.uint64, shape, pointers), _filled(bool, shape, mask)
     return interpreter._interpreter.load(pointers, mask, _filled(dtype, shape, other), dtype)
+
+
+def _store(pointers: np.ndarray, values: np.ndarray, mask: Any = True) -> None:
+    values = np.ascontiguousarray(_filled(values.dtype, pointers.shape, values))
+    interpreter._interpreter.store(pointers, values, _filled(bool, pointers.shape, mask))
 
 
 _COMPARISONS = ("__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__")
