@@ -12,8 +12,10 @@ from raylora.kernels.reference import ReferenceKernels
 from raylora.kernels.triton.attention import MAX_SPLITS, cut_spans, decode_capacity
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.kernels.triton.bank import SideStreamUploads
+from tests.support.experts_cases import ExpertsCase
 from tests.support.kernel_cases import segments_of
 from tests.support.kernel_suite import ExpertsSuite, KernelSuite, RecurrentSuite, ScoreTermsSuite
+from tests.support.stepper import Recording
 from tests.support.triton_suite import TritonSuite
 
 
@@ -71,6 +73,28 @@ def test_a_graphs_padding_touches_no_state_and_no_adapter(states):
     assert tables.states.decode[:, 1:].tolist() == expected
     assert tables.states.spans[:, 2:5].tolist() == expected
     assert tables.lora.slots.tolist() == [0, 0, 0, -1]
+
+
+def test_no_routing_or_adapter_mix_changes_what_experts_launch(monkeypatch):
+    kernels, ones = TritonKernels("cpu", torch.float32), np.ones(4, np.int32)
+    case = ExpertsCase(kernels, [(3, 17), (0, 8)])
+    graphs = kernels.new_graphs(case.bank, [AttentionShape(1, 1, 16)], 1, 4, 1)
+    plan, (x, ids, shares) = graphs.tables(4).lora, case.tokens(4)
+
+    def recorded(slots, choices):
+        sequences = Sequences(ones, ones, ones[:, None])
+        graphs.write(np.zeros((1, 4), np.int64), segments_of(slots), sequences)
+        ids.copy_(case.tokens(4, choices)[1])
+        with Recording().of(kernels, monkeypatch) as recording:
+            routing = kernels.route(ids, case.experts, plan)
+            inner = case.packed[1].linear(x, None, 1, routing, by_token=True)
+            y = case.packed[2].linear(inner, None, 2, routing, by_token=False)
+            kernels.combine(y, shares, routing)
+        return recording
+
+    first, second = recorded([-1] * 4, (0, 1)), recorded([0, 1, 1, -1], None)
+    assert {"expert_matmul", "lora_expand"} <= {name for name, _ in first.calls}
+    assert first.calls == second.calls and first.host_traffic == []
 
 
 def test_uploads_are_ordered_against_steps_both_ways(monkeypatch):
