@@ -28,7 +28,7 @@ _WEIGHT_PART = re.compile(
     r"|\.quant_state\.|\.SCB$|_scale_inv$|_proj_(blocks|scales)$"
 )
 # Neither activations nor the KV cache are quantized.
-_UNUSED = ("activation_scale", "input_scale", "output_scale", ".k_scale", ".v_scale")
+_UNUSED = ("activation_scale", ".input_scale", ".output_scale", ".k_scale", ".v_scale")
 
 
 def load_quantized(
@@ -68,8 +68,8 @@ def _load_rounded(
     stored = saved.float_type()
     # What a trainer's `from_pretrained` gives, whatever type the engine runs in.
     trained_in = description.config.dtype or stored or torch.float32
-    config = description.whole_config
-    model, report = load(description.source, config=config, dtype=stored or torch.float32)
+    held_in = stored or torch.promote_types(trained_in, dtype)
+    model, report = load(description.source, config=description.whole_config, dtype=held_in)
     for module, read in list(bnb.rounded_weights(model, trained_in)):
         _install(description, model, f"{module}.weight", read, dtype)
     return model, report

@@ -17,7 +17,7 @@ from raylora.model.loading import load_checkpoint
 from raylora.reference import Reference
 from raylora.tasks import TASKS
 from tests.support.parity import LOGPROB_TOLERANCE, VECTOR_TOLERANCE, assert_exact, reference
-from tests.support.quantized import bitsandbytes, compressed, edited, fp8, in_bfloat16
+from tests.support.quantized import bitsandbytes, compressed, edited, fp8, in_bfloat16, mxfp4
 from tests.support.tiny import make_adapter, tiny_model
 
 PROMPT = {"prompt_token_ids": list(range(5, 25))}
@@ -59,7 +59,7 @@ def checkpoint(tmp_path_factory):
         if not folder.exists() and form is None:
             in_bfloat16(tiny_model(family, labels), folder)
         elif not folder.exists():
-            FORMATS[form](make(family, None, labels), folder)
+            (FORMATS | {"mxfp4": mxfp4})[form](make(family, None, labels), folder)
         return str(folder)
 
     return make
@@ -106,9 +106,9 @@ def test_weights_are_those_that_transformers_dequantizes(checkpoint, form):
 @pytest.mark.parametrize(
     ("family", "form"),
     [
-        *(("qwen2", "dynamic"), ("qwen3", "int8"), ("gemma3_text", "nf4"), ("gpt2", "nf4")),
-        *(("qwen3_moe", "fp8-block"), ("mistral", "fp8-tensor"), ("qwen3_moe", "ct-int4")),
-        ("qwen3_moe", "ct-fp8"),
+        *(("qwen2", "dynamic"), ("lfm2", "int8"), ("gemma3", "nf4"), ("gpt2", "nf4")),
+        *(("qwen3_5_moe", "fp8-block"), ("mistral3", "fp8-tensor"), ("qwen3_moe", "ct-int4")),
+        *(("qwen3_moe", "ct-fp8"), ("gpt_oss", "mxfp4")),
     ],
 )
 def test_rows_equal_peft_on_the_dequantized_base(checkpoint, family, form, tmp_path):
@@ -237,6 +237,14 @@ def test_damage_to_any_tensor_of_a_weight_is_an_error(checkpoint, form, damage, 
 def test_quantized_values_without_their_config_are_an_error(checkpoint, form, tmp_path):
     with pytest.raises(ConfigError, match="hold quantized values"):
         weights(edited(checkpoint(form=form), tmp_path / "model", quantization_config=None))
+
+
+@pytest.mark.parametrize("part", ["blocks", "scales"])
+def test_mxfp4_experts_need_both_their_tensors(checkpoint, part, tmp_path):
+    name = f"model.layers.0.mlp.experts.down_proj_{part}"
+    model = edited(checkpoint("gpt_oss", "mxfp4"), tmp_path / "model", lambda t: t.pop(name))
+    with pytest.raises(ConfigError, match="down_proj_scales"):
+        weights(model)
 
 
 def test_a_missing_expert_is_an_error(checkpoint, tmp_path):
