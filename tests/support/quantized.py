@@ -42,7 +42,7 @@ def bitsandbytes(model, folder, max_shard_size="1GB", **settings):
     return str(folder)
 
 
-def fp8(model, folder, block=(16, 32)):
+def fp8(model, folder, block=(4, 8)):
     """Without `block`, a scale for each matrix and one for its input, as in Ministral 3."""
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
@@ -53,6 +53,7 @@ def fp8(model, folder, block=(16, 32)):
         operation = Fp8Quantize(SimpleNamespace(quantization_config=config))
         for name in _projections(tensors):
             tensors.update(operation.convert({name: tensors[name]}))
+            assert f"{name}_scale_inv" in tensors, "the blocks do not divide it"
             if not block:
                 tensors[f"{name}_scale_inv"] = tensors[f"{name}_scale_inv"].bfloat16().squeeze()
                 tensors[name.replace(".weight", ".activation_scale")] = torch.tensor(0.01)

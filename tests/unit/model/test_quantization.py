@@ -25,7 +25,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=2
 SMALL = {"max_model_len": 64, "num_gpu_blocks_override": 16}
 Q = "model.layers.1.self_attn.q_proj"
 
-_packed = partial(compressed, stored_as="pack-quantized", num_bits=4, group_size=32)
+_packed = partial(compressed, stored_as="pack-quantized", num_bits=4, group_size=8)
 _float8 = partial(compressed, stored_as="float-quantized", num_bits=8, type="float")
 FORMATS = {
     "nf4": bitsandbytes,
@@ -181,11 +181,13 @@ def test_fp8_experts_load_from_fused_tensors(checkpoint, tmp_path):
 
 
 def test_fp8_blocks_need_not_divide_a_matrix(checkpoint, tmp_path):
-    model, name = fp8(checkpoint(), tmp_path / "fp8", (64, 64)), "model.layers.0.mlp.up_proj.weight"
+    name, settings = "model.layers.0.mlp.up_proj.weight", {"weight_block_size": [64, 64]}
     values, scales = torch.randn(96, 64).to(torch.float8_e4m3fn), torch.tensor([[2.0], [3.0]])
     change = partial(dict.update, **{name: values, f"{name}_scale_inv": scales})
     expected = torch.cat([values[:64].float() * 2, values[64:].float() * 3])
-    assert_same(weights(edited(model, tmp_path / "ragged", change))[name], expected)
+    config = {"quant_method": "fp8", **settings}
+    model = edited(checkpoint(), tmp_path / "ragged", change, quantization_config=config)
+    assert_same(weights(model)[name], expected)
 
 
 def test_each_module_has_its_own_groups_scheme(checkpoint, tmp_path):
