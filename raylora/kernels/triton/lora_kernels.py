@@ -60,9 +60,9 @@ def lora_shrink(
     k = tl.arange(0, BLOCK_K)
 
     for tile in range(tl.program_id(2), tl.load(count), tl.num_programs(2)):
-        first_row = tl.load(tiles + tile * 3).to(tl.int64)
-        row = first_row + m
-        in_tile = row < tl.load(tiles + tile * 3 + 1)
+        first_row = tl.load(tiles + tile * 3)
+        row = first_row.to(tl.int64) + m
+        in_tile = m < tl.load(tiles + tile * 3 + 1) - first_row
         slot = tl.load(tiles + tile * 3 + 2).to(tl.int64)
         entry = table + (slot * slices + first_slice + part) * _COLUMNS
         rank = tl.load(entry + _RANK).to(tl.int32)
@@ -126,9 +126,9 @@ def lora_expand(
     r = tl.arange(0, _STEP)
 
     for tile in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
-        first_row = tl.load(tiles + tile * 3).to(tl.int64)
-        row = first_row + m
-        in_tile = (row < tl.load(tiles + tile * 3 + 1))[:, None]
+        first_row = tl.load(tiles + tile * 3)
+        row = first_row.to(tl.int64) + m
+        in_tile = (m < tl.load(tiles + tile * 3 + 1) - first_row)[:, None]
         slot = tl.load(tiles + tile * 3 + 2).to(tl.int64)
         entry = table + (slot * slices + first_slice + part) * _COLUMNS
         rank = tl.load(entry + _RANK).to(tl.int32)
