@@ -101,8 +101,7 @@ class Checker:
             if parsed.vocab_size != layout.vocab_size or any(map(_replaces, deltas)):
                 finding.warnings.append(f"only its saved weights can have an effect: {zero}")
             else:
-                cause = zero if deltas else "it touches no module that text passes through"
-                finding.verdict, finding.reason = "no effect", f"it changes nothing: {cause}"
+                finding.verdict, finding.reason = "no effect", f"it changes nothing: {zero}"
         return finding
 
     def _try_rows(self, adapter: Adapter, finding: Finding) -> None:

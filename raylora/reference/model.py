@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from raylora.reference.base import load_base
+from raylora.reference.base import as_trained, load_base, loading_options
 from raylora.reference.completions import encode_completions
 from raylora.reference.declared import Declared
 from raylora.reference.folder import Folder
@@ -62,8 +62,10 @@ class Reference:
         self.untrained: set[str] = set()
         with quietly():
             if saved := declared.sentence_folder():
+                options |= loading_options(base.source, revision)
                 self._sentence = SentenceModel(declared, saved, self.tokenizer, options, settings)
                 self.model = self._sentence.library.to(self.device).transformers_model
+                as_trained(self.model, base.source, revision, quantization, dtype)
             else:
                 self.model, self.untrained = load_base(
                     auto, base.source, quantization, revision=revision, **options | settings

@@ -45,9 +45,11 @@ class ParsedAdapter:
     @property
     def why_no_effect(self) -> str:
         """The cause, should it turn out to change nothing."""
-        if self.has_towers and not self.deltas:
+        if self.deltas:
+            return "its B matrices are zero, as they are before training"
+        if self.has_towers:
             return "it adapts only the vision or audio tower, and so has no effect on text"
-        return "its B matrices are zero, as they are before training"
+        return "it touches no module that this task runs"
 
     @property
     def ranks(self) -> list[int]:

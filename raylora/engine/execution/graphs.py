@@ -108,13 +108,14 @@ def _random_adapter(model: PackedModel) -> Adapter:
     """Rank 1 on every slice of the blocks, all reading the same two vectors."""
     layout = model.layout
     slices = {index: name for name, index in layout.slices.items() if name != LM_HEAD}
-    shapes = (layout.modules[name].shape for name in slices.values())
-    widest = max(math.prod(experts) * max(width, depth) for *experts, width, depth in shapes)
-    size = widest + -widest % 16
+    shapes = [layout.modules[name].shape for name in slices.values()]
+    widest = max(max(shape[-2:]) for shape in shapes)
+    size = max(math.prod(experts) * max(width, depth) for *experts, width, depth in shapes)
+    size += -size % 16
     table = np.full((len(layout.slices), len(Column)), ABSENT, np.int64)
     table[:, Column.RANK] = 0
     table[list(slices), : Column.GAIN] = (1, 0, size)
     weights = torch.randn(2, size, generator=torch.Generator().manual_seed(0))
-    weights *= torch.tensor([[size**-0.5], [0.5]])
+    weights *= torch.tensor([[widest**-0.5], [0.5]])
     flat = weights.flatten().to(model.kernels.dtype)
     return Adapter("self-check", flat, table, {}, layout.vocab_size, None, {})
