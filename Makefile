@@ -10,13 +10,16 @@ BIN := $(VENV)/bin
 # Two processes of one thread each: tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
-.PHONY: demo test test-integration lint mutants release-tests bench bench-likelihood bench-pipeline bench-paging gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
+.PHONY: demo test test-matrix test-integration lint mutants release-tests bench bench-likelihood bench-pipeline bench-paging gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
 
 demo: $(VENV)/.runtime
 	@$(BIN)/raylora demo
 
 test: $(VENV)/.dev
 	$(PYTEST) tests/unit
+
+test-matrix: $(VENV)/.dev
+	$(PYTEST) --dist load --every-mix tests/unit/engine/scheduling/test_families.py
 
 test-integration: $(VENV)/.dev
 	$(PYTEST) tests/integration tests/gpu

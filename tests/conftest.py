@@ -5,6 +5,10 @@ from raylora.local_only import keep_local
 keep_local()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-mix", action="store_true", help="each family's whole matrix")
+
+
 @pytest.fixture(params=["in step", "running ahead"])
 def either_pace(request, monkeypatch):
     """Also runs a test the way a GPU steps: launching a step before the last one is read."""

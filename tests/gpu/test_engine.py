@@ -7,19 +7,27 @@ import torch
 from raylora.model.heads.lm import LMHead
 from tests.support import device_cases
 from tests.support.stepper import MAX_ROWS, Stepper, check_bucket_edges, spans_of
-from tests.support.tiny import DECODERS, make_adapter, tiny_model
+from tests.support.tiny import DECODERS, WITH_EXPERTS, make_adapter, tiny_model
 
 
 @pytest.mark.parametrize("family", DECODERS)
 def test_generation_equals_peft(tmp_path, dtype, family):
-    if family == "qwen3_moe" and dtype != torch.float32:
+    if family in WITH_EXPERTS and dtype != torch.float32:
         pytest.skip("in 16 bits a near tie between experts falls either way, in PEFT too")
     device_cases.check_generation(tmp_path, "cuda", dtype, family)
 
 
 @pytest.mark.parametrize(
     ("family", "task"),
-    [("bert", "embed"), ("modernbert", "classify"), ("xlm-roberta", "score"), ("qwen3", "embed")],
+    [
+        ("bert", "embed"),
+        ("modernbert", "classify"),
+        ("xlm-roberta", "score"),
+        ("qwen3", "embed"),
+        ("mpnet", "embed"),
+        ("deberta-v2", "classify"),
+        ("qwen3_5_text", "embed"),
+    ],
 )
 def test_pooling_equals_peft(tmp_path, dtype, family, task):
     device_cases.check_pooling(tmp_path, "cuda", dtype, family, task)

@@ -86,7 +86,7 @@ def check_generation(folder, device, dtype, family):
         before = llm.stats().graph_replays
         outputs = llm.generate(prompts_of([19, 5, 14]), GREEDY, requests_for(adapters))
         replays = llm.stats().graph_replays - before
-    assert (before, replays) == ((0, 0) if family == "qwen3_moe" else (1, GREEDY.max_tokens - 1))
+    assert (before, replays) == (1, GREEDY.max_tokens - 1)
     for output, adapter in zip(outputs, adapters, strict=True):
         assert_parity(output, model, adapter, device, dtype)
 

@@ -1,6 +1,7 @@
 """A model on the Triton kernels that a test steps by hand, and a record of what a step does."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from raylora.adapters.build import load_adapter
 from raylora.adapters.sources import AdapterSources
 from raylora.engine.execution.graphs import GraphRunner
-from raylora.kernels.interface import BASE_SLOT
+from raylora.kernels.interface import BASE_SLOT, NO_STATE, StateColumn
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.model.description import describe
 from raylora.model.packed import PackedModel
@@ -37,7 +38,7 @@ def spans_of(rows):
 class Stepper:
     def __init__(self, folder, device="cpu", dtype=torch.float32):
         self.model = PackedModel(describe(folder, TASKS["generate"]), TritonKernels(device, dtype))
-        self.model.allocate(8, 8 * SLOT_BYTES, MAX_ROWS * MAX_BLOCKS, BLOCK_SIZE)
+        self.model.allocate(8, 8 * SLOT_BYTES, MAX_ROWS * MAX_BLOCKS, BLOCK_SIZE, MAX_ROWS)
         for layer in self.model.layers.caching:
             layer.cache.keys.normal_()
             layer.cache.values.normal_()
@@ -55,12 +56,15 @@ class Stepper:
 
     def decoding(self, slots, cached_lens):
         """One-token spans, each after a context of random keys and values."""
-        return spans_of(
+        spans = spans_of(
             [
                 (slot, [5 + row], cached, row * MAX_BLOCKS + np.arange(cached // BLOCK_SIZE + 1))
                 for row, (slot, cached) in enumerate(zip(slots, cached_lens, strict=True))
             ]
         )
+        states = np.full((len(slots), len(StateColumn)), NO_STATE, np.int32)
+        states[:, StateColumn.WRITE] = range(len(slots))
+        return replace(spans, states=states)
 
     def check_replay(self, spans):
         with torch.inference_mode():
@@ -97,6 +101,8 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self._note(str(op), (args, kwargs))
         reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+        if op is torch.ops.aten.index.Tensor:  # Only a mask makes its shape depend on values.
+            reads = any(index is not None and index.dtype == torch.bool for index in args[1])
         if reads or op is torch.ops.aten.lift_fresh.default:
             self.host_traffic.append(str(op))
         result = op(*args, **kwargs or {})

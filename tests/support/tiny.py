@@ -201,6 +201,8 @@ WRAPPERS = tuple(_WRAPPERS)
 DECODERS = (*_DECODERS, *_LATER_DECODERS, *WRAPPERS)
 ENCODERS = tuple(_ENCODERS)
 FAMILIES = DECODERS + ENCODERS
+HYBRIDS = ("lfm2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5", "qwen3_5_moe")
+WITH_EXPERTS = tuple(name for name in DECODERS if re.search("moe|gemma4|gpt_oss", name))
 CLASSIFIERS = tuple(
     name for name in FAMILIES if name in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 )
@@ -277,6 +279,11 @@ def adapted(model, seed=0, task="generate", **lora_config):
             settings["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
         else:
             settings["target_parameters"] = sorted({re.split(r"\.\d+\.", name)[1] for name in bare})
+    if (
+        model.config.model_type == "gemma4"
+        and (settings | lora_config)["target_modules"] != "all-linear"
+    ):
+        settings["exclude_modules"] = ".*vision.*"  # PEFT cannot wrap that tower's `q_proj`.
     if task_type == "SEQ_CLS" and model.config.model_type == "deberta-v2":
         settings["modules_to_save"] = ["pooler"]
     if task_type == "SEQ_CLS" and model.config.model_type == "modernbert":

@@ -9,6 +9,7 @@ import torch
 
 from raylora import LLM, ConfigError, LoRARequest, SamplingParams
 from raylora.model.families import FAMILIES as SUPPORTED
+from raylora.model.families import WRAPPERS as SUPPORTED_WRAPPERS
 from raylora.reference import Reference
 from tests.support.parity import assert_exact, reference
 from tests.support.tiny import (
@@ -16,6 +17,7 @@ from tests.support.tiny import (
     DECODERS,
     FAMILIES,
     VOCAB_SIZE,
+    WRAPPERS,
     make_adapter,
     tiny_model,
 )
@@ -36,7 +38,8 @@ def mixed_rows(model, folder, task, **options):
 
 
 def test_every_supported_family_is_tested():
-    assert set(SUPPORTED) == set(FAMILIES)
+    inner = {reference(tiny_model(name), None).config.model_type for name in WRAPPERS}
+    assert {*SUPPORTED, *SUPPORTED_WRAPPERS} == {*FAMILIES, *inner}
 
 
 @pytest.mark.parametrize("family", DECODERS)
@@ -64,6 +67,83 @@ def test_pooling(family, task, tmp_path):
         outputs = llm.encode(prompts, lora_request=requests)
     for output, path in zip(outputs, paths, strict=True):
         assert_exact(output, model, path, task)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("mpnet", {"target_modules": ["q", "relative_attention_bias"]}),
+        ("mpnet", {"target_modules": ["q"], "modules_to_save": ["relative_attention_bias"]}),
+        (
+            "deberta-v2",
+            {
+                "target_modules": ["key_proj"],
+                "modules_to_save": ["query_proj", "encoder.LayerNorm"],
+            },
+        ),
+        ("deberta-v2", {"use_dora": True, "bias": "all"}),
+        (
+            "qwen3_5_text",
+            {"target_modules": ["in_proj_a"], "modules_to_save": ["linear_attn.norm"]},
+        ),
+        (
+            "gemma4_text",
+            {
+                "target_modules": ["embed_tokens_per_layer"],
+                "modules_to_save": ["pre_feedforward_layernorm_2"],
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_an_adapter_may_change_a_familys_own_tables_and_norms(family, options, tmp_path):
+    model, task = tiny_model(family), "embed"
+    paths, requests = mixed_rows(model, tmp_path, task, **options)
+    with LLM(model, task) as llm:
+        outputs = llm.encode(prompts_of(30, 5, 3, 200), lora_request=requests)
+    for output, path in zip(outputs, paths, strict=True):
+        assert_exact(output, model, path, task)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_embedding_gemma_attends_both_ways_within_its_window(backend, tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    body = modules.Transformer(tiny_model("gemma3_text", use_bidirectional_attention=True))
+    del body.modality_config["message"]
+    dense = [
+        modules.Dense(*sizes, bias=False, activation_function=torch.nn.Identity())
+        for sizes in ((64, 96), (96, 64))
+    ]
+    model = SentenceTransformer(
+        modules=[body, modules.Pooling(64), *dense, modules.Normalize()], device="cpu"
+    )
+    model.save(folder := str(tmp_path / "model"), create_model_card=False)
+    paths, requests = mixed_rows(folder, tmp_path, "embed")
+    texts = ["A text that is much longer than its window.", "Hi there", "Another one", "x"]
+    with LLM(folder, kernel_backend=backend, task_type="embed") as llm:
+        outputs = llm.encode(texts, lora_request=requests)
+    for output, path in zip(outputs, paths, strict=True):
+        assert_exact(output, folder, path, "embed")
+    expected = model.encode(texts[1], convert_to_tensor=True)
+    torch.testing.assert_close(outputs[1].outputs.data, expected, atol=1e-4, rtol=0)
+    with pytest.raises(ConfigError, match="use_bidirectional_attention and cannot generate"):
+        LLM(folder, "generate")
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("deberta-v2", {"conv_kernel_size": 3}),
+        ("deberta-v2", {"share_att_key": False}),
+        ("qwen3_5_text", {"hidden_act": "gelu"}),
+    ],
+    ids=str,
+)
+def test_a_variant_of_a_family_that_is_not_run_is_refused_by_name(family, change):
+    with pytest.raises(ConfigError, match=f"has {next(iter(change))}="):
+        LLM(tiny_model(family, **change), "embed")
 
 
 LONGROPE = {

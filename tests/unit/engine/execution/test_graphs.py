@@ -18,7 +18,12 @@ DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [("qwen3", torch.float32), ("gemma2", torch.float32), ("llama", torch.float16)],
+    [
+        ("qwen3", torch.float32),
+        ("gemma2", torch.float32),
+        ("llama", torch.float16),
+        ("qwen3_5_text", torch.float16),
+    ],
     ids=str,
 )
 def test_generation_equals_peft(tmp_path, family, dtype):
@@ -27,7 +32,13 @@ def test_generation_equals_peft(tmp_path, family, dtype):
 
 @pytest.mark.parametrize(
     ("family", "task", "dtype"),
-    [("bert", "embed", torch.float16), ("modernbert", "classify", torch.float32)],
+    [
+        ("bert", "embed", torch.float16),
+        ("modernbert", "classify", torch.float32),
+        ("mpnet", "embed", torch.float32),
+        ("deberta-v2", "classify", torch.float32),
+        ("qwen3_5_text", "embed", torch.float32),
+    ],
     ids=str,
 )
 def test_pooling_equals_peft(tmp_path, family, task, dtype):
@@ -82,10 +93,9 @@ def test_what_a_graph_cannot_hold_runs_eagerly(tmp_path, lora_config, replays):
         assert_exact(output, model, adapter)
 
 
-@pytest.mark.parametrize(("family", "eager"), [("llama", True), ("qwen3_moe", False)])
-def test_enforce_eager_and_expert_routing_use_no_graph(family, eager):
-    model = tiny_model(family, **ONE_LAYER)
-    with triton_engine(model, "cpu", torch.float32, enforce_eager=eager) as llm:
+def test_enforce_eager_uses_no_graph():
+    model = tiny_model(**ONE_LAYER)
+    with triton_engine(model, "cpu", torch.float32, enforce_eager=True) as llm:
         (output,) = llm.generate(prompts_of([3]), GREEDY)
         assert llm.stats().graph_replays == 0
     assert_exact(output, model, None)
@@ -107,7 +117,7 @@ def recorded(stepper, spans, monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "config"),
-    [*((name, {}) for name in DECODERS if name != "qwen3_moe"), ("llama", DYNAMIC_ROPE)],
+    [*((name, {}) for name in DECODERS), ("llama", DYNAMIC_ROPE)],
     ids=str,
 )
 def test_batches_in_one_bucket_launch_exactly_the_same(tmp_path, monkeypatch, family, config):
