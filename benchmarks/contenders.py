@@ -137,7 +137,7 @@ def serve(engine: str, workload: str, folder: str, settings: str) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     start = {"peft": start_peft, "vllm": start_vllm}.get(engine, start_raylora)
-    run = start(WORKLOADS[workload], Path(folder), **json.loads(settings))  # type: ignore[operator]
+    run = start(WORKLOADS[workload].within(Path(folder)), Path(folder), **json.loads(settings))  # type: ignore[operator]
     if start is start_raylora:
         assert Path(sys.modules["raylora"].__path__[0]).parent == Path.cwd(), "the wrong raylora"
     for line in sys.stdin:

@@ -18,6 +18,7 @@ import torch
 import transformers
 
 from benchmarks.floor import floor_rate, matmul_flops
+from benchmarks.random_models import SHAPES, write_model
 from benchmarks.workloads import WORKLOADS, Row, Workload
 from raylora.local_only import keep_local
 from raylora.reference import Reference
@@ -46,11 +47,12 @@ class Contender:
 
 _OURS, _PEFT = Contender("raylora", "raylora"), Contender("PEFT baseline", "peft")
 _BEFORE = Contender("before", "before")
+_NO_ADAPTERS = Contender("raylora, no adapters", "raylora", arrange=_without_adapters)
 CONTENDERS = {
     "generate": [
         _OURS,
         _BEFORE,
-        Contender("raylora, no adapters", "raylora", arrange=_without_adapters),
+        _NO_ADAPTERS,
         _PEFT,
         Contender("vLLM", "vllm"),
         Contender("vLLM, no adapters", "vllm", {"adapters": False}, _without_adapters),
@@ -61,6 +63,8 @@ CONTENDERS = {
         _OURS,
         Contender("raylora, no prefix cache", "raylora", {"enable_prefix_caching": False}),
     ],
+    "hybrid": [_OURS, _NO_ADAPTERS, _PEFT],
+    "experts": [_OURS, _NO_ADAPTERS, _PEFT],
 }
 # (workload, contender, the one it is divided by, the least ratio)
 TARGETS = [
@@ -73,6 +77,10 @@ TARGETS = [
     ("embed", "raylora", "PEFT baseline", 1.6),
     ("tenants", "raylora", "raylora, sorted rows", 0.9),
     ("sweep", "raylora", "raylora, no prefix cache", 4.0),
+    ("hybrid", "raylora", "PEFT baseline", 4.0),
+    ("hybrid", "raylora", "raylora, no adapters", 0.8),
+    ("experts", "raylora", "PEFT baseline", 4.0),
+    ("experts", "raylora", "raylora, no adapters", 0.8),
 ]
 MOST_MEMORY = {"generate": 2.0 * _GIB, "embed": 2.5 * _GIB}
 
@@ -167,6 +175,9 @@ def check_out(commit: str, folder: Path) -> None:
 
 
 def compare(workload: Workload, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+    if workload.model in SHAPES:
+        write_model(workload.model, folder / workload.model)
+    workload = workload.within(folder)
     workload.write_adapters(folder)
     skipped = {*options.skip, *([] if options.vllm else ["vllm"])}
     with ExitStack() as stack:

@@ -36,15 +36,17 @@ def matmul_flops() -> float:
 
 
 def floor_rate(workload: Workload, rows: list[Row]) -> float:
-    config = describe(workload.model, TASKS["embed"]).config
-    shapes = block_linears(workload).values()
-    base, per_rank = sum(w * d for w, d in shapes), sum(w + d for w, d in shapes)
+    model = describe(workload.model, TASKS["embed"])
+    config, shapes = model.config, block_linears(workload).values()
+    used = [(config.num_experts_per_tok if experts else 1, w, d) for *experts, w, d in shapes]
+    base, per_rank = sum(n * w * d for n, w, d in used), sum(n * (w + d) for n, w, d in used)
+    query_width = sum(shape.heads * shape.head_dim for shape in model.attention.values())
     products = 0.0
     for row in rows:
         tokens = len(row.token_ids) + max(row.new_tokens - 1, 0)
         rank = 0 if row.adapter is None else workload.ranks[row.adapter]
         keys_seen = tokens / 2 if workload.task == "generate" else tokens
-        attention = 2 * keys_seen * config.hidden_size * config.num_hidden_layers
+        attention = 2 * keys_seen * query_width
         products += tokens * (base + rank * per_rank + attention)
         products += row.new_tokens * config.vocab_size * config.hidden_size
     return workload.work(rows) / (2 * products / matmul_flops())
