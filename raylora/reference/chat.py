@@ -25,10 +25,16 @@ class Chat:
         if "'developer'" not in template and '"developer"' not in template:
             for turn in self.turns:
                 turn["role"] = "system" if turn["role"] == "developer" else turn["role"]
+        self._in_parts = False
+        if not self._writes_text():  # A multimodal model's template may read only lists of parts.
+            self._in_parts = True
+            self._in_parts = self._writes_text()
         self.text = self._render(self.turns, self.options)
 
     def token_ids(self) -> list[int]:
-        return self._tokenizer.apply_chat_template(self.turns, return_dict=False, **self.options)
+        return self._tokenizer.apply_chat_template(
+            self._shaped(self.turns), return_dict=False, **self.options
+        )
 
     def left_out(self) -> Iterator[str]:
         """The parts of the row that can be changed without changing the prompt."""
@@ -57,7 +63,19 @@ class Chat:
             return False
 
     def _render(self, turns: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
-        return self._tokenizer.apply_chat_template(turns, tokenize=False, **options)
+        return self._tokenizer.apply_chat_template(self._shaped(turns), tokenize=False, **options)
+
+    def _writes_text(self) -> bool:
+        probe = [{"role": "user", "content": _MARK}]
+        try:
+            return _MARK in self._render(probe, {"chat_template": self.options["chat_template"]})
+        except Exception:
+            return False
+
+    def _shaped(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if not self._in_parts:
+            return turns
+        return [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
 
 
 def _plain(message: dict[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,8 @@ def has_tokenizer(folder: Folder) -> bool:
 def load_tokenizer(base: Folder, adapter: Folder | None, trust_remote_code: bool) -> Any:
     """None if neither has one. Only the base's code is ever trusted."""
     inherited = _load(base, trust_remote_code) if has_tokenizer(base) else None
+    if inherited is not None and not inherited.chat_template:  # A processor's, then.
+        inherited.chat_template = base.json("chat_template.json").get("chat_template")
     if adapter is None:
         return inherited
     if adapter.has(*VOCABULARIES) and adapter.has("tokenizer_config.json"):

@@ -94,6 +94,7 @@ class PromptProcessor:
     ) -> "PromptProcessor":
         tokenizer = tokenizer_files.load_tokenizer(source, revision, trust_remote_code)
         template = getattr(tokenizer.hf, "chat_template", None) if tokenizer else None
+        template = template or tokenizer_files.processor_template(source)
         saved = tokenizer_files.response_template(vars(tokenizer.hf)) if tokenizer else None
         return cls(tokenizer, template, eos_token_ids, response_template=saved)
 

@@ -7,6 +7,7 @@ system does, and the engine's GIL stays free meanwhile.
 import hashlib
 import os
 import pickle
+import re
 import resource
 import signal
 import sys
@@ -40,8 +41,34 @@ class _OutOfTime(BaseException):
 
 
 def _render(chat: Chat) -> str:
-    texts, _ = render_jinja_template([chat.turns], chat_template=chat.template, **chat.variables)
+    return _render_as(chat, _needs_parts(chat.template))
+
+
+def _render_as(chat: Chat, parts: bool) -> str:
+    turns = chat.turns
+    if parts:
+        turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+    texts, _ = render_jinja_template([turns], chat_template=chat.template, **chat.variables)
     return texts[0]
+
+
+@cached(LRUCache(_CACHED_SHAPES), hash)
+def _needs_parts(template: str) -> bool:
+    """Whether it writes a turn's text only from a list of parts, as multimodal models' may."""
+    mark = _mark(Part("content", 0))
+
+    def writes(parts: bool) -> bool:
+        with suppress(Exception):
+            return mark in _render_as(
+                Chat(template, [{"role": "user", "content": mark}], {}), parts
+            )
+        return False
+
+    return (
+        re.search(r"""\.text\b|["']text["']""", template) is not None
+        and not writes(False)
+        and writes(True)
+    )
 
 
 def _render_or_none(chat: Chat) -> str | None:

@@ -15,6 +15,7 @@ from raylora.adapters.files import (
     TOKENIZER_SETTINGS_FILES,
     VOCABULARY_FILES,
     json_object,
+    read_local,
 )
 from raylora.errors import AdapterError, ConfigError
 from raylora.text.chat import ChatTemplate
@@ -42,6 +43,15 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
             f"cannot load the tokenizer of {name!r}: {error}. Name another with the engine "
             "argument `tokenizer`"
         ) from error
+
+
+def processor_template(folder: str) -> ChatTemplate:
+    """Some multimodal checkpoints have theirs only in the file that their processor reads."""
+    try:
+        data = read_local(folder, "chat_template.json")
+        return None if data is None else adapter_template({"chat_template.json": data})
+    except AdapterError as error:
+        raise ConfigError(f"cannot read the chat template of {folder!r}: {error}") from error
 
 
 def _checked(hf: Any) -> Tokenizer:

@@ -32,7 +32,7 @@ _MARKERS = ("config.json", "tokenizer_config.json", "tokenizer.json", CONFIG_FIL
 # Nothing fails without these, or without a subfolder's files: the results are just different.
 _OPTIONAL_FILES = (
     *TOKENIZER_SETTINGS_FILES,
-    *("generation_config.json", "chat_template.jinja", MODULES_FILE),
+    *("generation_config.json", "chat_template.jinja", "chat_template.json", MODULES_FILE),
     *("sentence_bert_config.json", "config_sentence_transformers.json"),
 )
 
