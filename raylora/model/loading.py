@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,17 @@ def load_checkpoint(
         raise ConfigError(
             f"{layout.name} has no weights for {some_of(lost)}, which {layout.task} needs"
         )
+    if layout.tied and _is_untied(model):
+        description = replace(description, layout=replace(layout, tied=False))
     return model.eval().requires_grad_(False), description.lacking(missing)
+
+
+def _is_untied(model: Any) -> bool:
+    """Whatever the config says, transformers keeps both sides if the checkpoint's differ."""
+    sides = model.get_input_embeddings(), model.get_output_embeddings()
+    # Not `weight`, which would dequantize. A deferred one is no parameter.
+    first, second = (side._parameters.get("weight") for side in sides)
+    return first is not second
 
 
 def read_model_file(description: ModelDescription, name: str) -> bytes | None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from raylora.kernels.interface import ConvSizes, DeltaRuleSizes
 from raylora.model.families.entry import Family, LayerFactory, OwnModule
+from raylora.model.layers import adopt
 from raylora.model.recurrent import CausalConv, conv_sizes
 
 
@@ -23,7 +24,7 @@ class GatedDeltaNet(nn.Module):
         conv, self.sizes = _states(base)
         self.conv = CausalConv(base.conv1d, layers.state(conv), self.kernels, self.context)
         self.state = layers.state(self.sizes)
-        self.gates = torch.stack([base.A_log.float(), base.dt_bias.float()]).to(self.kernels.device)
+        self.gates = adopt(torch.stack([base.A_log, base.dt_bias]), self.kernels).float()
         self.in_proj = layers.linear([f"{name}.in_proj_{part}" for part in ("qkv", "z", "b", "a")])
         self.norm = base.norm
         self.out_proj = layers.linear([f"{name}.out_proj"])

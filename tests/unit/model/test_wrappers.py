@@ -21,7 +21,7 @@ from tests.support.tiny import (
     save_adapter,
     tiny_model,
 )
-from tests.support.verifying import edit_json, verify
+from tests.support.verifying import edit_json, turns, verify
 
 PROMPT = {"prompt_token_ids": list(range(10, 30))}
 TARGETS = ["q_proj", "v_proj", "lm_head"]
@@ -149,3 +149,30 @@ def test_a_wrapper_around_another_family_is_refused_by_name(tmp_path):
     edit_json(folder / "config.json", text_config={"model_type": "phi"})
     with pytest.raises(ConfigError, match="architecture 'phi'"):
         LLM(folder)
+
+
+def test_a_head_of_its_own_is_kept_though_the_config_ties_it(tmp_path):
+    """Mistral 3's config ties them unless it says otherwise."""
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    adapter = make_adapter(tiny_model("llama"), tmp_path / "a")
+    with LLM(folder) as llm:
+        (output,) = llm.generate(PROMPT, greedy(3), request(adapter))
+    assert_exact(output, tiny_model("llama"), adapter)
+    assert_exact(output, str(folder), adapter)
+
+
+def test_a_processors_template_that_reads_only_parts(tmp_path):
+    folder = shutil.copytree(tiny_model("smolvlm"), tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    template = (
+        "{% for m in messages %}{{ m.role }}: {% for part in m.content if part.type == 'text' %}"
+        "{{ part.text }}{% endfor %};{% endfor %}"
+    )
+    edit_json(folder / "chat_template.json", chat_template=template)
+    chat = turns(system="Be brief.", user="Hi")
+    with LLM(folder) as llm:
+        assert llm.chat(chat, greedy(1))[0].prompt == "system: Be brief.;user: Hi;"
+    make_adapter(folder, tmp_path / "a")
+    status, report = verify(tmp_path, folder, [{"model": "a", "messages": chat}])
+    assert (status, report["a"]["verdict"]) == (0, "ok")
