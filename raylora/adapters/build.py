@@ -15,7 +15,7 @@ from raylora.adapters.files import CONFIG_FILE, WEIGHTS_FILES, AdapterFiles
 from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft.format import ParsedAdapter, parse_adapter
 from raylora.adapters.peft.tensor_file import is_finite
-from raylora.errors import AdapterError
+from raylora.errors import AdapterError, some_of
 from raylora.kernels.interface import ABSENT, Column
 
 # (module, "weight" or "bias") -> the base's tensor, on its device; a linear's weight as [out, in].
@@ -48,6 +48,11 @@ def load_adapter(
     builder = AdapterBuilder(layout, base, parsed.vocab_size)
     for name, delta in deltas.items():
         builder.add(name, delta)
+    if parsed.config.invocation and builder.patches:
+        raise AdapterError(
+            f"it is an activated LoRA, and its copy of {some_of(builder.patches)} differs from the "
+            "base's, which the tokens before its invocation run on; use the base it was trained on"
+        )
     adapter = _finish(files, parsed, builder, dtype)
 
     for warning in parsed.warnings:

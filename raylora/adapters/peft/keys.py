@@ -152,7 +152,7 @@ def _parse_key(key: str, model_prefix: str) -> tuple[Role | None, tuple[tuple[st
 def _leftover_message(keys: list[str], layout: ModelLayout) -> str:
     names = {part for key in keys for part in key.split(".")}
     if names & {"experts", "conv1d", "A_log", "dt_bias", "sinks"}:
-        remedy = "raylora does not apply such tensors, so merge it into the base with PEFT"
+        remedy = "if this is its base, merge it with PEFT, since raylora does not apply those"
     elif names & {LM_HEAD, UNEMBED} and not layout.task.generates:
         remedy = f"only generate runs {LM_HEAD}, so run that task or remove these tensors"
     elif names & {"score", "classifier"} and not layout.classifier:

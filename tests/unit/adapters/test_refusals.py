@@ -105,7 +105,7 @@ FAULTS = {
     "no such module": (lambda f: rename_keys(f, "self_attn", "attn2"), r"leftover.*attn2\.q_proj"),
     "another tower": (pair(Q.replace("model.layers", "vision.layers")), "leftover.*vision"),
     "two models": (pair(Q.replace("model.layers", "model.language_model.layers")), "one parameter"),
-    "experts": (pair(f"{ROOT}model.layers.0.mlp.experts.3.up_proj"), "experts is not implemented"),
+    "experts": (pair(f"{ROOT}model.layers.0.mlp.experts.3.up_proj"), "leftover.*experts.3.up_proj"),
     "a classifier's head": (put({f"{ROOT}score.weight": ONES[:2]}), "score.weight.*run classify"),
     "not a target": (pair(Q.replace("q_proj", "o_proj")), "does not target.*o_proj.lora_A"),
     "unknown part": (put({f"{Q}.lora_E": torch.ones(8)}), "leftover.*lora_E"),
@@ -197,8 +197,6 @@ FAULTS = {
     **{
         name: (config(**{name: value}), f"{name} .* is not implemented")
         for name, value in {
-            "alora_invocation_tokens": [4, 5],
-            "target_parameters": ["experts.down_proj"],
             "layer_replication": [[0, 2], [1, 2]],
             "use_bdlora": {"nblocks": 2},
             "arrow_config": {"top_k": 2},
