@@ -1,7 +1,6 @@
 """What can be known of a base model from its config alone."""
 
 import json
-import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,30 +8,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
-from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from raylora.adapters.declared import (
     SEQUENCE_CLASSIFIER,
     TOKEN_CLASSIFIER,
     architecture_of,
-    changed_attention,
     other_head,
-    own_code,
 )
 from raylora.adapters.files import read_local
-from raylora.adapters.layout import EXPERT_PARAMETERS, LM_HEAD, ModelLayout, ModuleKind, ModuleSpec
+from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.errors import ConfigError
 from raylora.kernels.interface import AttentionShape
-from raylora.model.experts import is_experts, is_router
-from raylora.model.families import WRAPPERS, family_of
-from raylora.model.families.entry import Family, Wrapper
+from raylora.model.configuration import accepted_fields, check_own_code, check_task, read_config
+from raylora.model.families import WRAPPERS
+from raylora.model.families.entry import Family
 from raylora.model.heads.task import task_as_saved
-from raylora.model.quantization import quantization_of
+from raylora.model.quantization import Quantization, quantization_of
 from raylora.model.recurrent import RecurrentSizes
+from raylora.model.skeleton import attention_shape, kv_sources, module_specs
 from raylora.model.task_model import backbone_prefix, named_modules, task_class
 from raylora.storage.uris import model_name
 from raylora.tasks import Task
@@ -48,8 +43,7 @@ class ModelDescription:
     config: Any
     whole_config: Any
     family: Family
-    wrapper: Wrapper | None
-    quantization: Any
+    quantization: Quantization | None
     layout: ModelLayout
     # By the name of each attention module.
     attention: Mapping[str, AttentionShape]
@@ -99,23 +93,12 @@ def describe(
 
     A model's own code is never run, trusted or not.
     """
-    whole_config, family, fields = _read_config(model, revision)
+    whole_config, family, fields = read_config(model, revision)
     config, wrapper = whole_config.get_text_config(), WRAPPERS.get(whole_config.model_type)
     shown, architecture = model_name(model), architecture_of(fields)
     quantized = quantization_of(shown, fields, quantization)
     task = task_as_saved(task, partial(read_local, model))
-    if task.generates and not family.decoder:
-        raise ConfigError(
-            f"{shown} is an encoder ({config.model_type}) and cannot generate; "
-            "set task_type (or --task) to embed, classify, score or token_classify"
-        )
-    if task.generates and architecture.endswith(SEQUENCE_CLASSIFIER):
-        raise ConfigError(
-            f"{shown} is a {architecture} and cannot generate; set task_type (or --task) to "
-            "classify or score"
-        )
-    if task.generates and (other := other_head(architecture, task)):
-        raise ConfigError(f"{shown} is a {architecture}, which {other}")
+    check_task(shown, config, family, architecture, task)
     if architecture.endswith("ForMultipleChoice"):
         config.num_labels = 1  # Its head has one output, whatever its config says.
     try:
@@ -125,13 +108,13 @@ def describe(
     except ValueError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"transformers cannot build {shown} for {task}: {reason}") from error
-    _check_own_code(shown, fields, task, type(skeleton).__name__)
+    check_own_code(shown, fields, task, type(skeleton).__name__)
     classifier = tuple(layer.module for layer in family.head_layers(task))
     modules = named_modules(skeleton)
     specs = {
         key: spec
         for name, module in modules.items()
-        for key, spec in _specs(name, module, name in (*classifier, _POOLER)).items()
+        for key, spec in module_specs(name, module, name in (*classifier, _POOLER)).items()
     }
     own = {name: entry for name, module in modules.items() if (entry := family.own_module(module))}
     embedding = skeleton.get_input_embeddings()
@@ -146,12 +129,12 @@ def describe(
         classifier=classifier,
         architecture=architecture,
         decoder=family.decoder,
-        unread_fields=_accepted_fields(family, config),
+        unread_fields=accepted_fields(family, config),
         towers=wrapper.towers if wrapper else (),
         takes_added_tokens=not getattr(config, "hidden_size_per_layer_input", 0),
     )
     attention = {
-        name: _attention_shape(module, config)
+        name: attention_shape(module, config)
         for name, module in modules.items()
         if (own[name].is_attention if name in own else name and hasattr(module, "is_causal"))
     }
@@ -160,139 +143,12 @@ def describe(
             f"{shown} sets use_bidirectional_attention and cannot generate; set task_type (or "
             "--task) to embed"
         )
-    sources = _kv_sources({name: modules[name] for name in attention}, family)
+    sources = kv_sources({name: modules[name] for name in attention}, family)
     states = tuple(sizes for name, entry in own.items() for sizes in entry.states(modules[name]))
     description = ModelDescription(
-        model,
-        revision,
-        config,
-        whole_config,
-        family,
-        wrapper,
-        quantized,
-        layout,
-        attention,
-        sources,
-        states,
+        model, revision, config, whole_config, family, quantized, layout, attention, sources, states
     )
     return description.lacking(_absent_heads(description))
-
-
-def is_rms_norm(module: nn.Module) -> bool:
-    return type(module).__name__.endswith(("RMSNorm", "RMSNormGated"))
-
-
-def _read_config(model: str, revision: str | None) -> tuple[Any, Family, dict[str, Any]]:
-    shown = model_name(model)
-    if Path(model, "adapter_config.json").is_file() and not Path(model, "config.json").is_file():
-        raise ConfigError(
-            f"{shown} is an adapter; `model` must name the base model it was made for"
-        )
-    try:
-        fields, _ = transformers.PretrainedConfig.get_config_dict(model, revision=revision)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read the model {shown}: {error}") from error
-    if not fields:
-        raise ConfigError(f"cannot read the model {shown}: it has no config.json")
-    model_type: Any = fields.get("model_type")
-    if not (isinstance(model_type, str) and model_type in WRAPPERS):
-        family_of(shown, model_type)
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
-    text = config.get_text_config()
-    family = family_of(shown, text.model_type)
-    # It only saves memory, and would hand our layers a part of the step.
-    text.chunk_size_feed_forward = 0
-    # A wrapper's own config has the last word on these.
-    for name in ("dtype", "eos_token_id", "id2label", "problem_type"):
-        if (value := getattr(config, name, None)) is not None:
-            setattr(text, name, value)
-    own = fields.get("text_config") or fields
-    for name in changed_attention(own, family.decoder):
-        if name not in _accepted_fields(family, text):
-            raise ConfigError(f"{shown} sets {name}={own[name]!r}, which is not supported")
-    for name, wanted in family.requires.items():
-        value = getattr(text, name, None) or type(wanted)()
-        if (sorted(value) if isinstance(value, list) else value) != wanted:
-            raise ConfigError(
-                f"{shown} has {name}={value!r}, and raylora runs {model_type} only with {wanted!r}"
-            )
-    return config, family, fields
-
-
-def _accepted_fields(family: Family, config: Any) -> tuple[str, ...]:
-    """Those that `changed_attention` may name without harm."""
-    field = "use_bidirectional_attention"
-    follows = family.may_attend_both_ways and getattr(config, field, None)
-    return (*family.unread_fields, field) if follows else family.unread_fields
-
-
-def _check_own_code(name: str, fields: Mapping[str, Any], task: Task, stock_class: str) -> None:
-    """Pooling models bring code in order to attend or pool otherwise, even under a stock name.
-
-    A causal LM of the stock name is the copy that it shipped before transformers had it.
-    """
-    named = own_code(fields, task)
-    if named is None:
-        return
-    if not task.generates or named.rpartition(".")[2] != stock_class:
-        raise ConfigError(
-            f"{name} brings its own model code (auto_map names {named!r:.200}), which raylora does "
-            f"not run; if it computes the same as transformers' {stock_class}, use a copy whose "
-            "config.json has no auto_map"
-        )
-    logging.getLogger("raylora").warning(
-        f"{name} brings its own {stock_class} (auto_map); transformers' class runs in its place"
-    )
-
-
-def _specs(name: str, module: Any, is_head: bool) -> dict[str, ModuleSpec]:
-    """What an adapter can change of a module, by name."""
-    kind: ModuleKind
-    if is_experts(module):
-        flipped = module.is_transposed
-        weights = {f"{name}.{key}": getattr(module, key) for key in EXPERT_PARAMETERS}
-        return {
-            key: ModuleSpec("experts", tuple((each.mT if flipped else each).shape), False, flipped)
-            for key, each in weights.items()
-        }
-    if isinstance(module, nn.Linear | Conv1D) or is_router(module):
-        kind = "linear"
-    elif isinstance(module, nn.Embedding):
-        kind = "embedding"
-    elif isinstance(module, nn.LayerNorm) or (is_rms_norm(module) and hasattr(module, "weight")):
-        kind = "norm"
-    else:
-        return {}
-    transposed = isinstance(module, Conv1D)
-    shape = tuple(module.weight.shape)
-    spec = ModuleSpec(
-        kind="head" if is_head else kind,
-        shape=shape[::-1] if transposed else shape,
-        has_bias=getattr(module, "bias", None) is not None,
-        transposed=transposed,
-        is_router=is_router(module),
-    )
-    return {name: spec}
-
-
-def _attention_shape(module: Any, config: Any) -> AttentionShape:
-    """From the module itself, since a model's layers need not agree."""
-    heads = config.num_attention_heads
-    usual = getattr(module, "attention_head_size", config.hidden_size // heads)
-    head_dim = getattr(module, "head_dim", usual)
-    return AttentionShape(heads, heads // getattr(module, "num_key_value_groups", 1), head_dim)
-
-
-def _kv_sources(attentions: Mapping[str, Any], family: Family) -> dict[str, str]:
-    sources: dict[str, str] = {}
-    last: dict[str | None, str] = {}
-    for name, module in attentions.items():
-        kind = getattr(module, "layer_type", None)
-        if family.reuses_kv(module):
-            sources[name] = last[kind]
-        else:
-            last[kind] = name
-    return sources
 
 
 def _absent_heads(description: ModelDescription) -> set[str]:

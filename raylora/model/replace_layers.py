@@ -117,10 +117,10 @@ class ReplacedLayers:
         rule = rope_rule(self._description)
         if rule.kind != "fixed":
             self._swap("rotary_emb", PerRequestRope(self.backbone.rotary_emb, rule, self.context))
-        # What stays transformers' own, such as sinks. Buffers keep their type: RoPE's is float32.
-        for parameter in self.backbone.parameters():
-            if parameter.dtype != self.kernels.dtype:
-                parameter.data = adopt(parameter, self.kernels)
+        # What is left, such as sinks. RoPE's buffer is not saved, and stays float32.
+        for saved in self.backbone.state_dict(keep_vars=True).values():
+            if saved.is_floating_point() and saved.dtype != self.kernels.dtype:
+                saved.data = adopt(saved, self.kernels)
         self.backbone.to(self.kernels.device)
 
     def _fuse_mlp(self, parent: str) -> None:

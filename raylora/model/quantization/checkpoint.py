@@ -35,6 +35,7 @@ def load_quantized(
     description: ModelDescription, saved: SavedTensors, dtype: torch.dtype, load: Load
 ) -> tuple[Any, dict[str, Any]]:
     """The model and transformers' loading report. Damage that headers show raises ValueError."""
+    assert description.quantization is not None
     logging.getLogger("raylora").warning(
         f"{description.layout.name} runs on {description.quantization.method} weights that are "
         f"dequantized to {str(dtype).removeprefix('torch.')} as they load: this saves no memory "
@@ -106,6 +107,7 @@ def _load_saved(
 
 def _take_weights(description: ModelDescription, saved: SavedTensors) -> dict[str, DeferredWeight]:
     """A format's module is imported only here, since its library may not be installed."""
+    assert description.quantization is not None and description.quantization.saved is not None
     method, settings = description.quantization.method, description.quantization.saved
     if method == "fp8":
         from raylora.model.quantization import fp8

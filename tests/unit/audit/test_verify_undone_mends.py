@@ -296,7 +296,7 @@ CASES = [
         "failed: the reference cannot run it: .*llm2vec.LlamaBiModel",
     ),
     (
-        Mutant("own class", "raylora/model/description.py", "if named is None:", "if True:"),
+        Mutant("own class", "raylora/model/configuration.py", "if named is None:", "if True:"),
         own_class,
         "could not run: .*brings its own model code",
         "failed: the reference cannot run it: .*modeling_qwen.Qwen2Model",
