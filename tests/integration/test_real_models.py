@@ -1,13 +1,16 @@
-"""Real weights from the Hub: Alice and Bob on SmolLM2-135M-Instruct, and all-MiniLM-L6-v2."""
+"""Real weights from the Hub: Alice and Bob on SmolLM2-135M-Instruct, SmolVLM, and encoders."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer, pipeline
 
 from raylora import LLM, LoRARequest, PoolingParams, RequestError, SamplingParams
 from raylora.demo import ADAPTERS, MODEL
 from raylora.demo.train import ANSWERS, HELD_OUT_QUESTIONS
+from tests.support.tiny import adapted, make_adapter, save_adapter
+from tests.support.verifying import turns, verify
 from tests.unit.model.heads.test_pooling import TEXTS, assert_close, embeddings
 
 ALICE = LoRARequest("Alice", 1, str(ADAPTERS / "alice"))
@@ -68,3 +71,33 @@ def test_a_real_model_equals_sentence_transformers_with_each_pooling_parameter()
             embeddings(llm, PoolingParams(dimensions=385))
     assert_close(F.normalize(raw), expected)
     assert raw.norm(dim=1).min() > 1.5
+
+
+def test_smolvlm_answers_a_chat_under_an_adapter_that_also_reaches_its_tower(tmp_path):
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    whole = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    save_adapter(adapted(whole, target_modules=["q_proj", "v_proj"]), tmp_path / "a")
+    del whole
+    chat = turns(user="What is the capital of France?")
+    rows = [{"model": adapter, "messages": chat} for adapter in ("a", None)]
+    status, report = verify(tmp_path, name, rows, "--max-tokens", "6")
+    assert (status, report["a"]["verdict"], report[None]["verdict"]) == (0, "ok", "ok")
+
+
+def test_all_mpnet_base_v2_with_an_adapter(tmp_path):
+    name = "sentence-transformers/all-mpnet-base-v2"
+    make_adapter(name, tmp_path / "a", task="embed")
+    rows = [{"model": adapter, "prompt": text} for adapter in ("a", None) for text in TEXTS]
+    status, report = verify(tmp_path, name, rows, "--task", "embed")
+    assert (status, report["a"]["verdict"], report[None]["verdict"]) == (0, "ok", "ok")
+
+
+def test_named_entities_equal_transformers_pipeline():
+    name, text = "dslim/bert-base-NER", "Wolfgang lives in Berlin, and works for Siemens."
+    with LLM(name) as llm:
+        result = llm.encode(text, pooling_task="token_classify")[0].outputs
+    tagged = zip(result.token_labels, result.token_offsets, strict=True)
+    actual = [(label, *offsets) for label, offsets in tagged if label != "O"]
+    expected = pipeline("token-classification", name, device="cpu")(text)
+    assert actual == [(each["entity"], each["start"], each["end"]) for each in expected]
+    assert actual[0] == ("B-PER", 0, 8)

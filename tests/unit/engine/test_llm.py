@@ -185,7 +185,7 @@ def test_cancelled_requests_leave_no_block_or_lease_held(requests, either_pace):
         ]
         await asyncio.sleep(0)
         tasks[1].cancel()
-        await tasks[0]
+        await asyncio.wait(tasks[2:], return_when=asyncio.FIRST_COMPLETED)
         for task in tasks[2::3]:
             task.cancel()
         return await asyncio.gather(*tasks, return_exceptions=True)

@@ -12,7 +12,7 @@ from tests.support.tiny import make_adapter, tiny_model
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bert"])
-@pytest.mark.parametrize("added", [{"s_aux": 1.0}, {"renormalise": False}])
+@pytest.mark.parametrize("added", [{"alibi_slopes": 1.0}, {"renormalise": False}])
 def test_an_argument_that_an_attention_module_adds_is_refused(monkeypatch, family, added):
     ours = AttentionInterface()[ATTENTION_NAME]
     monkeypatch.setitem(
