@@ -20,6 +20,7 @@ import transformers
 from benchmarks.floor import floor_rate, matmul_flops
 from benchmarks.random_models import SHAPES, write_model
 from benchmarks.workloads import WORKLOADS, Row, Workload
+from raylora.host import trim_allocator
 from raylora.local_only import keep_local
 from raylora.reference import Reference
 
@@ -110,17 +111,19 @@ class Worker:
                 env=os.environ | environment,
             )
         rows = contender.arrange(workload.warm_up_rows())
-        outputs = self._ask(rows)["outputs"]
+        self._warm_up = self._last_run = rows, self._ask(rows)["outputs"]
         self.start_up = time.perf_counter() - began
-        self._check(rows, outputs)
 
-    def measure(self, draw: int, check: bool) -> None:
+    def measure(self, draw: int) -> None:
         rows = self.contender.arrange(self.workload.rows(draw))
         reply = self._ask(rows)
         self.rates.append(self.workload.work(rows) / reply["seconds"])
         self.peak = reply["peak"]
-        if check:
-            self._check(rows, reply["outputs"])
+        self._last_run = rows, reply["outputs"]
+
+    def check(self) -> None:
+        for rows, outputs in (self._warm_up, self._last_run):
+            self._check(rows, outputs)
 
     def _ask(self, rows: list[Row]) -> dict[str, Any]:
         assert self.process.stdout is not None
@@ -141,6 +144,8 @@ class Worker:
                 logprobs = reference.logprobs(row.token_ids + output[:-1])[-len(output) :]
                 gaps = logprobs.amax(dim=1) - logprobs[range(len(output)), output]
                 exact = len(output) == row.new_tokens and gaps.max() <= 1e-3
+            del reference  # Or the next contenders would lack the memory that it took.
+            trim_allocator()
             if not exact:
                 raise SystemExit(
                     f"{self.contender.name} is not exact on {workload.name} row {index}"
@@ -189,7 +194,10 @@ def compare(workload: Workload, folder: Path, options: argparse.Namespace) -> di
         # In turns, so that a slow spell of the machine falls on all of them.
         for draw in range(1, options.repeats + 1):
             for worker in workers:
-                worker.measure(draw, check=draw == options.repeats)
+                worker.measure(draw)
+    # Only now, since the reference of a large model does not fit beside the contenders.
+    for worker in workers:
+        worker.check()
     results = {}
     print(f"\n{workload.name:<26}{'rows/s' if workload.task == 'embed' else 'tokens/s':>9}", end="")
     print(f"{'range':>14}{'of floor':>10}{'peak GiB':>10}{'start-up s':>12}")
