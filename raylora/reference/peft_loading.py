@@ -192,7 +192,8 @@ def _resize_vocabulary(
     for key, tensor in tensors.items():
         full = key.endswith(".weight") and ".lora_" not in key
         if full and key.startswith((f"{name}.", "lm_head.")):
-            model.resize_token_embeddings(len(tensor), mean_resizing=False)
+            if len(tensor) != embedding.num_embeddings:  # Resizing also ties what the config ties.
+                model.resize_token_embeddings(len(tensor), mean_resizing=False)
             return
     # Saved without its embeddings, it brings added tokens as trained rows.
     lists = trained.values() if isinstance(trained, dict) else [trained]
