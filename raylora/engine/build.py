@@ -84,7 +84,8 @@ def build_engine(config: EngineConfig) -> Engine:
     sources = AdapterSources(config.lora_cache_dir, config.lora_disk_bytes)
     dismiss_team()
     intake = Intake(prepare, sources, adapters, loop)
-    return Engine(config, sizes, loop, intake, adapters, description.source, processor.tokenizer)
+    folder, multimodal = description.source, bool(description.layout.towers)
+    return Engine(config, sizes, loop, intake, adapters, folder, processor.tokenizer, multimodal)
 
 
 def choose_kernels(config: EngineConfig, description: ModelDescription) -> Kernels:

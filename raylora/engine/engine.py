@@ -38,6 +38,7 @@ class Engine:
     # The base's.
     model_folder: str
     tokenizer: Tokenizer | None
+    is_multimodal: bool
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()

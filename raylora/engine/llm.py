@@ -55,6 +55,11 @@ class Frontend:
         # Also runs at exit, where a daemon thread that is still inside torch would abort Python.
         self._finalizer = weakref.finalize(self, self._engine.shutdown)
 
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether the checkpoint has towers. Only its text model runs."""
+        return self._engine.is_multimodal
+
     def stats(self) -> EngineStats:
         return self._engine.stats()
 

@@ -14,6 +14,7 @@ from raylora.errors import RequestError
 from raylora.jobs.inputs.reading import READ_ERROR, ROW, Chunk, Source
 from raylora.openai.answers import HAS_TOOLS_COLUMN
 from raylora.requests import TOOL_COLUMNS
+from raylora.stage.rows import OWN_PREFIX
 from raylora.stage.schema import (
     ERROR_COLUMN,
     TOKEN_BYTES,
@@ -23,7 +24,6 @@ from raylora.stage.schema import (
     renamed_results,
 )
 
-_PREFIX = "input:"
 # The summary reads these by name, whatever the task.
 _ALWAYS_RESERVED = {ROW, "outputs", "num_generated_tokens"}
 _NO_TOOLS = (
@@ -79,14 +79,14 @@ class JobRows:
             if self._source.is_openai:
                 columns[READ_ERROR] = pc.if_else(has_tools, _NO_TOOLS, columns[READ_ERROR])
                 columns["messages"] = pc.if_else(has_tools, None, columns["messages"])
-        return pa.table({_PREFIX + name: chunk.inputs[name] for name in self._inputs} | columns)
+        return pa.table({OWN_PREFIX + name: chunk.inputs[name] for name in self._inputs} | columns)
 
     def from_stage(self, table: pa.Table) -> pa.Table:
         """A malformed row reaches the stage with no prompt and fails. This says why it had none."""
         malformed = pc.binary_join_element_wise(RequestError.__name__, table[READ_ERROR], ": ")
         errors = pc.coalesce(malformed, table[ERROR_COLUMN])
         columns = [
-            *(table[_PREFIX + name] for name in self._inputs),
+            *(table[OWN_PREFIX + name] for name in self._inputs),
             *(errors if name == ERROR_COLUMN else table[name] for name in self._results.names),
             table[ROW],
         ]

@@ -1,7 +1,7 @@
 """Turns a batch's rows into requests for the engine."""
 
 import pickle
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sized
 from typing import Any, NamedTuple
 
 from raylora.adapters.naming import name_in
@@ -22,7 +22,13 @@ from raylora.values import as_dict, as_text, native, parse_json, shown
 
 # A completion of token ids or turns, as JSON, from a table whose `completion` holds only text.
 LISTED_COMPLETION = "__listed_completion__"
+# A file job sends its input's own columns along under this.
+OWN_PREFIX = "input:"
 _ID_COLUMNS = ("id", "custom_id", "row_id")
+_MEDIA_COLUMNS = (
+    *("image", "images", "audio", "video", "videos"),
+    *("multi_modal_data", "multimodal_data"),
+)
 _PAIR = ("text_1", "text_2")
 _BY_PRECEDENCE = ("tokenized_prompt", "messages", *_PAIR, "prompt")
 
@@ -178,6 +184,18 @@ def _to_score(batch: Batch) -> Callable[[int], LikelihoodParams]:
         return LikelihoodParams(own, choices[index])
 
     return read
+
+
+def refuse_media(batch: Batch, index: int) -> None:
+    """A multimodal model would answer without its picture, and nothing would show it."""
+    for column in batch.names:
+        name = str(column).removeprefix(OWN_PREFIX)
+        cell = batch.cell(column, index) if name.casefold() in _MEDIA_COLUMNS else None
+        if cell is not None and (not isinstance(cell, Sized) or len(cell)):
+            raise RequestError(
+                f"the row has {name!r}, but only this model's text is run; rename that column if "
+                "the answer does not need it"
+            )
 
 
 def describe_row(batch: Batch, index: int) -> str:

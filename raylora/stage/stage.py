@@ -14,7 +14,7 @@ from raylora.errors import AdapterError, EngineDeadError, RequestError, error_te
 from raylora.outputs import EngineStats
 from raylora.stage.batch import Batch
 from raylora.stage.results import column, result_table, token_bytes
-from raylora.stage.rows import RowReader, RowRequest, describe_row
+from raylora.stage.rows import RowReader, RowRequest, describe_row, refuse_media
 from raylora.stage.schema import (
     ERROR_COLUMN,
     TOKEN_BYTES,
@@ -120,6 +120,8 @@ class LoRAEngineStage:
                 started = time.perf_counter()
                 try:
                     row.request = read(index)
+                    if self._engine.is_multimodal:
+                        refuse_media(batch, index)
                     row.output = await self._engine.compute(
                         str(next(self._request_ids)), *row.request
                     )
