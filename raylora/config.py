@@ -90,7 +90,8 @@ class EngineConfig:
                 reason = "there are no int8 matmuls yet, and an 8-bit checkpoint needs no setting"
             raise refusal(
                 f"quantization={values.shown(self.quantization)}",
-                f"{reason}; leave it unset, and use the unquantized checkpoint or one that loads",
+                f"{reason}; leave it unset, and use the unquantized checkpoint or one that loads. "
+                "For QLoRA's NF4 on a plain checkpoint, set it to 'bitsandbytes'",
             )
         if not self.enable_lora:
             raise ConfigError(

@@ -17,6 +17,7 @@ _OTHER_TOOLS_NAMES = {
     "adapters": "dynamic_lora_loading_path",
     "system": "system_prompt",
     **dict.fromkeys(("score_prompt", "add_eos_token"), "tokenization_kwargs"),
+    "load_in_4bit": "quantization",
     "tp_size": "tensor_parallel_size",
 }
 

@@ -33,8 +33,9 @@ def check_pooling_task(task: Task, pooling_task: str | None) -> None:
     if task.head != _POOLING_HEADS[pooling_task]:
         # vLLM's `convert` has no value of its own for token labels.
         argument = "task_type" if TASKS[pooling_task].labels_tokens else "convert"
+        own = ", so call encode(pooling_task='token_classify')" if task.labels_tokens else ""
         raise RequestError(
-            f"this engine has task_type={task.name!r}; to {pooling_task}, make one with "
+            f"this engine has task_type={task.name!r}{own}; to {pooling_task}, make one with "
             f"LLM(model, {argument}={pooling_task!r})"
         )
 

@@ -14,14 +14,14 @@ from raylora.model.families.entry import Family
 from raylora.storage.uris import model_name
 from raylora.tasks import Task
 
+IS_AN_ADAPTER = "is an adapter; `model` must name the base model it was made for"
+
 
 def read_config(model: str, revision: str | None) -> tuple[Any, Family, dict[str, Any]]:
     """The checkpoint's config, its text model's family, and the file's own fields."""
     shown = model_name(model)
     if Path(model, "adapter_config.json").is_file() and not Path(model, "config.json").is_file():
-        raise ConfigError(
-            f"{shown} is an adapter; `model` must name the base model it was made for"
-        )
+        raise ConfigError(f"{shown} {IS_AN_ADAPTER}")
     try:
         fields, _ = transformers.PretrainedConfig.get_config_dict(model, revision=revision)
     except (OSError, ValueError) as error:
@@ -61,6 +61,8 @@ def accepted_fields(family: Family, config: Any) -> tuple[str, ...]:
 
 
 def check_task(shown: str, config: Any, family: Family, architecture: str, task: Task) -> None:
+    if task.generates and (other := other_head(architecture, task)):
+        raise ConfigError(f"{shown} is a {architecture}, which {other}")
     if task.generates and not family.decoder:
         raise ConfigError(
             f"{shown} is an encoder ({config.model_type}) and cannot generate; "
@@ -71,8 +73,6 @@ def check_task(shown: str, config: Any, family: Family, architecture: str, task:
             f"{shown} is a {architecture} and cannot generate; set task_type (or --task) to "
             "classify or score"
         )
-    if task.generates and (other := other_head(architecture, task)):
-        raise ConfigError(f"{shown} is a {architecture}, which {other}")
 
 
 def check_own_code(name: str, fields: Mapping[str, Any], task: Task, stock_class: str) -> None:

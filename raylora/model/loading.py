@@ -12,8 +12,10 @@ import torch
 from safetensors import SafetensorError
 from transformers.utils import logging
 
+from raylora.adapters.files import CONFIG_FILE
 from raylora.errors import ConfigError, some_of
 from raylora.model.attention import ATTENTION_NAME
+from raylora.model.configuration import IS_AN_ADAPTER
 from raylora.model.description import ModelDescription
 from raylora.model.quantization.checkpoint import load_quantized, refuse_unscaled
 from raylora.model.saved_tensors import SavedTensors
@@ -45,9 +47,9 @@ def load_checkpoint(
                 config = description.whole_config
                 model, report = load(description.source, config=config, dtype=stored)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        raise ConfigError(
-            f"cannot load the weights of {description.layout.name}: {error}"
-        ) from error
+        if isinstance(error, OSError) and Path(description.source, CONFIG_FILE).is_file():
+            raise ConfigError(f"{layout.name} {IS_AN_ADAPTER}") from error
+        raise ConfigError(f"cannot load the weights of {layout.name}: {error}") from error
     # transformers fills whatever is missing with random numbers.
     missing = {
         key.removeprefix(f"{layout.prefix}.").rpartition(".")[0] for key in report["missing_keys"]

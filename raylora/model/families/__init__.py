@@ -97,7 +97,7 @@ WRAPPERS = {
 def family_of(model: str, model_type: object) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ConfigError(
-            f"{model} has the architecture {model_type!r}, which raylora does not support; "
-            f"supported: {', '.join(sorted({*FAMILIES, *WRAPPERS}))}"
+            f"{model} has the architecture {model_type!r}, which raylora does not support, so run "
+            f"it with transformers + PEFT; supported: {', '.join(sorted({*FAMILIES, *WRAPPERS}))}"
         )
     return FAMILIES[model_type]

@@ -1,5 +1,6 @@
 """The text model inside a multimodal checkpoint, and adapters saved from either class."""
 
+import asyncio
 import json
 import shutil
 
@@ -10,7 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from raylora import LLM, AdapterError, ConfigError
 from raylora.cli.main import main
+from raylora.stage.schema import ERROR_COLUMN
+from raylora.stage.stage import LoRAEngineStage
 from tests.support.adapter_files import copy, edit_tensors, request, train
+from tests.support.in_process import engines, read_jsonl  # noqa: F401
 from tests.support.parity import assert_exact
 from tests.support.scheduling import greedy
 from tests.support.tiny import (
@@ -160,6 +164,37 @@ def test_a_head_of_its_own_is_kept_though_the_config_ties_it(tmp_path):
         (output,) = llm.generate(PROMPT, greedy(3), request(adapter))
     assert_exact(output, tiny_model("llama"), adapter)
     assert_exact(output, str(folder), adapter)
+    make_adapter(folder, tmp_path / "head", target_modules=["lm_head"])
+    status, report = verify(tmp_path, folder, [{"model": "head", "prompt": "Hi there"}])
+    assert (status, report["head"]["verdict"]) == (0, "ok")
+
+
+def test_a_row_whose_picture_would_go_unseen_fails():
+    batch = {"prompt": ["What is this?"] * 3, "images": [["cat.png"], [], None]}
+    errors = {}
+    for family in ("idefics3", "llama"):
+        arguments = {"sampling_params": {"max_tokens": 1}, "should_continue_on_error": True}
+        stage = LoRAEngineStage(tiny_model(family), **arguments)
+        errors[family] = asyncio.run(stage(batch))[ERROR_COLUMN].to_pylist()
+        stage.shutdown()
+    assert "the row has 'images'" in errors["idefics3"].pop(0)
+    assert errors == {"idefics3": [""] * 2, "llama": [""] * 3}
+
+
+def test_so_does_such_a_row_of_a_file(tmp_path, engines):  # noqa: F811
+    rows, output = tmp_path / "rows.csv", tmp_path / "results.jsonl"
+    rows.write_text("prompt,Image\nWhat is this?,cat.png\nHi,\n")
+    main(["run", str(rows), str(output), "--model", tiny_model("idefics3"), "--max-tokens", "1"])
+    seen, plain = (row[ERROR_COLUMN] for row in read_jsonl(output))
+    assert "the row has 'Image'" in seen and not plain
+
+
+def test_an_adapter_with_its_bases_config_is_no_model(tmp_path):
+    make_adapter(tiny_model("llama"), tmp_path)
+    shutil.copytree(tiny_model("llama"), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ConfigError, match="is an adapter; `model` must name the base"):
+        LLM(tmp_path)
 
 
 def test_a_processors_template_that_reads_only_parts(tmp_path):

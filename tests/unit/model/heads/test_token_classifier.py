@@ -99,7 +99,7 @@ def test_vllms_spelling_and_parameters(llm, base):
     assert_close(raw.outputs.data, token_logits(load_tagger(base), raw.prompt_token_ids))
     with pytest.raises(RequestError, match="dimensions applies to embed"):
         llm.encode("Hi", PoolingParams(dimensions=2))
-    with pytest.raises(RequestError, match="task_type='token_classify'; to classify"):
+    with pytest.raises(RequestError, match=r"'token_classify', so call encode.*; to classify"):
         llm.classify("Hi")
 
     async def encode(engine, pooling_task):
