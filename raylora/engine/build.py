@@ -67,8 +67,7 @@ def build_engine(config: EngineConfig) -> Engine:
         model = _checked_model(config, description, kernels)
         heads = Heads(model)
         sizes = _allocate(config, model)
-        replays = config.task.samples and not config.enforce_eager
-        graphs = checked_graphs(model, sizes) if replays else None
+        graphs = None if config.enforce_eager else checked_graphs(model, sizes)
 
     scheduler = _scheduler(config, sizes, rope)
     runner = Runner(model, heads, graphs)
@@ -90,7 +89,8 @@ def build_engine(config: EngineConfig) -> Engine:
 
 def choose_kernels(config: EngineConfig, description: ModelDescription) -> Kernels:
     device = choose_device(config)
-    return select_kernels(config.kernel_backend, device, choose_dtype(config, description, device))
+    dtype = choose_dtype(config, description, device)
+    return select_kernels(config.kernel_backend, device, dtype, config.quantization)
 
 
 def _describe(config: EngineConfig) -> ModelDescription:

@@ -16,7 +16,9 @@ logger = logging.getLogger("raylora")
 CHECKED_DEVICES: tuple[str, ...] = ("cuda",)
 
 
-def select_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+def select_kernels(
+    backend: str, device: torch.device, dtype: torch.dtype, quantization: str | None = None
+) -> Kernels:
     if backend == "triton" or (backend == "auto" and device.type == "cuda"):
         if find_spec("triton") is None:
             raise ConfigError("the triton kernel backend needs the triton package")

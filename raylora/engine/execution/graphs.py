@@ -65,6 +65,8 @@ class GraphRunner:
 
 def checked_graphs(model: PackedModel, sizes: Sizes) -> GraphRunner | None:
     """None if steps must be launched eagerly. The bank and the cache must be unused."""
+    if not model.layout.task.samples:
+        return None
     graphs = GraphRunner.of(model, sizes.max_num_seqs, -(-sizes.max_model_len // sizes.block_size))
     if graphs is None or not is_checked(model.kernels.device):
         return graphs
