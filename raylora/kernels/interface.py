@@ -207,6 +207,29 @@ class DenseWeight(NamedTuple):
         return torch.nn.functional.embedding(indices, self.weight)
 
 
+class LinearCall(NamedTuple):
+    """A linear layer and its input, for an operation that may fuse it with what follows."""
+
+    weight: PackedWeight
+    x: torch.Tensor
+    bias: torch.Tensor | None
+    site: Site
+    plan: Any
+
+    def run(self) -> torch.Tensor:
+        return self.weight.linear(self.x, self.bias, self.site, self.plan)
+
+
+class Rotary(NamedTuple):
+    """What happens to q and k before they attend: an RMS norm of each head, if any, then RoPE."""
+
+    cos: torch.Tensor
+    sin: torch.Tensor
+    q_norm: torch.Tensor | None = None
+    k_norm: torch.Tensor | None = None
+    eps: float = 0.0
+
+
 class StepTables(NamedTuple):
     """A step on the device."""
 
@@ -357,6 +380,11 @@ class Kernels(Protocol):
     ) -> torch.Tensor:
         """[rows, n] -> x / sqrt(mean(x^2) + eps) * (offset + weight), summed in float32."""
 
+    def layer_norm(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float
+    ) -> torch.Tensor:
+        """[rows, n] -> torch's `layer_norm`."""
+
     def act_and_mul(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
         """[rows, 2n] -> activation(x[:, :n]) * x[:, n:]."""
 
@@ -369,3 +397,23 @@ class Kernels(Protocol):
         x is [tokens, heads, dim], with any token and head strides; cos and sin are contiguous
         [tokens, dim].
         """
+
+    # `unfused.py` defines the rest by the operations above.
+
+    def gated_linear(self, call: LinearCall, activation: Activation) -> torch.Tensor: ...
+
+    def gelu_linear(self, call: LinearCall) -> torch.Tensor: ...
+
+    def linear_add(self, call: LinearCall, residual: torch.Tensor) -> torch.Tensor:
+        """It may overwrite `residual`, which is contiguous."""
+
+    def rotary_attention(
+        self,
+        call: LinearCall,
+        shape: AttentionShape,
+        rotary: Rotary,
+        cache: Any,
+        plan: Any,
+        options: AttentionOptions,
+    ) -> torch.Tensor:
+        """`attention`, from the call that gives q, k and v."""

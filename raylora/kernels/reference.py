@@ -24,6 +24,7 @@ from raylora.kernels.interface import (
     Sequences,
     Site,
 )
+from raylora.kernels.unfused import UnfusedKernels
 
 # Queries attend this many at a time, which bounds the score matrix of a long prompt.
 _QUERY_CHUNK = 256
@@ -101,7 +102,7 @@ class _Experts(NamedTuple):
 _StateSpan = tuple[slice, list[int]]
 
 
-class ReferenceKernels:
+class ReferenceKernels(UnfusedKernels):
     name = "reference"
 
     def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:

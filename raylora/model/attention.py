@@ -8,7 +8,14 @@ from torch import nn
 from transformers import AttentionInterface
 
 from raylora.errors import ConfigError
-from raylora.kernels.interface import AttentionOptions, AttentionShape, Kernels, RelativeBias
+from raylora.kernels.interface import (
+    AttentionOptions,
+    AttentionShape,
+    Kernels,
+    LinearCall,
+    RelativeBias,
+    Rotary,
+)
 from raylora.model.layers import LoRALinear
 from raylora.model.step import ForwardContext
 
@@ -58,6 +65,13 @@ class LayerAttention:
         plan, cache = self.context.step.attention[self.shape], (self.source or self).cache
         return self.kernels.attention(q, k, v, cache, plan, options, sinks, bias)
 
+    def rotary(self, qkv: LinearCall, rotary: Rotary, options: AttentionOptions) -> torch.Tensor:
+        heads, kv_heads, dim = self.shape
+        if qkv.site.widths != (heads * dim, kv_heads * dim, kv_heads * dim):
+            raise ConfigError(f"this model's q, k and v have {qkv.site.widths}, not {self.shape}")
+        self.options, plan = options, self.context.step.attention[self.shape]
+        return self.kernels.rotary_attention(qkv, self.shape, rotary, self.cache, plan, options)
+
 
 class PlainAttention(nn.Module):
     """Llama-style attention with one matmul and in-place RoPE, in place of a dozen small ops."""
@@ -79,19 +93,31 @@ class PlainAttention(nn.Module):
         position_embeddings: tuple[torch.Tensor, torch.Tensor],
         **others: Any,
     ) -> tuple[torch.Tensor, None]:
+        return self.o_proj(self.heads(hidden_states, position_embeddings, others)[None]), None
+
+    def heads(
+        self, x: torch.Tensor, angles: tuple[torch.Tensor, torch.Tensor], others: Mapping[str, Any]
+    ) -> torch.Tensor:
+        """[1, tokens, hidden] -> [tokens, heads * dim], which `o_proj` reads."""
         _refuse_unknown(others, self.options.causal)
-        tokens, (heads, kv_heads, dim) = hidden_states.shape[1], self.attend.shape
-        cos, sin = position_embeddings[0][0], position_embeddings[1][0]
-        rope = self.attend.kernels.rope
-        qkv = self.qkv(hidden_states).view(tokens, -1, dim)
+        rotary, q_norm, k_norm = Rotary(angles[0][0], angles[1][0]), self.q_norm, self.k_norm
+        patches, norms = self.qkv.context.step.patches, []
+        if q_norm is not None and k_norm is not None:
+            norms = [q_norm.name, k_norm.name]
+            rotary = Rotary(*rotary[:2], q_norm.base["weight"], k_norm.base["weight"], q_norm.eps)
+        if patches and not patches.keys().isdisjoint([*self.qkv.columns, *norms]):
+            return self._module_by_module(x, rotary).flatten(1)
+        return self.attend.rotary(self.qkv.call(x[0]), rotary, self.options).flatten(1)
+
+    def _module_by_module(self, x: torch.Tensor, rotary: Rotary) -> torch.Tensor:
+        heads, kv_heads, dim = self.attend.shape
+        qkv = self.qkv(x).view(x.shape[1], -1, dim)
         q, k, v = qkv.split_with_sizes((heads, kv_heads, kv_heads), dim=1)
-        if self.q_norm is None or self.k_norm is None:
-            rope(qkv[:, :-kv_heads], cos, sin)
-        else:
+        if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q[None])[0], self.k_norm(k[None])[0]
-            rope(q, cos, sin)
-            rope(k, cos, sin)
-        return self.o_proj(self.attend(q, k, v, self.options).view(1, tokens, -1)), None
+        for each in (q, k):
+            self.attend.kernels.rope(each, rotary.cos, rotary.sin)
+        return self.attend(q, k, v, self.options)
 
 
 def options_of(module: Any) -> AttentionOptions:

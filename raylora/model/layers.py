@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from raylora.kernels.interface import Activation, DenseWeight, Kernels, Site
+from raylora.kernels.interface import DenseWeight, Kernels, LinearCall, Site
 from raylora.kernels.transfer import upload
 from raylora.model.step import ForwardContext, Run
 
@@ -56,6 +56,22 @@ class LoRALinear(nn.Module):
                     y[start:stop, columns] = F.linear(rows[start:stop], patch["weight"], bias)
         return y.view(*x.shape[:-1], -1)
 
+    @property
+    def is_patched(self) -> bool:
+        """Whether an adapter in this step replaces one of its modules. `call` knows no such."""
+        patches = self.context.step.patches
+        return bool(patches) and not patches.keys().isdisjoint(self.columns)
+
+    def call(self, rows: torch.Tensor) -> LinearCall:
+        return LinearCall(self.packed, rows, self.bias, self.site, self.context.step.lora)
+
+    def added_to(self, residual: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        """`residual + self(x)`. It may overwrite `residual`."""
+        rows, before = x.reshape(-1, x.shape[-1]), residual.view(-1, residual.shape[-1])
+        if self.is_patched:
+            return (before + self(rows)).view(residual.shape)
+        return self.kernels.linear_add(self.call(rows), before).view(residual.shape)
+
     def base_tensor(self, name: str, parameter: str) -> torch.Tensor:
         columns = self.columns[name]
         if parameter == "bias":
@@ -92,18 +108,6 @@ class ProjectionPart(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.shared.take(self.name, x)
-
-
-class GatedMLP(nn.Module):
-    def __init__(self, gate_up: LoRALinear, down: LoRALinear, activation: Activation) -> None:
-        super().__init__()
-        self.gate_up = gate_up
-        self.down = down
-        self.activation = activation
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        gate_up = self.gate_up(x.reshape(-1, x.shape[-1]))
-        return self.down(self.down.kernels.act_and_mul(gate_up, self.activation)).view(x.shape)
 
 
 class GELU(nn.Module):
@@ -146,10 +150,10 @@ class Norm(nn.Module):
         return y
 
     def _normalise(self, x: torch.Tensor, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
-        weight = tensors["weight"]
+        weight, rows = tensors["weight"], x.reshape(-1, x.shape[-1])
         if self.centres:
-            return F.layer_norm(x, weight.shape, weight, tensors.get("bias"), self.eps)
-        rows = x.reshape(-1, x.shape[-1])
+            normed = self.kernels.layer_norm(rows, weight, tensors.get("bias"), self.eps)
+            return normed.view(x.shape)
         return self.kernels.rms_norm(rows, weight, self.eps, self.offset).view(x.shape)
 
     def base_tensor(self, name: str, parameter: str) -> torch.Tensor:

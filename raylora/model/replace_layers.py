@@ -8,12 +8,12 @@ from raylora.adapters.layout import EXPERT_PARAMETERS, LM_HEAD
 from raylora.host import trim_allocator
 from raylora.kernels.interface import Activation, AttentionOptions, Kernels, KernelUse, LayerSizes
 from raylora.model.attention import LayerAttention, PlainAttention, options_of
+from raylora.model.blocks import GatedMLP, Intermediate, PostNormOutput, PreNormBlock
 from raylora.model.description import ModelDescription
 from raylora.model.experts import Experts, RouterWeight, is_experts
 from raylora.model.layers import (
     GELU,
     Embedding,
-    GatedMLP,
     LoRALinear,
     Norm,
     ProjectionPart,
@@ -114,6 +114,7 @@ class ReplacedLayers:
         for name, module in list(self.backbone.named_modules(remove_duplicate=False)):
             if isinstance(module, GELUActivation):
                 self._swap(name, GELU(self.kernels))
+        self._fuse_blocks()
         rule = rope_rule(self._description)
         if rule.kind != "fixed":
             self._swap("rotary_emb", PerRequestRope(self.backbone.rotary_emb, rule, self.context))
@@ -130,6 +131,18 @@ class ReplacedLayers:
             down = self.linear([f"{parent}.{family.down}"])
             self._swap(parent, GatedMLP(self.linear(gate_up), down, self._activation))
             del self._originals[parent]
+
+    def _fuse_blocks(self) -> None:
+        """Once their parts are ours."""
+        kind = self._description.family.block
+        for name, module in list(self.backbone.named_modules()):
+            parts = dict(module.named_children())
+            if kind == "llama" and isinstance(parts.get("self_attn"), PlainAttention):
+                self._swap(name, PreNormBlock(module))
+            elif kind == "bert" and isinstance(parts.get("intermediate_act_fn"), GELU):
+                self._swap(name, Intermediate(module))
+            elif kind == "bert" and name.endswith(".output"):
+                self._swap(name, PostNormOutput(module))
 
     def _swap_experts(self, name: str) -> None:
         first = self._layout.slices[f"{name}.{EXPERT_PARAMETERS[0]}"]

@@ -33,6 +33,7 @@ from raylora.kernels.interface import (
     Sequences,
     Site,
 )
+from raylora.kernels.unfused import UnfusedKernels
 
 # Below this many floats, waking other threads costs more than it saves.
 _THREADED_FLOATS = 1 << 14
@@ -40,7 +41,7 @@ _GELU = 2 * math.sqrt(2 / math.pi)
 _GATES = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715)}
 
 
-class CPUKernels:
+class CPUKernels(UnfusedKernels):
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32

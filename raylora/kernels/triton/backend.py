@@ -27,9 +27,10 @@ from raylora.kernels.triton.pointwise import PointwiseKernels
 from raylora.kernels.triton.routing import Routing, route
 from raylora.kernels.triton.states import StatePlan, cut_states
 from raylora.kernels.triton.upload import upload
+from raylora.kernels.unfused import UnfusedKernels
 
 
-class TritonKernels(PointwiseKernels):
+class TritonKernels(PointwiseKernels, UnfusedKernels):
     name = "triton"
     # On a CPU too, so that the interpreter tests the GPU's way.
     runs_ahead = True

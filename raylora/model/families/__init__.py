@@ -14,7 +14,7 @@ from raylora.model.families.lfm2 import LFM2
 from raylora.model.families.mpnet import MPNET
 from raylora.model.families.qwen3_5 import QWEN3_5
 
-_PLAIN = Family(plain_attention=True)
+_PLAIN = Family(plain_attention=True, block="llama")
 _GEMMA = Family(
     activation="hidden_activation", logits_softcap="final_logit_softcapping", norm_offset=1.0
 )
@@ -24,6 +24,7 @@ _BERT = replace(
     classifier=(HeadLayer("pooler.dense", "tanh"), HeadLayer("classifier")),
     qkv=("query", "key", "value"),
     token_types=True,
+    block="bert",
 )
 _ROBERTA = replace(
     _BERT,
@@ -41,7 +42,7 @@ FAMILIES = {
     "mistral": _PLAIN,
     "qwen2": _PLAIN,
     "qwen3": _PLAIN,
-    "granite": replace(_PLAIN, logits_divisor="logits_scaling"),
+    "granite": Family(plain_attention=True, logits_divisor="logits_scaling"),
     "qwen3_moe": _PLAIN,
     "qwen2_5_vl_text": Family(),
     "qwen3_vl_text": _PLAIN,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import nn
@@ -64,6 +64,8 @@ class Family:
     logits_softcap: str | None = None
     # Attention is q/k/v, optional per-head norms, full-width RoPE and o_proj, with nothing else.
     plain_attention: bool = False
+    # Whose block it has, with nothing added: its residual adds and activations can then be fused.
+    block: Literal["llama", "bert"] | None = None
     # RMS norms multiply by `norm_offset + weight`, but for these.
     norm_offset: float = 0.0
     norms_without_offset: tuple[str, ...] = ()

@@ -28,7 +28,7 @@ from raylora.adapters.sources import AdapterSources
 from raylora.engine.request import Request
 from raylora.host import host_budget, usable_cpus
 from raylora.kernels.cpu.memory import ActivationPool
-from raylora.model.layers import GatedMLP
+from raylora.model.blocks import PreNormBlock
 from raylora.tasks import TASKS
 from tests.support.parity import assert_exact
 from tests.support.tiny import make_adapter, tiny_model
@@ -55,7 +55,7 @@ def failing_inside_steps(error, above_tokens=0):
     """Raises in the middle of a real forward pass, after the first layer has written its KV."""
 
     def hook(module, inputs):
-        if isinstance(module, GatedMLP) and inputs[0].shape[1] > above_tokens:
+        if isinstance(module, PreNormBlock) and inputs[0].shape[1] > above_tokens:
             raise error
 
     with torch.nn.modules.module.register_module_forward_pre_hook(hook):

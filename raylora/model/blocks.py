@@ -1,0 +1,78 @@
+"""Parts of a block that hand a linear layer and what reads it to the kernels as one operation.
+
+Rows whose adapter replaces one of those modules whole take the modules one by one.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from raylora.kernels.interface import Activation
+from raylora.model.attention import PlainAttention
+from raylora.model.layers import LoRALinear
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, gate_up: LoRALinear, down: LoRALinear, activation: Activation) -> None:
+        super().__init__()
+        self.gate_up = gate_up
+        self.down = down
+        self.activation = activation
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down(self.gated(x)).view(x.shape)
+
+    def gated(self, x: torch.Tensor) -> torch.Tensor:
+        linear, rows = self.gate_up, x.reshape(-1, x.shape[-1])
+        if linear.is_patched:
+            return linear.kernels.act_and_mul(linear(rows), self.activation)
+        return linear.kernels.gated_linear(linear.call(rows), self.activation)
+
+
+class PreNormBlock(nn.Module):
+    """Llama's decoder layer."""
+
+    def __init__(self, base: Any) -> None:
+        super().__init__()
+        self.input_layernorm = base.input_layernorm
+        self.self_attn: PlainAttention = base.self_attn
+        self.post_attention_layernorm = base.post_attention_layernorm
+        self.mlp = base.mlp
+
+    def forward(
+        self, hidden_states: torch.Tensor, position_embeddings: Any, **others: Any
+    ) -> torch.Tensor:
+        attention, mlp = self.self_attn, self.mlp
+        heads = attention.heads(self.input_layernorm(hidden_states), position_embeddings, others)
+        hidden_states = attention.o_proj.added_to(hidden_states, heads)
+        normed = self.post_attention_layernorm(hidden_states)
+        if isinstance(mlp, GatedMLP):
+            return mlp.down.added_to(hidden_states, mlp.gated(normed))
+        return hidden_states + mlp(normed)
+
+
+class Intermediate(nn.Module):
+    """BERT's: a linear layer, then GELU."""
+
+    def __init__(self, base: Any) -> None:
+        super().__init__()
+        self.dense: LoRALinear = base.dense
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        dense, rows = self.dense, x.reshape(-1, x.shape[-1])
+        if dense.is_patched:
+            return dense.kernels.gelu(dense(rows)).view(*x.shape[:-1], -1)
+        return dense.kernels.gelu_linear(dense.call(rows)).view(*x.shape[:-1], -1)
+
+
+class PostNormOutput(nn.Module):
+    """BERT's: a linear layer, the residual, then a layer norm."""
+
+    def __init__(self, base: Any) -> None:
+        super().__init__()
+        self.dense: LoRALinear = base.dense
+        self.LayerNorm = base.LayerNorm
+
+    def forward(self, hidden_states: torch.Tensor, input_tensor: torch.Tensor) -> torch.Tensor:
+        return self.LayerNorm(self.dense.added_to(input_tensor, hidden_states))
