@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from numbers import Integral, Real
+from operator import countOf
 from typing import Any
 
 from raylora.errors import ConfigError, RequestError, unknown_name
 
 # Past this a float no longer holds every whole number, so the value has already been changed.
 _EXACT_FLOATS = 2**53
+_LISTS = (list, tuple, set, frozenset, range)
 
 # From a value's name and the value as it was given, to its usual form. Raises RequestError.
 Check = Callable[[str, Any], Any]
@@ -109,8 +111,7 @@ def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
 
 
 def as_list(name: str, value: Any, max_length: int | None = None) -> list[Any]:
-    value = native(value)
-    if not isinstance(value, list | tuple | set | frozenset | range):
+    if type(value) is not list and not isinstance(value := native(value), _LISTS):
         raise RequestError(f"{name} must be a list, not {shown(value)}")
     if max_length is not None and len(value) > max_length:
         raise RequestError(f"{name} has {len(value)} entries; the limit is {max_length}")
@@ -119,7 +120,8 @@ def as_list(name: str, value: Any, max_length: int | None = None) -> list[Any]:
 
 def as_token_ids(name: str, value: Any, high: int | None = None) -> list[int]:
     ids = as_list(name, value)
-    if set(map(type, ids)) == {int} and min(ids) >= 0 and (high is None or max(ids) <= high):
+    plain = 0 < len(ids) == countOf(map(type, ids), int)
+    if plain and min(ids) >= 0 and (high is None or max(ids) <= high):
         return ids
     return [as_whole(f"{name}[{index}]", item, 0, high) for index, item in enumerate(ids)]
 

@@ -4,16 +4,15 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from types import SimpleNamespace
-from typing import Literal, cast
+from typing import Literal
 
 from raylora.adapters.adapter import Adapter, ModuleDelta
 from raylora.adapters.build import load_without_base
-from raylora.adapters.cache.host import Hold
 from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.naming import AdapterNames
 from raylora.adapters.peft.format import ParsedAdapter, parse_adapter
 from raylora.adapters.sources import AdapterSources, fetch_model
+from raylora.attempts import only
 from raylora.config import EngineConfig
 from raylora.engine.prepare import Preparer
 from raylora.engine.request import Request
@@ -144,8 +143,7 @@ class Checker:
     def _prepared(self, adapter: Adapter, prompt: Prompt) -> PromptProcessor:
         """Raises what a row with this prompt would. Returns the row's processor."""
         request = Request("check", prompt, self._config.task.params_type(), None, None)
-        hold = cast(Hold, SimpleNamespace(adapter=adapter))
-        return self._prepare(request, hold, quick=False).processor
+        return only(self._prepare([(request, adapter)], quick=False)).processor
 
 
 def _replaces(delta: ModuleDelta) -> bool:

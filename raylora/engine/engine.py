@@ -1,12 +1,12 @@
-"""The engine behind `LLM` and `AsyncLLM`: one `submit` for every task."""
+"""The engine behind `LLM` and `AsyncLLM`: one way in for every task."""
 
 import gc
 import threading
-from collections import deque
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import count
+from typing import Any
 
 import torch
 
@@ -14,7 +14,7 @@ from raylora.adapters.cache.host import HostCache
 from raylora.config import EngineConfig
 from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
-from raylora.engine.request import Request
+from raylora.engine.request import Bundle, Call, Ended, Request
 from raylora.engine.sizing import Sizes
 from raylora.errors import EngineDeadError, RequestError
 from raylora.kernels.openmp import dismiss_team
@@ -23,8 +23,11 @@ from raylora.params import LikelihoodParams
 from raylora.requests import LoRARequest
 from raylora.text.tokenizer import Tokenizer
 
-# How long a call's first rows may wait for its last, so that all are ordered together.
+# How many of a call's rows are ordered together, and how long the first may wait for the last.
+_GATHER_ROWS = 4096
 _GATHER_SECONDS = 2.0
+_BUNDLE_ROWS = 1024
+_NAMED = (LoRARequest, type(None))
 _SHUT_DOWN = "the engine has been shut down"
 
 
@@ -42,39 +45,32 @@ class Engine:
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        self._numbers = count()
-        self._active: set[Request] = set()
+        self._next_number = 0
+        self._calls: set[Call] = set()
+        self._active = 0
         # Past `max_queued_requests`, requests wait here untouched: no tokens, no adapter.
-        self._overflow: deque[Request] = deque()
+        self._overflow: deque[Bundle] = deque()
         self._this_thread = threading.local()
         self._death: EngineDeadError | None = None
         self._shut_down = False
-        self.loop.start(self._die)
+        self.intake.open(self._end)
+        self.loop.start(self._end, self._die)
 
-    def submit(self, request: Request) -> None:
-        """Never blocks or raises: the outcome, good or bad, arrives on `request.future`."""
-        if problem := self._problem(request):
-            request.settle(RequestError(problem))
-            return
-        request.future.add_done_callback(partial(self._on_done, request))
-        with self._lock:
-            death = self._death
-            if death is None:
-                request.number = next(self._numbers)
-                self._overflow.append(request)
-        if death is not None:
-            request.settle(death)
-        self._start_what_fits()
+    @contextmanager
+    def running(self, call: Call, gather: bool = False) -> Iterator[None]:
+        """Outcomes, good or bad, arrive on the call. Leaving cancels those that have not.
 
-    def submit_together(self, requests: Iterable[Request]) -> None:
-        """So that the scheduler sees them all, and the same call always makes the same steps."""
-        if self._shut_down:
-            raise EngineDeadError(_SHUT_DOWN)
-        dismiss_team()
-        with self.loop.gathering():
-            for request in requests:
-                self.submit(request)
-            self.intake.wait_until_settled(_GATHER_SECONDS)
+        Only `gather` blocks: the scheduler then sees the requests together, so that the same call
+        makes the same steps. Of a large call, the first requests start while the rest are prepared.
+        """
+        try:
+            bundles = self._bundles(call)
+            if gather:
+                self._gather(bundles)
+            self._queue(bundles)
+            yield
+        finally:
+            self._close(call)
 
     def stats(self) -> EngineStats:
         reads, held = self.adapters.reads, self.adapters.bytes
@@ -95,47 +91,127 @@ class Engine:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _problem(self, request: Request) -> str | None:
-        task, params = self.config.task, request.params
-        wanted = task.params_type
-        if not isinstance(params, wanted | LikelihoodParams if task.generates else wanted):
-            method = "generate" if task.generates else "encode"
-            return (
-                f"this engine has task_type={task.name!r}: call {method}() with {wanted.__name__}, "
-                f"not {type(params).__name__}"
-            )
-        if not isinstance(request.lora_request, LoRARequest | None):
+    def _bundles(self, call: Call) -> deque[Bundle]:
+        """Its requests by adapter, in the order in which those are first named."""
+        requests, call.requests = call.requests, []
+        refused: list[tuple[int, BaseException]] = []
+        groups: dict[tuple[str | None, type], list[Request]] = defaultdict(list)
+        wanted = self.config.task.params_type
+        accepted = (wanted, LikelihoodParams) if self.config.task.generates else wanted
+        with self._lock:
+            first, self._next_number = self._next_number, self._next_number + len(requests)
+            call.death = self._death
+            self._calls.add(call)
+        for index, request in enumerate(requests):
+            if isinstance(request, BaseException):
+                refused.append((index, request))
+            elif isinstance(request.params, accepted) and isinstance(request.lora_request, _NAMED):
+                request.index, request.number = index, first + index
+                path = request.lora_request.lora_path if request.lora_request else None
+                # An `Either` is equal to its first choice, and need not be the same adapter.
+                groups[path, type(path)].append(request)
+            else:
+                refused.append((index, RequestError(self._problem(request, accepted))))
+        with self._lock:
+            call.take(refused)
+        return deque(
+            Bundle(call, path, group[start : start + _BUNDLE_ROWS])
+            for (path, _), group in groups.items()
+            for start in range(0, len(group), _BUNDLE_ROWS)
+        )
+
+    def _problem(self, request: Request, accepted: Any) -> str:
+        task = self.config.task
+        if isinstance(request.params, accepted):
             return f"lora_request must be a LoRARequest or None, not {request.lora_request!r}"
-        return None
+        return (
+            f"this engine has task_type={task.name!r}: call "
+            f"{'generate' if task.generates else 'encode'}() with {task.params_type.__name__}, "
+            f"not {type(request.params).__name__}"
+        )
+
+    def _gather(self, bundles: deque[Bundle]) -> None:
+        if self._shut_down:
+            raise EngineDeadError(_SHUT_DOWN)
+        dismiss_team()
+        first, rows = [], 0
+        while bundles and rows < _GATHER_ROWS:
+            first.append(bundles.popleft())
+            rows += len(first[-1].requests)
+        with self.loop.gathering():
+            self._queue(first)
+            self.intake.wait_until_settled(_GATHER_SECONDS)
+
+    def _queue(self, bundles: Iterable[Bundle]) -> None:
+        with self._lock:
+            if self._death is None:
+                self._overflow += bundles
+        self._start_what_fits()
 
     def _start_what_fits(self) -> None:
         # A request that fails at once calls back into this. The loop that started it goes on.
-        if getattr(self._this_thread, "starting", False):
+        if not self._overflow or getattr(self._this_thread, "starting", False):
             return
         try:
             self._this_thread.starting = True
-            while request := self._next_that_fits():
+            while bundle := self._next_that_fits():
                 try:
-                    self.intake.start(request)
+                    self.intake.start(bundle)
                 except Exception as error:
-                    request.settle(RequestError(f"the request could not be started: {error!r}"))
+                    failure = RequestError(f"the request could not be started: {error!r}")
+                    self.intake.fail(bundle, failure)
         finally:
             self._this_thread.starting = False
 
-    def _next_that_fits(self) -> Request | None:
+    def _next_that_fits(self) -> Bundle | None:
         with self._lock:
-            while self._overflow and len(self._active) < self.sizes.max_queued_requests:
-                request = self._overflow.popleft()
-                self._active.add(request)
-                if not request.future.done():
-                    return request
-                self._active.discard(request)
-        return None
+            room = self.sizes.max_queued_requests - self._active
+            if not self._overflow or room <= 0:
+                return None
+            bundle = self._overflow.popleft()
+            if rest := bundle.requests[room:]:
+                del bundle.requests[room:]
+                self._overflow.appendleft(Bundle(bundle.call, bundle.lora_path, rest))
+            bundle.unfinished = len(bundle.requests)
+            bundle.call.active += bundle.unfinished
+            self._active += bundle.unfinished
+        return bundle
 
-    def _on_done(self, request: Request, _: object) -> None:
+    def _end(self, ended: list[Ended]) -> None:
+        news: dict[Call, list[tuple[int, Any]]] = defaultdict(list)
+        emptied = []
         with self._lock:
-            self._active.discard(request)
+            for bundle, index, outcome in ended:
+                bundle.unfinished -= 1
+                if not bundle.unfinished and bundle.hold is not None:
+                    emptied.append(bundle.hold)
+                if outcome is not None and not bundle.call.closed:
+                    news[bundle.call].append((index, outcome))
+        for hold in emptied:
+            hold.release()
+        with self._lock:
+            for call, outcomes in news.items():
+                if not call.closed:
+                    call.active -= len(outcomes)
+                    self._active -= len(outcomes)
+                    call.take(outcomes)
         self._start_what_fits()
+
+    def _close(self, call: Call) -> None:
+        with self._lock:
+            self._calls.discard(call)
+            if call.unfinished > call.active:
+                self._overflow = deque(each for each in self._overflow if each.call is not call)
+            self._active -= call.active
+            call.closed, call.active = True, 0
+            # These lead back to the call, and collecting such cycles stalls the steps.
+            claims, call.claims, call.outcomes, call.wake = call.claims, [], [], None
+        if call.unfinished:
+            # Last first, so that cancelling one does not start the next.
+            for claim in reversed(claims):
+                claim.cancel()
+            self.loop.cancel()
+            self._start_what_fits()
 
     def _die(self, cause: BaseException) -> None:
         death = EngineDeadError(f"the engine stopped: {type(cause).__name__}: {cause}")
@@ -147,7 +223,7 @@ class Engine:
             if self._death is not None:
                 return
             self._death = death
-            waiters = [*self._active, *self._overflow]
             self._overflow.clear()
-        for request in waiters:
-            request.settle(death)
+            for call in self._calls:
+                call.death, call.closed = death, True
+                call.take([])

@@ -1,31 +1,38 @@
-"""Makes a request ready to run, off the stepping thread: its adapter first, then its tokens."""
+"""Makes requests ready to run, off the stepping thread: their adapter first, then their tokens."""
 
+import heapq
 import threading
 import time
-import traceback
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from copy import copy
 from functools import partial
 
+from raylora.adapters.adapter import BASE
 from raylora.adapters.cache.host import Hold, HostCache
 from raylora.adapters.sources import AdapterSources
 from raylora.engine.lanes import Lanes
 from raylora.engine.loop import EngineLoop
 from raylora.engine.prepare import Preparer
-from raylora.engine.request import Request, RequestState
+from raylora.engine.request import Bundle, Ended, Request, RequestState
 from raylora.errors import AdapterError, NotQuickError, RayLoRAError, RequestError
 from raylora.kernels.openmp import dismiss_team
 from raylora.storage.uris import redact
 
 _THREAD_NAME = "raylora-intake"
 _SLOW_THREADS = 4
+# Enough to share one call to the tokenizer, and few enough that a step soon has the GIL back.
+_ROWS_PER_TURN = 128
+
+Row = tuple[Bundle, Request]
 
 
 class Intake:
     """Owns the threads that prepare requests.
 
-    One takes them in order. It hands any that would be slow, such as a schema to compile, to a lane
-    of the rows that wait for the same thing.
+    One takes them in order, many at a time. It hands any that would be slow, such as a schema to
+    compile, to a lane of the rows that wait for the same thing.
     """
 
     def __init__(
@@ -37,14 +44,30 @@ class Intake:
         self._loop = loop
         self._worker = ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
         self._lanes = Lanes(_SLOW_THREADS, f"{_THREAD_NAME}-slow")
+        self._lock = threading.Lock()
+        # Bundles that have their adapter, as a heap by the number of each one's first request.
+        self._ready: list[tuple[int, Bundle]] = []
+        self._working = False
 
-    def start(self, request: Request) -> None:
-        if request.lora_request is None:
-            self._enqueue(request, None)
+    def open(self, on_end: Callable[[list[Ended]], None]) -> None:
+        """`on_end` hears of the requests that never reach the loop."""
+        self._on_end = on_end
+
+    def start(self, bundle: Bundle) -> None:
+        if bundle.lora_path is None:
+            self._enqueue(bundle)
             return
-        granted = self._adapters.acquire(self._sources.open(request.lora_request.lora_path))
-        request.future.add_done_callback(lambda _: granted.cancel())
-        granted.add_done_callback(partial(self._on_adapter, request))
+        source = self._sources.open(bundle.lora_path)
+        claim = self._adapters.acquire(source, len(bundle.requests))
+        bundle.call.claims.append(claim)
+        claim.add_done_callback(partial(self._on_adapter, bundle))
+        if bundle.call.closed:
+            claim.cancel()
+
+    def fail(self, bundle: Bundle, error: BaseException | None) -> None:
+        requests, bundle.requests = bundle.requests, []
+        # An error each: one that is raised again and again gathers every traceback.
+        self._on_end([(bundle, request.index, copy(error)) for request in requests])
 
     def wait_until_settled(self, seconds: float) -> None:
         """Return once everything submitted has reached the loop or must wait for its adapter."""
@@ -56,57 +79,83 @@ class Intake:
         self._lanes.wait_until_empty(deadline - time.monotonic())
 
     def close(self) -> None:
-        """Call once every request has ended, so that the queue empties without any work."""
+        """Call once every call has closed, so that the queue empties without any work."""
         wait = not threading.current_thread().name.startswith(_THREAD_NAME)
         self._worker.shutdown(wait)
         self._lanes.close(wait)
         self._prepare.close()
         del self._prepare
 
-    def _on_adapter(self, request: Request, granted: Future[Hold]) -> None:
-        if granted.cancelled():
-            return
-        if (error := granted.exception()) is not None:
-            request.settle(error)
+    def _on_adapter(self, bundle: Bundle, claim: Future[Hold]) -> None:
+        if claim.cancelled():
+            self.fail(bundle, None)
+        elif (error := claim.exception()) is not None:
+            self.fail(bundle, error)
         else:
-            self._enqueue(request, granted.result())
+            bundle.hold = claim.result()
+            self._enqueue(bundle)
 
-    def _enqueue(self, request: Request, hold: Hold | None) -> None:
+    def _enqueue(self, bundle: Bundle) -> None:
         try:
-            self._worker.submit(self._admit, request, hold, quick=True)
-        except RuntimeError:  # Shut down, or Python is exiting. The engine fails the request.
-            if hold is not None:
-                hold.release()
+            with self._lock:
+                if not self._working:
+                    self._worker.submit(self._work)
+                    self._working = True
+                heapq.heappush(self._ready, (bundle.requests[0].number, bundle))
+        except RuntimeError:  # Shut down, or Python is exiting. The engine fails the call.
+            self.fail(bundle, None)
 
-    def _admit(self, request: Request, hold: Hold | None, quick: bool) -> None:
-        state = None
-        try:
-            if not request.future.done():
-                state = self._prepare(request, hold, quick)
-        except NotQuickError as slow:
-            with suppress(RuntimeError):  # As in `_enqueue`.
-                self._lanes.submit(slow.cause, partial(self._admit, request, hold, quick=False))
-                return
-        except BaseException as error:  # A Rust extension's panic is not an Exception.
-            # The caller may keep the error, and its frames hold the adapter.
-            traceback.clear_frames(error.__traceback__)
-            request.settle(_as_row_error(error, request))
-        finally:
-            dismiss_team()
-        if state is not None:
-            self._loop.add(state)
-            request.future.add_done_callback(partial(self._on_done, state))
-        elif hold is not None:
-            hold.release()
+    def _work(self) -> None:
+        while rows := self._next_rows():
+            self._admit(rows, quick=True)
+            if self._loop.is_backlogged:
+                self._loop.give_way()
 
-    def _on_done(self, state: RequestState, future: Future[RequestState]) -> None:
-        if future.cancelled():
-            self._loop.cancel(state)
+    def _next_rows(self) -> list[Row]:
+        rows: list[Row] = []
+        with self._lock:
+            while self._ready and (room := _ROWS_PER_TURN - len(rows)):
+                _, bundle = self._ready[0]
+                rows += [(bundle, request) for request in bundle.requests[:room]]
+                del bundle.requests[:room]
+                if not bundle.requests:
+                    heapq.heappop(self._ready)
+            self._working = bool(rows)
+        return rows
+
+    def _admit(self, rows: list[Row], quick: bool) -> None:
+        wanted: list[Row] = []
+        ended: list[Ended] = []
+        for row in rows:
+            if row[0].call.closed:
+                ended.append((row[0], row[1].index, None))
+            else:
+                wanted.append(row)
+        given = [(request, b.hold.adapter if b.hold else BASE) for b, request in wanted]
+        prepared, states = self._prepare(given, quick) if given else [], []
+        dismiss_team()
+        for (bundle, request), state in zip(wanted, prepared, strict=True):
+            if isinstance(state, RequestState):
+                state.bundle = bundle
+                states.append(state)
+            elif not isinstance(state, NotQuickError):
+                ended.append((bundle, request.index, _as_row_error(state, bundle)))
+            else:
+                try:
+                    self._lanes.submit(
+                        state.cause, partial(self._admit, [(bundle, request)], False)
+                    )
+                except RuntimeError:  # As in `_enqueue`.
+                    ended.append((bundle, request.index, None))
+        if states:
+            self._loop.add(states)
+        if ended:
+            self._on_end(ended)
 
 
-def _as_row_error(error: BaseException, request: Request) -> RayLoRAError:
-    if isinstance(error, AdapterError) and request.lora_request is not None:
-        return error.naming(redact(request.lora_request.lora_path))
+def _as_row_error(error: BaseException, bundle: Bundle) -> RayLoRAError:
+    if isinstance(error, AdapterError) and bundle.lora_path is not None:
+        return error.naming(redact(bundle.lora_path))
     if isinstance(error, RayLoRAError):
         return error
     failure = RequestError(f"the request could not be prepared: {error!r}")

@@ -5,21 +5,32 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
+from raylora.attempts import Attempt, only
 from raylora.config import EngineConfig
 from raylora.engine import pooled
 from raylora.engine.build import build_engine
-from raylora.engine.calls import LoRARequests, Options, Prompts, listed, one_each, own_forms, run
+from raylora.engine.calls import (
+    LoRARequests,
+    Options,
+    Prompts,
+    listed,
+    one_each,
+    own_forms,
+    run,
+    run_async,
+    take_output,
+)
 from raylora.engine.engine import Engine
 from raylora.engine.model_defaults import candidate_configs, saved_sampling_params
 from raylora.engine.pooling_methods import PoolingMethods, check_pooling_task
 from raylora.engine.progress import UseTqdm
-from raylora.engine.request import Request, RequestState
+from raylora.engine.request import Call, Request, RequestState
 from raylora.errors import ConfigError
 from raylora.inputs import PromptType
 from raylora.outputs import EngineStats, PoolingRequestOutput, RequestOutput
@@ -254,17 +265,19 @@ class AsyncLLM(Frontend):
             with suppress(RuntimeError):  # The caller's loop has closed.
                 event_loop.call_soon_threadsafe(news.put_nowait, state)
 
+        def wake(call: Call) -> None:
+            if not call.unfinished or call.death:
+                tell(None)
+
         request = Request(request_id, prompt, params, lora_request, tokenization_kwargs, tell)
-        shown = 0
-        request.future.add_done_callback(lambda _: tell(None))
-        with closing(request):
-            self._engine.submit(request)
+        call, shown = Call([request], wake), 0
+        with self._engine.running(call):
             while state := await news.get():
                 output: Any = state.output(finished=False) if news.empty() else None
                 if output and (tokens := sum(len(o.token_ids) for o in output.outputs)) > shown:
                     shown = tokens
                     yield output
-            output = request.future.result().output()
+            output = only([take_output(call, 0) or call.death])
         yield output
 
     async def encode(
@@ -284,10 +297,18 @@ class AsyncLLM(Frontend):
 
     async def compute(self, *fields: Any) -> Any:
         """The output for a `Request`'s fields, of any task. A pooled result is a numpy array."""
-        with closing(Request(*fields)) as request:
-            self._engine.submit(request)
-            state = await asyncio.wrap_future(request.future)
-        return state.output()
+        outputs, _ = await run_async(self._engine, [Request(*fields)], past_errors=False)
+        return only(outputs)
+
+    async def compute_each(
+        self, rows: Iterable[Attempt[tuple[Any, ...]]], past_errors: bool
+    ) -> tuple[list[Any], list[float]]:
+        """As `compute`, in one call. A row is the fields after the id. See `run_async`."""
+        requests = [
+            row if isinstance(row, BaseException) else Request(str(index), *row)
+            for index, row in enumerate(rows)
+        ]
+        return await run_async(self._engine, requests, past_errors)
 
 
 def _is_chat(prompt: Any) -> bool:

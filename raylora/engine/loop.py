@@ -1,18 +1,24 @@
 """The engine's loop, and the thread that runs it."""
 
 import threading
+import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from raylora.engine.execution.runner import Runner, StepHandle
-from raylora.engine.request import RequestState
+from raylora.engine.plan import StepOutput
+from raylora.engine.request import Ended, RequestState
 from raylora.engine.scheduling.scheduler import Scheduler
 from raylora.engine.scheduling.sequence import Sequence
 from raylora.outputs import EngineStats
+
+# With this many sequences in hand, launching the next step matters more than preparing others.
+_BACKLOG = 2048
+_GIVE_WAY_SECONDS = 0.05
 
 
 class EngineLoop:
@@ -26,7 +32,11 @@ class EngineLoop:
         self._states: dict[Sequence, RequestState] = {}
         self._wake = threading.Condition()
         self._arrived: list[RequestState] = []
-        self._cancelled: list[RequestState] = []
+        self._cancelled = False
+        self._runs_ahead = runner.model.kernels.runs_ahead
+        # Set unless the stepping thread has a device to feed, and is not waiting for it.
+        self._waiting = threading.Event()
+        self._waiting.set()
         self._gatherers = 0
         self._stopping = False
         self._final_stats: EngineStats | None = None
@@ -48,10 +58,12 @@ class EngineLoop:
             # Running ahead: the newest step stays unread until the next one has been launched.
             unread = 1 if plan is not None and launched[-1].allows_next else 0
             while len(launched) > unread:
-                for sequence in scheduler.update(launched.popleft().read()):
-                    self._report(sequence)
+                self._report(scheduler.update(self._read(launched.popleft())))
 
-    def start(self, on_death: Callable[[BaseException], None]) -> None:
+    def start(
+        self, on_end: Callable[[list[Ended]], None], on_death: Callable[[BaseException], None]
+    ) -> None:
+        self._on_end = on_end
         self._thread = threading.Thread(
             target=self._serve, args=(on_death,), name="raylora-steps", daemon=True
         )
@@ -65,18 +77,33 @@ class EngineLoop:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def add(self, state: RequestState) -> None:
+    def add(self, states: list[RequestState]) -> None:
         with self._wake:
-            if self._stopping:
-                state.close()
-            else:
-                self._arrived.append(state)
+            if not self._stopping:
+                self._arrived += states
                 self._wake.notify()
+                return
+        self._drop(states)
 
-    def cancel(self, state: RequestState) -> None:
+    def cancel(self) -> None:
+        """Has the requests of every closed call taken out."""
         with self._wake:
-            self._cancelled.append(state)
+            self._cancelled = True
             self._wake.notify()
+
+    @property
+    def is_backlogged(self) -> bool:
+        return len(self._states) + len(self._arrived) >= _BACKLOG
+
+    def give_way(self) -> None:
+        """For a thread with much Python to run, to call every millisecond or so.
+
+        The stepping thread lets go of the GIL at each of torch's calls, and a busy thread keeps it
+        for 5 ms each time. So that work should fall in the steps' waits for the device.
+        """
+        if self._runs_ahead:
+            time.sleep(0)
+            self._waiting.wait(_GIVE_WAY_SECONDS)
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
@@ -113,47 +140,73 @@ class EngineLoop:
         finally:
             with self._wake:
                 self._stopping, self._final_stats = True, self.scheduler.stats()
-                for state in (*self._arrived, *self._states.values()):
-                    state.close()
-                self._states.clear()
                 del self.scheduler, self.runner
+            self._waiting.set()
+            self._drop({*self._arrived, *self._states.values()})
+            self._states.clear()
+            self._arrived.clear()
 
     def _take_messages(self) -> bool:
         """Waits until there is work. False once the loop is to end."""
         with self._wake:
-            self._wake.wait_for(self._has_work)
+            if not self._has_work():
+                self._waiting.set()
+                self._wake.wait_for(self._has_work)
             if self._stopping or self._gatherers:
                 return not self._stopping
             arrived, self._arrived = self._arrived, []
-            cancelled, self._cancelled = self._cancelled, []
+            cancelled, self._cancelled = self._cancelled, False
         for state in _by_adapter(arrived):
+            cancelled |= state.bundle.call.closed
             for sequence in state.sequences:
                 self._states[sequence] = state
                 self.scheduler.add(sequence)
-        for state in cancelled:
-            self._close(state)
+        if cancelled:
+            unwanted = {state: None for state in self._states.values() if state.bundle.call.closed}
+            self._on_end([self._close(state, None) for state in unwanted])
         return True
 
     def _has_work(self) -> bool:
         messages = not self._gatherers and (self._arrived or self._cancelled)
         return bool(self._stopping or messages or self.scheduler.has_work)
 
-    def _report(self, sequence: Sequence) -> None:
-        state = self._states.pop(sequence, None) if sequence.finished else self._states[sequence]
-        if state is None:  # Cancelled, or another of its request's samples failed.
-            return
-        state.take_news(sequence)
-        if sequence.error is not None or not state.sequences:
-            self._close(state)
-            state.request.settle(sequence.error or state)
-        elif state.request.on_token is not None:
-            state.request.on_token(state)
+    def _read(self, handle: StepHandle) -> StepOutput:
+        """While a device computes, other threads may have the GIL."""
+        if not self._runs_ahead:
+            return handle.read()
+        self._waiting.set()
+        output = handle.read()
+        self._waiting.clear()
+        return output
 
-    def _close(self, state: RequestState) -> None:
+    def _report(self, sequences: list[Sequence]) -> None:
+        states, ended = self._states, []
+        for sequence in sequences:
+            state = states.pop(sequence, None) if sequence.finished else states.get(sequence)
+            if state is None:  # Cancelled, or another of its request's samples failed.
+                continue
+            state.take_news(sequence)
+            if sequence.error is not None:
+                ended.append(self._close(state, sequence.error))
+            elif not state.sequences:
+                ended.append((state.bundle, state.request.index, state))
+            elif state.request.on_token is not None:
+                state.request.on_token(state)
+        if ended:
+            self._on_end(ended)
+
+    def _close(self, state: RequestState, error: BaseException | None) -> Ended:
         for sequence in state.sequences:
             self.scheduler.finish(sequence)
             del self._states[sequence]
-        state.close()
+        state.sequences.clear()
+        return state.bundle, state.request.index, error
+
+    def _drop(self, states: Collection[RequestState]) -> None:
+        """For when the scheduler is gone."""
+        for state in states:
+            state.sequences.clear()
+        self._on_end([(state.bundle, state.request.index, None) for state in states])
 
 
 def _by_adapter(states: list[RequestState]) -> list[RequestState]:

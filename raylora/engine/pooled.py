@@ -19,20 +19,6 @@ from raylora.outputs import (
 from raylora.values import as_text, native
 
 
-def shaped(shape: Callable[[Any], Any], outputs: list[Any], return_exceptions: bool) -> list[Any]:
-    """Errors keep their places."""
-
-    def one(output: Any) -> Any:
-        try:
-            return output if isinstance(output, Exception) else shape(output)
-        except RequestError as error:
-            if not return_exceptions:
-                raise
-            return error
-
-    return list(map(one, outputs))
-
-
 def with_tensors(output: PoolingRequestOutput) -> PoolingRequestOutput:
     for name, value in vars(output.outputs).items():
         if isinstance(value, np.ndarray):
@@ -82,7 +68,10 @@ def similarities(
         if errors := [side for side in sides if isinstance(side, Exception)]:
             return errors[0]
         if first.lora_digest != second.lora_digest:
-            raise RequestError("the adapter was overwritten between the pair's texts; try again")
+            error = RequestError("the adapter was overwritten between the pair's texts; try again")
+            if not return_exceptions:
+                raise error
+            return error
         a, b = first.outputs.data, second.outputs.data
         score = float(a @ b) / max(float(np.linalg.norm(a) * np.linalg.norm(b)), 1e-12)
         # As in vLLM, a pad token joins the two prompts.
@@ -92,7 +81,7 @@ def similarities(
             str(index), tokens, ScoringOutput(score), adapter, first.lora_digest
         )
 
-    return shaped(cosine, list(range(len(rows))), return_exceptions)
+    return list(map(cosine, range(len(rows))))
 
 
 def as_chat(pair: tuple[str, str], template: str) -> dict[str, Any]:

@@ -67,8 +67,7 @@ class PoolingMethods(ABC):
         )
         options = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
         rows = [prompts] if is_pair else prompts
-        outputs = self._pool(pooling_task, rows, pooling_params, *options)
-        return pooled.shaped(pooled.with_tensors, outputs, return_exceptions)
+        return self._pool(pooling_task, rows, pooling_params, *options, pooled.with_tensors)
 
     @also_taking(CUT_KEYWORD)
     def embed(
@@ -82,8 +81,7 @@ class PoolingMethods(ABC):
         return_exceptions: bool = False,
     ) -> list[Any]:
         options = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
-        outputs = self._pool("embed", prompts, pooling_params, *options)
-        return pooled.shaped(pooled.as_embedding, outputs, return_exceptions)
+        return self._pool("embed", prompts, pooling_params, *options, pooled.as_embedding)
 
     @also_taking(CUT_KEYWORD)
     def classify(
@@ -98,8 +96,7 @@ class PoolingMethods(ABC):
     ) -> list[Any]:
         """The head's outputs, under the activation that the model declares."""
         options = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
-        outputs = self._pool("classify", prompts, pooling_params, *options)
-        return pooled.shaped(pooled.as_classification, outputs, return_exceptions)
+        return self._pool("classify", prompts, pooling_params, *options, pooled.as_classification)
 
     @also_taking(CUT_KEYWORD)
     def score(
@@ -135,8 +132,7 @@ class PoolingMethods(ABC):
             own = as_dict("tokenization_kwargs", tokenization_kwargs)
             tokenization_kwargs = {"add_special_tokens": True} | own
         others = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
-        outputs = self._pool("classify", pairs, pooling_params, *others)
-        return pooled.shaped(pooled.as_score, outputs, return_exceptions)
+        return self._pool("classify", pairs, pooling_params, *others, pooled.as_score)
 
     def _pool(
         self, pooling_task: str | None, prompts: Any, params: Any, *options: Any

@@ -1,23 +1,27 @@
 """From a request and its adapter to the sequences that the scheduler runs."""
 
 import random
+from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from raylora.adapters.adapter import BASE, Adapter, Variant
-from raylora.adapters.cache.host import Hold
+from raylora.adapters.adapter import Adapter, Variant
+from raylora.attempts import Attempt, attempt_each
 from raylora.config import EngineConfig
 from raylora.engine.completion import Completion
 from raylora.engine.request import Request, RequestState
 from raylora.engine.scheduling.sequence import Scoring, Sequence
 from raylora.errors import NotQuickError, RequestError
 from raylora.model.description import ModelDescription
+from raylora.model.heads.head import Head, Pooling
 from raylora.model.heads.lookup import Heads
-from raylora.params import LikelihoodParams, SamplingParams
+from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
 from raylora.text.completions import CompletionEncoder
-from raylora.text.pooling_prompt import encode_for_pooling
-from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
+from raylora.text.pooling_prompt import PoolingEncoder
+from raylora.text.prompt_encoder import EncodedPrompt, PromptEncoder
+from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.replies import ReplyReader
 
 # What one request may hold, over all its samples. Each is about a gigabyte at worst.
@@ -28,6 +32,14 @@ _OPEN_ENDED_TOKENS = 1024
 _QUICK_SAMPLES = 64
 # Measured: 400 for a tokenizer, and 650 for the table that grammars need of it.
 _BYTES_PER_VOCABULARY_TOKEN = 1024
+
+
+class _Reading(NamedTuple):
+    """What a variant has to say about a prompt."""
+
+    processor: PromptProcessor
+    head: Head
+    vocab_size: int
 
 
 class Preparer:
@@ -67,90 +79,133 @@ class Preparer:
     def close(self) -> None:
         self._processor.shared.templates.close()
 
-    def __call__(self, request: Request, hold: Hold | None, quick: bool) -> RequestState:
-        """With `quick`, raises NotQuickError in place of work that other rows would wait for."""
-        variant: Variant = BASE if hold is None else hold.adapter
-        processor, vocab_size = self._processor, self._base_vocab_size
-        if isinstance(variant, Adapter):
-            processor = self._own.get(variant) or processor.for_adapter(variant.side_files)
-            vocab_size = variant.vocab_size
-        head, generates = self._heads.of(variant), self._config.task.generates
-        encode = partial(
-            processor.encode,
-            tokenization_kwargs=request.tokenization_kwargs,
-            vocab_size=vocab_size,
+    def __call__(
+        self, rows: list[tuple[Request, Variant]], quick: bool
+    ) -> list[Attempt[RequestState]]:
+        """With `quick`, a row gets a NotQuickError in place of work that others would wait for."""
+        states: list[Any] = [None] * len(rows)
+        # Rows that are read alike are prepared together, whatever their adapters.
+        alike: dict[tuple[int, ...], tuple[_Reading, list[int]]] = {}
+        last: Variant | None = None
+        for place, (request, variant) in enumerate(rows):
+            if variant is not last:
+                last, (reading,) = variant, attempt_each(self._reading, [variant])
+            if isinstance(reading, BaseException):
+                states[place], last = reading, None
+                continue
+            params = request.params
+            # Only pooling's parameters bear on a prompt's tokens.
+            kind = id(params if isinstance(params, PoolingParams) else type(params))
+            key = id(reading[0]), id(reading[1]), reading[2], kind, id(request.tokenization_kwargs)
+            (alike.get(key) or alike.setdefault(key, (reading, [])))[1].append(place)
+        for reading, places in alike.values():
+            requests, variants = zip(*map(rows.__getitem__, places), strict=True)
+            prepared = self._prepare_alike(reading, requests, variants, quick)
+            for place, state in zip(places, prepared, strict=True):
+                states[place] = state
+        return states
+
+    def _reading(self, variant: Variant) -> _Reading:
+        if not isinstance(variant, Adapter):
+            return _Reading(self._processor, self._heads.base, self._base_vocab_size)
+        processor = self._own.get(variant) or self._processor.for_adapter(variant.side_files)
+        return _Reading(processor, self._heads.of(variant), variant.vocab_size)
+
+    def _prepare_alike(
+        self,
+        reading: _Reading,
+        requests: tuple[Request, ...],
+        variants: tuple[Variant, ...],
+        quick: bool,
+    ) -> list[Attempt[RequestState]]:
+        params, task = requests[0].params, self._config.task
+        encode = PromptEncoder(
+            reading.processor,
+            requests[0].tokenization_kwargs,
+            # Generation needs room for one token.
+            max_len=self._max_model_len - isinstance(params, SamplingParams),
+            truncate=False,
+            vocab_size=reading.vocab_size,
             pair_types=self._token_types > 1,
-            generating=generates,
+            generating=task.generates,
             quick=quick,
-            offsets=self._config.task.labels_tokens,
+            offsets=task.labels_tokens,
         )
-        params = request.params
-        head.check(params)
-        if isinstance(params, SamplingParams):  # Generation needs room for one token.
-            prompt = encode(request.prompt, max_len=self._max_model_len - 1, truncate=False)
-            replies = ReplyReader(processor, request.prompt, prompt, params)
-            state = RequestState(request, hold, processor, prompt, sequences=[], replies=replies)
-            self._add_samples(state, variant, vocab_size, replies.params, quick)
-            return state
         if isinstance(params, LikelihoodParams):
-            wholes = CompletionEncoder(encode, processor, self._max_model_len)(
-                request.prompt, params
-            )
-            scorings, scope = [Scoring(*whole) for whole in wholes], self._cache_scope(request)
-            sequences = [
-                Sequence(variant, s.token_ids, len(s.token_ids), cache_scope=scope, scoring=s)
-                for s in scorings
-            ]
-            prompt = EncodedPrompt(None, wholes[0].token_ids[: wholes[0].start], None)
-            return RequestState(request, hold, processor, prompt, sequences, scorings=scorings)
-        prompt, pooling = encode_for_pooling(
-            encode, request.prompt, params, head.recipe, processor, self._max_model_len
-        )
-        tokens, types = prompt.token_ids, prompt.token_type_ids
+            return attempt_each(partial(self._to_score, encode), requests, variants)
+        prompts = [request.prompt for request in requests]
+        if isinstance(params, SamplingParams):
+            encoded = encode.each(prompts)
+            return attempt_each(partial(self._to_sample, encode), encoded, requests, variants)
+        (pooling,) = attempt_each(partial(_pooling_encoder, encode, reading.head), [params])
+        if isinstance(pooling, BaseException):
+            # An error each: one that is raised again and again gathers every traceback.
+            return [copy(pooling) for _ in requests]
+        to_pool = partial(self._to_pool, reading.processor)
+        return attempt_each(to_pool, pooling.each(prompts), requests, variants)
+
+    def _to_pool(
+        self,
+        processor: PromptProcessor,
+        read: tuple[EncodedPrompt, Pooling],
+        request: Request,
+        variant: Variant,
+    ) -> RequestState:
+        prompt, pooling = read
+        _, tokens, types = prompt
         if types and max(types) >= self._token_types:
             raise RequestError(f"token_type_ids must be below {self._token_types} for this model")
         sequence = Sequence(variant, tokens, len(tokens), None, pooling, types)
-        return RequestState(request, hold, processor, prompt, [sequence])
+        return RequestState(request, processor, prompt, [sequence])
 
-    def _cache_scope(self, request: Request) -> int:
-        return 0 if self._config.enable_prefix_caching else request.number + 1
+    def _to_score(self, encode: PromptEncoder, request: Request, variant: Variant) -> RequestState:
+        wholes = CompletionEncoder(encode)(request.prompt, cast(LikelihoodParams, request.params))
+        scorings, scope = tuple(Scoring(*whole) for whole in wholes), self._cache_scope(request)
+        sequences = [
+            Sequence(variant, s.token_ids, len(s.token_ids), cache_scope=scope, scoring=s)
+            for s in scorings
+        ]
+        prompt = EncodedPrompt(None, wholes[0].token_ids[: wholes[0].start], None)
+        return RequestState(request, encode.processor, prompt, sequences, scorings=scorings)
 
-    def _add_samples(
-        self,
-        state: RequestState,
-        variant: Variant,
-        vocab_size: int,
-        params: SamplingParams,
-        quick: bool,
-    ) -> None:
-        tokens, number = state.prompt.token_ids, state.request.number
+    def _to_sample(
+        self, encode: PromptEncoder, prompt: EncodedPrompt, request: Request, variant: Variant
+    ) -> RequestState:
+        processor, tokens, given = encode.processor, prompt.token_ids, request.params
+        replies = ReplyReader(processor, request.prompt, prompt, cast(SamplingParams, given))
+        params, seed = replies.params, hash((self._seed, request.number))
         max_tokens = _max_tokens(params, len(tokens), self._max_model_len - len(tokens))
-        if quick and params.n > _QUICK_SAMPLES:
+        if encode.quick and params.n > _QUICK_SAMPLES:
             raise NotQuickError("many samples")
-        if params.prompt_logprobs is not None:
-            state.scorings.append(Scoring(tokens, 1, params.prompt_logprobs))
-        for index in range(params.n):
-            completion = Completion(
-                params,
-                index,
-                tokens,
-                state.processor,
-                vocab_size,
-                max_tokens,
-                fallback_seed=hash((self._seed, number)),
-                quick=quick,
+        top = params.prompt_logprobs
+        scorings = () if top is None else (Scoring(tokens, 1, top),)
+        completions = tuple(
+            Completion(
+                params, i, tokens, processor, encode.vocab_size, max_tokens, seed, encode.quick
             )
-            sequence = Sequence(
+            for i in range(params.n)
+        )
+        sequences = [
+            Sequence(
                 variant,
                 list(tokens),
                 len(tokens),
                 completion,
-                cache_scope=self._cache_scope(state.request),
-                scoring=state.scorings[0] if state.scorings and not index else None,
-                streams=state.request.on_token is not None,
+                cache_scope=self._cache_scope(request),
+                scoring=scorings[0] if scorings and not completion.index else None,
+                streams=request.on_token is not None,
             )
-            state.completions.append(completion)
-            state.sequences.append(sequence)
+            for completion in completions
+        ]
+        return RequestState(request, processor, prompt, sequences, completions, replies, scorings)
+
+    def _cache_scope(self, request: Request) -> int:
+        return 0 if self._config.enable_prefix_caching else request.number + 1
+
+
+def _pooling_encoder(encode: PromptEncoder, head: Head, params: PoolingParams) -> PoolingEncoder:
+    head.check(params)
+    return PoolingEncoder(encode, params, head.recipe)
 
 
 def _max_tokens(params: SamplingParams, prompt_len: int, room: int) -> int:

@@ -1,8 +1,7 @@
 """The progress bar of one `LLM` call."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -13,36 +12,8 @@ _REFRESH_SECONDS = 0.25
 
 
 @contextmanager
-def progress(use_tqdm: UseTqdm, futures: Sequence[Future]) -> Iterator[Callable[[Future], Any]]:
-    """Gives what waits for one future's result, and meanwhile counts all that end."""
-    ended: set[Future] = set()
-    shown = 0
-
-    def result_of(future: Future) -> Any:
-        nonlocal shown
-        assert advance is not None
-        done: set[Future] = set()
-        while not done:
-            done = wait([future], _REFRESH_SECONDS).done
-            ended.update(done)  # Its callback may be yet to run.
-            if (count := len(ended)) > shown:
-                advance(count - shown)
-                shown = count
-        return future.result()
-
-    with _bar(use_tqdm, len(futures)) as advance:
-        # The bar may be the caller's own code, so the stepping thread only leaves a note.
-        for future in futures if advance else ():
-            future.add_done_callback(ended.add)
-        try:
-            yield result_of if advance else Future.result
-        finally:
-            ended.clear()  # The futures' callbacks lead back to it.
-
-
-@contextmanager
-def _bar(use_tqdm: UseTqdm, total: int) -> Iterator[Callable[[int], object] | None]:
-    """Gives what advances the bar by so many prompts, or None if there is no bar."""
+def progress(use_tqdm: UseTqdm, total: int) -> Iterator[Callable[[int], object]]:
+    """Gives what advances the bar by so many prompts."""
     if callable(use_tqdm):
         with closing(use_tqdm(total=total, desc=_LABEL, dynamic_ncols=True)) as bar:
             yield bar.update
@@ -64,7 +35,7 @@ def _bar(use_tqdm: UseTqdm, total: int) -> Iterator[Callable[[int], object] | No
             task = display.add_task(_LABEL, total=total)
             yield lambda count: display.advance(task, count)
     else:
-        yield None
+        yield lambda count: None
 
 
 def _on_terminal() -> bool:

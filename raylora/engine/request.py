@@ -1,16 +1,19 @@
-"""One request: as its caller made it, and then as the engine holds it."""
+"""Requests: as their caller made them, and then as the engine holds them."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 from raylora.adapters.cache.host import Hold
+from raylora.attempts import Attempt
 from raylora.engine.completion import Completion, position_logprobs
 from raylora.engine.scheduling.sequence import Scoring, Sequence
+from raylora.errors import EngineDeadError
 from raylora.outputs import (
     LikelihoodOutput,
     PoolingOutput,
@@ -20,17 +23,13 @@ from raylora.outputs import (
 )
 from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
 from raylora.requests import LoRARequest, Prompt
-from raylora.text.prompt_processor import EncodedPrompt, LocatedText, PromptProcessor
+from raylora.text.prompt_encoder import EncodedPrompt, LocatedText
+from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.replies import ReplyReader
 
-_ABANDONED: Future[RequestState] = Future()
-_ABANDONED.cancel()
 
-
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
-    """The caller closes it, which cancels it if unfinished."""
-
     request_id: str
     prompt: Prompt
     params: SamplingParams | PoolingParams | LikelihoodParams
@@ -38,41 +37,84 @@ class Request:
     tokenization_kwargs: Mapping[str, Any] | None
     # Hears, on the stepping thread, of each token before the last. It must not block or raise.
     on_token: Callable[[RequestState], None] | None = None
-    future: Future[RequestState] = field(default_factory=Future)
+    # Its place in its call, and among all of the engine's requests.
+    index: int = 0
     number: int = 0
 
-    def settle(self, outcome: RequestState | BaseException) -> None:
-        # The caller may cancel at any moment, and then nobody is listening.
-        with suppress(InvalidStateError):
-            if isinstance(outcome, BaseException):
-                self.future.set_exception(outcome)
-            else:
-                self.future.set_result(outcome)
 
-    def close(self) -> None:
-        self.future.cancel()
-        # Its result and callbacks lead back here, and collecting such cycles stalls the steps.
-        self.future = _ABANDONED
+class Call:
+    """Requests that are made together, and how each has ended. One that is an error has ended.
+
+    The engine writes it under its own lock. There it also runs `wake`, on any thread and once for
+    all the requests that end together, so that must not block or raise.
+    """
+
+    def __init__(
+        self, requests: list[Attempt[Request]], wake: Callable[[Call], object] | None
+    ) -> None:
+        self.requests = requests
+        self.wake = wake
+        self.outcomes: list[Attempt[RequestState] | None] = [None] * len(requests)
+        # How long each took.
+        self.seconds = [0.0] * len(requests)
+        # The indices of those that have ended, for the caller to take.
+        self.news: deque[int] = deque()
+        self.unfinished = len(requests)
+        self.has_errors = False
+        self.death: EngineDeadError | None = None
+        # Nobody is listening any more.
+        self.closed = False
+        # How many of its requests count towards `max_queued_requests`.
+        self.active = 0
+        # Its places in the host cache's queue.
+        self.claims: list[Future[Hold]] = []
+        self._began = perf_counter()
+
+    def take(self, ended: list[tuple[int, Any]]) -> None:
+        seconds = perf_counter() - self._began
+        for index, outcome in ended:
+            self.outcomes[index], self.seconds[index] = outcome, seconds
+            self.has_errors |= isinstance(outcome, BaseException)
+            self.news.append(index)
+        self.unfinished -= len(ended)
+        if self.wake is not None:
+            self.wake(self)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
+class Bundle:
+    """Requests of one call that name one adapter. They share a check of it, and a hold on it."""
+
+    call: Call
+    lora_path: str | None
+    # Those that have not been prepared.
+    requests: list[Request]
+    # None for the base model, which needs no keeping. It is released with the last request.
+    hold: Hold | None = None
+    unfinished: int = 0
+
+
+# A request that has left the engine, by its index. The outcome is None if its call has closed.
+Ended = tuple[Bundle, int, "Attempt[RequestState] | None"]
+
+
+@dataclass(eq=False, slots=True)
 class RequestState:
     """A request whose adapter is in memory and whose prompt is tokens."""
 
     request: Request
-    # Keeps the adapter in the host cache; None for the base model, which needs no keeping.
-    hold: Hold | None
     processor: PromptProcessor
     prompt: EncodedPrompt
-    # Those that have not finished.
+    # Those that have not finished. They lead to the adapter; nothing else here has a tensor.
     sequences: list[Sequence]
-    completions: list[Completion] = field(default_factory=list)
+    completions: tuple[Completion, ...] = ()
     replies: ReplyReader | None = None
     # For prompt logprobs; or for a completion, and then each choice.
-    scorings: list[Scoring] = field(default_factory=list)
+    scorings: tuple[Scoring, ...] = ()
     pooled: PoolingOutput | None = None
     num_cached_tokens: int = 0
     digest: str | None = None
+    bundle: Bundle = field(init=False)
 
     def take_news(self, sequence: Sequence) -> None:
         self.pooled, self.digest = sequence.pooled, sequence.digest
@@ -81,13 +123,6 @@ class RequestState:
             self.num_cached_tokens = sequence.cached_tokens or 0
         if sequence.finished:
             self.sequences.remove(sequence)
-
-    def close(self) -> None:
-        """Let go of the adapter. What `output` needs stays, and none of that is a tensor."""
-        self.sequences.clear()
-        if self.hold is not None:
-            self.hold.release()
-            self.hold = None
 
     def output(self, finished: bool = True) -> Any:
         """Detokenises, so the caller's thread runs this and not the stepping thread."""
@@ -102,6 +137,7 @@ class RequestState:
                 self.pooled,
                 request.lora_request,
                 self.digest,
+                self.num_cached_tokens,
             )
         if isinstance(request.params, LikelihoodParams):
             return self._likelihood(len(request.params.choices or ()))

@@ -186,16 +186,21 @@ def _to_score(batch: Batch) -> Callable[[int], LikelihoodParams]:
     return read
 
 
-def refuse_media(batch: Batch, index: int) -> None:
+def media_refusal(batch: Batch) -> Callable[[int], None]:
     """A multimodal model would answer without its picture, and nothing would show it."""
-    for column in batch.names:
-        name = str(column).removeprefix(OWN_PREFIX)
-        cell = batch.cell(column, index) if name.casefold() in _MEDIA_COLUMNS else None
-        if cell is not None and (not isinstance(cell, Sized) or len(cell)):
-            raise RequestError(
-                f"the row has {name!r}, but only this model's text is run; rename that column if "
-                "the answer does not need it"
-            )
+    names = {column: str(column).removeprefix(OWN_PREFIX) for column in batch.names}
+    media = {column: name for column, name in names.items() if name.casefold() in _MEDIA_COLUMNS}
+
+    def refuse(index: int) -> None:
+        for column, name in media.items():
+            cell = batch.cell(column, index)
+            if cell is not None and (not isinstance(cell, Sized) or len(cell)):
+                raise RequestError(
+                    f"the row has {name!r}, but only this model's text is run; rename that column "
+                    "if the answer does not need it"
+                )
+
+    return refuse
 
 
 def describe_row(batch: Batch, index: int) -> str:

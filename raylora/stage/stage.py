@@ -2,8 +2,8 @@
 
 import asyncio
 import itertools
+import math
 import os
-import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from raylora.errors import AdapterError, EngineDeadError, RequestError, error_te
 from raylora.outputs import EngineStats
 from raylora.stage.batch import Batch
 from raylora.stage.results import column, result_table, token_bytes
-from raylora.stage.rows import RowReader, RowRequest, describe_row, refuse_media
+from raylora.stage.rows import RowReader, RowRequest, describe_row, media_refusal
 from raylora.stage.schema import (
     ERROR_COLUMN,
     TOKEN_BYTES,
@@ -24,8 +24,9 @@ from raylora.stage.schema import (
 )
 from raylora.stage.settings import StageSettings, check_argument_names
 
-# With no batch_size, a batch is a whole block. Its rows go to the engine this many at a time.
-_MAX_ROWS_IN_FLIGHT = 8192
+# With no batch_size, a batch is a whole block. Its rows go to the engine in calls that overlap.
+_ROWS_PER_CALL = 4096
+_CALLS_IN_FLIGHT = 2
 
 
 @dataclass(slots=True)
@@ -53,7 +54,6 @@ class LoRAEngineStage:
         check_argument_names(arguments)
         settings = self._settings = StageSettings(model, task_type, **arguments)
         self._reader = RowReader(settings)
-        self._request_ids = itertools.count()
         self._warn = warning_once()
 
         # Imported here, so that a driver can name this class without loading torch.
@@ -112,27 +112,34 @@ class LoRAEngineStage:
         return set(results.column_names) - {ERROR_COLUMN} if again else set()
 
     async def _compute(self, batch: Batch, rows: list[Row]) -> None:
-        read = self._requests(batch)
-        pending = ((index, row) for index, row in enumerate(rows) if not row.error)
+        read, goes_on = self._requests(batch), self._settings.should_continue_on_error
+        refuse_media = media_refusal(batch) if self._engine.is_multimodal else None
+        pending = (index for index, row in enumerate(rows) if not row.error)
+
+        def request(index: int) -> RowRequest | Exception:
+            try:
+                fields = rows[index].request = read(index)
+                if refuse_media is not None:
+                    refuse_media(index)
+            # Only these two are about the row. Any other would be true of the next row too.
+            except (RequestError, AdapterError) as error:
+                return error.with_traceback(None)
+            return fields
 
         async def work() -> None:
-            for index, row in pending:
-                started = time.perf_counter()
-                try:
-                    row.request = read(index)
-                    if self._engine.is_multimodal:
-                        refuse_media(batch, index)
-                    row.output = await self._engine.compute(
-                        str(next(self._request_ids)), *row.request
-                    )
-                # Only these two are about the row. Any other would be true of the next row too.
-                except (RequestError, AdapterError) as error:
-                    row.error, row.error_type = error_text(error), type(error).__name__
-                    if not self._settings.should_continue_on_error:
-                        raise _naming_row(error, describe_row(batch, index)) from error
-                row.seconds = time.perf_counter() - started
+            while indices := list(itertools.islice(pending, _ROWS_PER_CALL)):
+                outcomes = await self._engine.compute_each(map(request, indices), goes_on)
+                for index, outcome, seconds in zip(indices, *outcomes, strict=True):
+                    row = rows[index]
+                    row.seconds = seconds
+                    if not isinstance(outcome, Exception):
+                        row.output = outcome
+                        continue
+                    row.error, row.error_type = error_text(outcome), type(outcome).__name__
+                    if not goes_on:
+                        raise _naming_row(outcome, describe_row(batch, index)) from outcome
 
-        await _run_together(work, min(len(rows), _MAX_ROWS_IN_FLIGHT))
+        await _run_together(work, min(math.ceil(len(rows) / _ROWS_PER_CALL), _CALLS_IN_FLIGHT))
 
 
 async def _run_together(work: Callable[[], Coroutine[Any, Any, None]], count: int) -> None:

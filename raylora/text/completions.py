@@ -5,13 +5,13 @@ differs from the prompt alone.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from raylora.errors import NotQuickError, RequestError
 from raylora.params import LikelihoodParams
 from raylora.requests import Prompt
-from raylora.text.prompt_processor import EncodedPrompt, PromptProcessor
+from raylora.text.prompt_encoder import PromptEncoder
 from raylora.text.truncation import Tokenization
 from raylora.values import as_dict, as_list, as_switch, as_text, parse_json, shown
 
@@ -30,18 +30,17 @@ class Continued(NamedTuple):
 
 
 class CompletionEncoder:
-    """For one row. `encode` lacks only its length limits."""
+    """For one row."""
 
-    def __init__(
-        self, encode: partial[EncodedPrompt], processor: PromptProcessor, max_len: int
-    ) -> None:
-        options = as_dict("tokenization_kwargs", encode.keywords["tokenization_kwargs"])
+    def __init__(self, encode: PromptEncoder) -> None:
+        max_len = encode.max_len
+        options = as_dict("tokenization_kwargs", encode.tokenization_kwargs)
         self._adds_eos, self._scores_prompt = (
             as_switch(name, options.pop(name, None) or False) for name in _OWN_OPTIONS
         )
-        how = self._how = Tokenization.read(options, max_len, False, True, encode.keywords["quick"])
-        self._processor, self._vocab_size = processor, encode.keywords["vocab_size"]
-        self._encode = partial(
+        how = self._how = Tokenization.read(options, max_len, False, True, encode.quick)
+        self._processor, self._vocab_size = encode.processor, encode.vocab_size
+        self._encode = replace(
             encode,
             tokenization_kwargs={"add_special_tokens": how.add_special_tokens},
             max_len=max_len if how.strategy == "do_not_truncate" else max(max_len, _UNCUT_TOKENS),
@@ -89,7 +88,8 @@ class CompletionEncoder:
         ids = context or self._encode(fields).token_ids
         if completion is None or not (text := text + self._missing_eos(text)):
             return ids
-        return ids + self._encode(text, tokenization_kwargs={"add_special_tokens": False}).token_ids
+        plain = replace(self._encode, tokenization_kwargs={"add_special_tokens": False})
+        return ids + plain(text).token_ids
 
     def _missing_eos(self, text: str) -> str:
         if not self._adds_eos:

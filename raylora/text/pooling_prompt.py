@@ -1,67 +1,86 @@
 """A prompt to embed, classify or score, as the library that trained its head would read it."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeGuard
 
+from raylora.attempts import Attempt, attempt_each
 from raylora.errors import RequestError
 from raylora.model.heads.head import Pooling
 from raylora.model.heads.text_recipe import TextRecipe
 from raylora.params import PoolingParams
 from raylora.requests import Prompt
-from raylora.text.prompt_processor import CHAT_KEYS, EncodedPrompt, PromptProcessor
-from raylora.text.truncation import Tokenization
+from raylora.text.prompt_encoder import CHAT_KEYS, EncodedPrompt, PromptEncoder, is_bare_ids
 from raylora.values import as_dict, as_list, parse_json
 
-Encode = partial[EncodedPrompt]
 # More tokens than a template writes around a few letters.
 _PROBE_TOKENS = 1 << 16
 
 
-def encode_for_pooling(
-    encode: Encode,
-    prompt: Prompt,
-    params: PoolingParams,
-    recipe: TextRecipe | None,
-    processor: PromptProcessor,
-    max_len: int,
-) -> tuple[EncodedPrompt, Pooling]:
-    """`encode` lacks only its length limits."""
-    tokenizer = processor.tokenizer
-    pad_token_id = tokenizer.hf.pad_token_id if tokenizer else None
-    pooling = partial(Pooling, params.dimensions, params.use_activation, pad_token_id=pad_token_id)
-    if recipe is None:
-        if params.prompt_name is not None:
+class PoolingEncoder:
+    """For rows that share their parameters and their head."""
+
+    def __init__(
+        self, encode: PromptEncoder, params: PoolingParams, recipe: TextRecipe | None
+    ) -> None:
+        self._params, self._recipe, self._encode, self._prefix = params, recipe, encode, ""
+        tokenizer = encode.processor.tokenizer
+        pad_id = tokenizer.pad_id if tokenizer else None
+        self._pooling = Pooling(params.dimensions, params.use_activation, pad_token_id=pad_id)
+        if recipe is not None:
+            max_len = min(encode.max_len, recipe.max_length or encode.max_len)
+            self._encode = replace(encode, max_len=max_len, truncate=True)
+            self._prefix = recipe.prefix(params.prompt_name)
+        elif params.prompt_name is not None:
             raise RequestError(
                 "prompt_name needs the prompts in sentence-transformers' files, and neither the "
                 "model nor the adapter has them; put the prompt in the text"
             )
-        return encode(prompt, max_len=max_len, truncate=False), pooling()
 
-    max_len = min(max_len, recipe.max_length or max_len)
-    encode = partial(encode, max_len=max_len, truncate=True)
-    prefix, texts = recipe.prefix(params.prompt_name), _texts(prompt)
-    read = recipe.read_as(prefix, texts) if texts else _as_given(prompt, prefix, params, recipe)
-    encoded = encode(read)
-    if recipe.restores_closing and _is_chat(read):
-        encoded = _with_closing_tokens(encoded, encode, read, max_len)
-    if recipe.pools_prefix or not texts or tokenizer is None:
-        return encoded, pooling()
-    if not prefix:
-        _warn_of_written_prefix(texts[0], recipe, processor.shared.warn)
-        return encoded, pooling()
-    alone = encode(recipe.read_as(prefix, ("",))).token_ids
-    skipped = len(alone) - (alone[-1] in tokenizer.hf.all_special_ids)
-    if skipped >= len(encoded.token_ids):
-        raise RequestError(
-            f"the model leaves its prompt {prefix!r:.60} out of pooling, and no token of the text "
-            "comes after it"
-        )
-    return encoded, pooling(skipped)
+    def each(self, prompts: list[Prompt]) -> list[Attempt[tuple[EncodedPrompt, Pooling]]]:
+        read = attempt_each(self._read, prompts)
+        return attempt_each(self._with_pooling, self._encode.each(read), prompts, read)
+
+    def _read(self, prompt: Prompt) -> Prompt:
+        if (recipe := self._recipe) is None:
+            return prompt
+        if texts := _texts(prompt):
+            return recipe.read_as(self._prefix, texts)
+        return _as_given(prompt, self._prefix, self._params, recipe)
+
+    def _with_pooling(
+        self, encoded: EncodedPrompt, prompt: Prompt, read: Prompt
+    ) -> tuple[EncodedPrompt, Pooling]:
+        recipe, processor = self._recipe, self._encode.processor
+        if recipe is not None and recipe.restores_closing and _is_chat(read):
+            encoded = _with_closing_tokens(encoded, self._encode, read)
+        if recipe is None or recipe.pools_prefix or not (texts := _texts(prompt)):
+            return encoded, self._pooling
+        if not self._prefix:
+            _warn_of_written_prefix(texts[0], recipe, processor.shared.warn)
+            return encoded, self._pooling
+        if self._prefix_tokens >= len(encoded.token_ids):
+            raise RequestError(
+                f"the model leaves its prompt {self._prefix!r:.60} out of pooling, and no token of "
+                "the text comes after it"
+            )
+        return encoded, self._pooling._replace(skipped=self._prefix_tokens)
+
+    @cached_property
+    def _prefix_tokens(self) -> int:
+        assert self._recipe is not None
+        tokenizer = self._encode.processor.require_tokenizer("a text prompt")
+        alone = self._encode(self._recipe.read_as(self._prefix, ("",))).token_ids
+        return len(alone) - (alone[-1] in tokenizer.hf.all_special_ids)
 
 
 def _texts(prompt: Prompt) -> tuple[str, ...]:
     """A text or a pair. Empty for a chat or tokens, and for what `encode` is to refuse."""
+    if isinstance(prompt, str):
+        return (prompt,) if prompt else ()
+    if is_bare_ids(prompt):
+        return ()
     given: object = prompt
     if isinstance(prompt, Mapping):
         fields = {name for name, value in prompt.items() if value is not None}
@@ -91,13 +110,13 @@ def _as_given(prompt: Prompt, prefix: str, params: PoolingParams, recipe: TextRe
 
 
 def _with_closing_tokens(
-    encoded: EncodedPrompt, encode: Encode, chat: Mapping[str, Any], max_len: int
+    encoded: EncodedPrompt, encode: PromptEncoder, chat: Mapping[str, Any]
 ) -> EncodedPrompt:
     """What the template writes last, which last-token pooling reads, survives a cut.
 
     It is the ending that the chat keeps whatever its turns say.
     """
-    how = Tokenization.read(encode.keywords["tokenization_kwargs"], max_len, True, False, False)
+    how = encode.how
     if len(encoded.token_ids) < how.limit:
         return encoded
 
@@ -107,10 +126,8 @@ def _with_closing_tokens(
             for turn in chat["messages"]
         ]
         options = {"add_special_tokens": how.add_special_tokens}
-        whole = encode(
-            {**chat, "messages": turns}, tokenization_kwargs=options, max_len=_PROBE_TOKENS
-        )
-        return whole.token_ids[::-1]
+        uncut = replace(encode, tokenization_kwargs=options, max_len=_PROBE_TOKENS)
+        return uncut({**chat, "messages": turns}).token_ids[::-1]
 
     first, second = backwards("0"), backwards("1 2 3 4")
     length = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)

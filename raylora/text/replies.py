@@ -14,7 +14,8 @@ from raylora.text.call_formats import CALL_MARKERS, Call, CallFormat, call_forma
 from raylora.text.detokenizer import detokenize
 from raylora.text.grammar import TOOL_GRAMMAR
 from raylora.text.lark import BLANKS, Lark
-from raylora.text.prompt_processor import EncodedChat, EncodedPrompt, PromptProcessor
+from raylora.text.prompt_encoder import EncodedChat, EncodedPrompt
+from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.templates import Response
 from raylora.text.tokenizer import Tokenizer
 from raylora.text.tools import Function, ToolChoice, functions_of, read_tool_choice

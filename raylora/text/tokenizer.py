@@ -3,18 +3,23 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from raylora.attempts import Attempt, attempt_each
+
 # What a tokenizer gives for the bytes of an unfinished character.
 UNFINISHED = "\ufffd"
 # How a byte-level vocabulary spells each byte.
 _BYTES = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
-# A longer text is worth handing the GIL to the stepping thread while it is encoded.
+# More text is worth handing the GIL to the stepping thread while it is encoded.
 _LONG_TEXT_CHARS = 2000
+# Each with the second text of its pair, or None.
+Texts = Sequence[tuple[str, str | None]]
 
 
 class Tokens(NamedTuple):
@@ -35,6 +40,7 @@ class Tokenizer:
             self.backend.encode_special_tokens = tokenizer.split_special_tokens
         self.bos_id: int | None = tokenizer.bos_token_id
         self.eos_id: int | None = tokenizer.eos_token_id
+        self.pad_id: int | None = tokenizer.pad_token_id
         self.has_token_types = "token_type_ids" in tokenizer.model_input_names
         self.special_tokens: dict[str, Any] = tokenizer.special_tokens_map
         # Whether control tokens in a chat's own text are to be read as plain text.
@@ -89,14 +95,26 @@ class Tokenizer:
             )
             details = SimpleNamespace(**encoded, type_ids=encoded["token_type_ids"], offsets=None)
             return Tokens(encoded["input_ids"], details)
-        if len(text) + len(pair or "") < _LONG_TEXT_CHARS:
-            encoding = self.backend.encode(text, pair, add_special_tokens=add_special_tokens)
-        else:
-            encode = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
-            (encoding,) = encode(
-                [text if pair is None else (text, pair)], add_special_tokens=add_special_tokens
-            )
+        if _is_long([(text, pair)]):
+            return self._encode_batch([(text, pair)], add_special_tokens, offsets)[0]
+        encoding = self.backend.encode(text, pair, add_special_tokens=add_special_tokens)
         return Tokens(encoding.ids, encoding)
+
+    def encode_each(
+        self, texts: Texts, add_special_tokens: bool, offsets: bool
+    ) -> Sequence[Attempt[Tokens]]:
+        if self.backend is not None and _is_long(texts):
+            with suppress(BaseException):  # Tried alone, the text that is to blame stands out.
+                return self._encode_batch(texts, add_special_tokens, offsets)
+        encode = partial(self.encode, add_special_tokens=add_special_tokens, offsets=offsets)
+        return attempt_each(encode, *zip(*texts, strict=True))
+
+    def _encode_batch(self, texts: Texts, add_special_tokens: bool, offsets: bool) -> list[Tokens]:
+        assert self.backend is not None
+        encode = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
+        inputs = [text if pair is None else (text, pair) for text, pair in texts]
+        encodings = encode(inputs, add_special_tokens=add_special_tokens)
+        return [Tokens(encoding.ids, encoding) for encoding in encodings]
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         """The text that these tokens add to earlier text.
@@ -129,3 +147,7 @@ class Tokenizer:
             skip_special_tokens=skip_special_tokens,
             clean_up_tokenization_spaces=False,
         )
+
+
+def _is_long(texts: Texts) -> bool:
+    return sum(len(text) + len(pair or "") for text, pair in texts) >= _LONG_TEXT_CHARS

@@ -38,8 +38,6 @@ class Tokenization:
     generating: bool
     # Whether other rows are waiting behind this one.
     quick: bool
-    # Whether to say where in a text each token lies.
-    offsets: bool = False
 
     @classmethod
     def read(

@@ -76,7 +76,7 @@ class HostCache:
     def holds(self) -> int:
         return self._memory.holds
 
-    def acquire(self, source: AdapterSource) -> Future[Hold]:
+    def acquire(self, source: AdapterSource, rows: int = 1) -> Future[Hold]:
         """A hold on the files as they are now or later, or as a trusted check found them."""
         future: Future[Hold] = Future()
         future.add_done_callback(self._withdraw_if_cancelled)
@@ -85,7 +85,7 @@ class HostCache:
                 future.set_exception(_closed_error())
             else:
                 # Nobody else has the future yet, so telling it here runs no callback of theirs.
-                self._record(partial(self._queues.add, future, source))
+                self._record(partial(self._queues.add, future, source, rows))
         return future
 
     def settled(self) -> bool:

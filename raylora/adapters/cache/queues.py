@@ -56,6 +56,8 @@ class HostQueues(Generic[Waiter]):
         self._trust = Trust(refresh_seconds, REMEMBERED_SOURCES)
         self._arrivals = count()
         self._group_of: dict[Waiter, Group[Waiter]] = {}
+        # How many rows each waiter stands for.
+        self._rows: dict[Waiter, int] = {}
         # A request joins a group only before its check starts, or by a check of its own.
         self._unchecked: dict[AdapterSource, Group[Waiter]] = {}
         self._checked: dict[tuple[AdapterSource, Fingerprint], Group[Waiter]] = {}
@@ -72,7 +74,8 @@ class HostQueues(Generic[Waiter]):
         # Decided, but not yet told. An adapter here is already held for its waiter.
         self.outcomes: list[tuple[Waiter, Adapter | RayLoRAError]] = []
 
-    def add(self, waiter: Waiter, source: AdapterSource) -> None:
+    def add(self, waiter: Waiter, source: AdapterSource, rows: int = 1) -> None:
+        self._rows[waiter] = rows
         if check := self._trust.recall(source):
             group = Group(source, check.store, next(self._arrivals), {waiter: 0})
             self._group_of[waiter] = group
@@ -83,7 +86,7 @@ class HostQueues(Generic[Waiter]):
     def withdraw(self, waiter: Waiter) -> None:
         group = self._group_of.pop(waiter, None)
         if group is not None:
-            del group.waiters[waiter]
+            del group.waiters[waiter], self._rows[waiter]
             if not group.waiters and group not in self._loads.running:
                 self._retire(group)
 
@@ -221,7 +224,8 @@ class HostQueues(Generic[Waiter]):
         elif not self._may_go(group):
             self._held_back.add(group)
         else:
-            self._passes += len(group.waiters) if self._would_pass(group) else 0
+            if self._would_pass(group):
+                self._passes += sum(map(self._rows.__getitem__, group.waiters))
             self._grant(group, digest)
 
     def _await_check(self, source: AdapterSource, arrival: int, waiters: dict[Waiter, int]) -> None:
@@ -246,7 +250,7 @@ class HostQueues(Generic[Waiter]):
 
     def _retire(self, group: Group[Waiter]) -> None:
         for waiter in group.waiters:
-            del self._group_of[waiter]
+            del self._group_of[waiter], self._rows[waiter]
         for queue in (self._loads, self._need_room, self._held_back):
             queue.discard(group)
         self._leave_checks(group)

@@ -182,7 +182,7 @@ CASES = [
         r"mismatch: .*from token 1: the engine read '\[us' .*the reference 't\] '",
     ),
     (
-        Mutant("closing EOS", "raylora/text/prompt_processor.py", "len(ids) - closed", "len(ids)"),
+        Mutant("closing EOS", "raylora/text/prompt_encoder.py", "len(ids) - closed", "len(ids)"),
         closing_tokenizer,
         OK,
         "mismatch: .*from token 6: the engine read '</s>' .*the reference no more",
@@ -302,7 +302,9 @@ CASES = [
         "failed: the reference cannot run it: .*modeling_qwen.Qwen2Model",
     ),
     (
-        Mutant("pooled prompt", "raylora/text/pooling_prompt.py", "pooling(skipped)", "pooling()"),
+        Mutant(
+            "pooled prompt", "raylora/text/pooling_prompt.py", "skipped=self._prefix_tokens", ""
+        ),
         unpooled_prompt,
         OK,
         "mismatch: a value of the embedding is",

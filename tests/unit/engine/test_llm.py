@@ -25,7 +25,7 @@ from raylora import (
     SamplingParams,
 )
 from raylora.adapters.sources import AdapterSources
-from raylora.engine.request import Request
+from raylora.engine.request import Call, Request
 from raylora.host import host_budget, usable_cpus
 from raylora.kernels.cpu.memory import ActivationPool
 from raylora.model.blocks import PreNormBlock
@@ -400,17 +400,18 @@ def test_shutdown_leaves_no_tensor_for_a_callers_thread_to_free(task, dies, tmp_
         gc.disable()
         prompts = ["Hello", "", *["x" * 400] * 50]
         held = [Request("id", prompt, params, adapter, None) for prompt in prompts]
-        for request in held[:2]:
-            llm._engine.submit(request)
-            request.future.exception(60)
-        output = held[0].future.result().output()
+        early, late = Call(held[:2], None), Call(held[2:], None)
+        stack.enter_context(llm._engine.running(early))
+        wait_until(lambda: not early.unfinished)
+        output = early.outcomes[0].output()
         if dies:
             stack.enter_context(failing_inside_steps(ValueError("no luck")))
-        llm._engine.submit_together(held[2:])
+        stack.enter_context(llm._engine.running(late, gather=True))
         if dies:
-            held[-1].future.exception(60)
+            wait_until(lambda: late.death)
         llm.shutdown()
-        assert isinstance(held[-1].future.exception(0), EngineDeadError) and output.lora_digest
+        assert isinstance(late.death, EngineDeadError) and late.unfinished and output.lora_digest
+        assert isinstance(early.outcomes[1], RequestError)
         assert not tensors() - before
 
 

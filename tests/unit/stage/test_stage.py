@@ -391,7 +391,7 @@ def test_overlapping_batches_share_steps(new_stage, job):
 
 
 def test_a_batch_larger_than_the_rows_in_flight(stages, monkeypatch):
-    monkeypatch.setattr("raylora.stage.stage._MAX_ROWS_IN_FLIGHT", 3)
+    monkeypatch.setattr("raylora.stage.stage._ROWS_PER_CALL", 3)
     rows = job_for("embed").rows(10)
     job_for("embed").assert_each_once(run(stages("embed"), rows), rows)
 

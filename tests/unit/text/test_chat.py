@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from raylora.errors import RequestError
+from raylora.text.prompt_encoder import PromptEncoder
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.tokenizer import Tokenizer
 from tests.support.sampling import tiny_processor
@@ -36,7 +37,7 @@ def turn(role, content, **more):
 def render(messages, template, processor=None, **options):
     prompt = {"messages": messages, "chat_template_kwargs": {"chat_template": template, **options}}
     settings = {"max_len": 50_000, "truncate": False, "vocab_size": 260, "pair_types": False}
-    return (processor or tiny_processor()).encode(prompt, None, **settings)
+    return PromptEncoder(processor or tiny_processor(), None, **settings)(prompt)
 
 
 def test_a_developer_turn_is_the_systems_unless_the_template_names_it():

@@ -15,6 +15,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizer
 
 from raylora.errors import AdapterError, ConfigError, RequestError
+from raylora.text.prompt_encoder import PromptEncoder
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.tokenizer import Tokenizer
 from tests.support.sampling import (
@@ -31,7 +32,7 @@ HELLO = [{"role": "user", "content": "hi"}]
 
 def encode(prompt, kwargs=None, processor=None, **settings):
     defaults = {"max_len": 100, "truncate": False, "vocab_size": 260, "pair_types": False}
-    return (processor or tiny_processor()).encode(prompt, kwargs, **defaults | settings)
+    return PromptEncoder(processor or tiny_processor(), kwargs, **defaults | settings)(prompt)
 
 
 def chat(messages=HELLO, processor=None, **options):

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from raylora import LLM, LoRARequest, RequestError, SamplingParams
 from raylora.text import templates
+from raylora.text.prompt_encoder import PromptEncoder
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.replies import ReplyReader
 from tests.support.sampling import completion, feed, ids_of
@@ -217,7 +218,7 @@ def test_the_grammar_admits_what_the_template_writes(name):
     processor = PromptProcessor.load(tool_model("added"), None, False, [EOS])
     settings = {"max_len": 9000, "truncate": False, "vocab_size": 300, "pair_types": False}
     prompt = chat(name, tools, "required")
-    encoded = processor.encode(prompt, None, **settings)
+    encoded = PromptEncoder(processor, None, **settings)(prompt)
     reader = ReplyReader(processor, prompt, encoded, SamplingParams())
     for arguments in [
         {"a": "nullify", "b": 12},
@@ -226,8 +227,8 @@ def test_the_grammar_admits_what_the_template_writes(name):
     ]:
         call = {"id": "a" * 9, "function": {"name": "f", "arguments": json.dumps(arguments)}}
         turns = [*ASK, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        whole = processor.encode(
-            chat(name, tools, messages=turns), None, **settings, generating=False
+        whole = PromptEncoder(processor, None, **settings, generating=False)(
+            chat(name, tools, messages=turns)
         )
         text = re.sub(r"(<\|im_end\|>\n|<\|eot_id\|>)$", "", whole.text.removeprefix(encoded.text))
         constraint = reader.params.structured_outputs

@@ -8,6 +8,7 @@ import pytest
 
 from raylora.errors import NotQuickError, RequestError
 from raylora.text.call_formats import call_format, find_calls
+from raylora.text.prompt_encoder import PromptEncoder
 from raylora.text.tools import ToolChoice, functions_of, read_tool_choice, read_tools
 from tests.support.sampling import tiny_processor
 from tests.support.tool_calls import ASK, LAMP, REAL, SKY, TOOLS, template
@@ -17,7 +18,7 @@ def rendered(name, tools, **fields):
     prompt = {"messages": ASK, "tools": tools, **fields}
     prompt.setdefault("chat_template_kwargs", {})["chat_template"] = template(name)
     settings = {"max_len": 50_000, "truncate": False, "vocab_size": 260, "pair_types": False}
-    return tiny_processor().encode(prompt, None, **settings).text
+    return PromptEncoder(tiny_processor(), None, **settings)(prompt).text
 
 
 def expected(name, tools, messages=ASK, opens=True):
