@@ -54,11 +54,11 @@ async def final(iterator):
 def failing_inside_steps(error, above_tokens=0):
     """Raises in the middle of a real forward pass, after the first layer has written its KV."""
 
-    def hook(module, inputs):
+    def hook(module, inputs, output):
         if isinstance(module, PreNormBlock) and inputs[0].shape[1] > above_tokens:
             raise error
 
-    with torch.nn.modules.module.register_module_forward_pre_hook(hook):
+    with torch.nn.modules.module.register_module_forward_hook(hook):
         yield
 
 
