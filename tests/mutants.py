@@ -30,13 +30,12 @@ class Mutant(NamedTuple):
 def _dropped_when(condition):
     """The span runs on the base model, and the scheduler expects no other."""
     return (
-        "raylora/engine/scheduling/scheduler.py",
+        "raylora/engine/scheduling/generation.py",
         "        self._backlogged |=",
         "        prompts = running.num_prompt_tokens[seats]\n"
         "        ends = running.num_computed_tokens[seats]\n"
         f"        spans.slots[{condition}] = -1\n"
-        "        digests = self._planned[-1].digests\n"
-        "        digests[:] = np.where(spans.slots < 0, None, digests)\n"
+        "        step.digests[:] = np.where(spans.slots < 0, None, step.digests)\n"
         "        self._backlogged |=",
     )
 
@@ -45,7 +44,10 @@ _MATRIX = "tests/unit/engine/scheduling/test_features.py::test_every_mix_of_feat
 MUTANTS = [
     Mutant(
         "adapter dropped in encode",
-        *_dropped_when("np.full(len(seats), bool(pooling))"),
+        "raylora/engine/scheduling/pooling.py",
+        "        return self._expect(Planned(plan, sequences, ",
+        "        plan.spans.slots[:] = -1\n"
+        "        return self._expect(Planned(plan, sequences, [None] * len(sequences) or ",
         "tests/unit/model/test_families.py::test_pooling[bert-embed]",
     ),
     Mutant(

@@ -27,7 +27,9 @@ from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
 from raylora.engine.prepare import Preparer
 from raylora.engine.scheduling.blocks import BlockManager
+from raylora.engine.scheduling.generation import GenerationScheduler
 from raylora.engine.scheduling.limits import StepLimits
+from raylora.engine.scheduling.pooling import PoolingScheduler
 from raylora.engine.scheduling.scheduler import Scheduler
 from raylora.engine.scheduling.slots import AdapterSlots, SharedArena
 from raylora.engine.scheduling.states import StateManager
@@ -147,13 +149,12 @@ def _scheduler(config: EngineConfig, sizes: Sizes, rope: RopeRule) -> Scheduler:
     shared = None
     if sizes.borrowed_blocks:
         shared = SharedArena(sizes.arena_bytes, sizes.block_bytes, blocks.shrink)
-    return Scheduler(
-        StepLimits(sizes.max_num_seqs, sizes.max_num_batched_tokens, chunked),
-        AdapterSlots(sizes.slots, sizes.lora_device_bytes, shared),
-        blocks if count else None,
-        rope,
-        StateManager(sizes.max_num_seqs, sizes.states, sizes.block_size) if sizes.states else None,
-    )
+    limits = StepLimits(sizes.max_num_seqs, sizes.max_num_batched_tokens, chunked)
+    slots = AdapterSlots(sizes.slots, sizes.lora_device_bytes, shared)
+    if not config.task.generates:
+        return PoolingScheduler(limits, slots, None, rope)
+    states = StateManager(sizes.max_num_seqs, sizes.states, sizes.block_size)
+    return GenerationScheduler(limits, slots, blocks, rope, states if sizes.states else None)
 
 
 def _load(

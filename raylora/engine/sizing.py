@@ -30,6 +30,8 @@ _SNAPSHOTS = range(4, 1024)
 _UNMEASURED_BYTES = 512 * _MIB
 # A card takes the largest of these steps that needs at most a quarter of its spare memory.
 _GPU_STEP_TOKENS = (8192, 4096, 2048)
+# No row waits on a pooling step for its next token, and a larger one hides more of the host's work.
+_GPU_POOLING_STEP_TOKENS = (32768, 16384, *_GPU_STEP_TOKENS)
 # Room for adapters is reckoned in those of this rank, unless `max_lora_rank` says otherwise.
 _PLANNED_RANK = 64
 _LEAST_RANK = 16
@@ -232,7 +234,8 @@ def _gpu_step(config: EngineConfig, card: Card, spare: int, max_len: int) -> tup
     """A step's tokens and sequences, and the memory to leave for it."""
     generates = config.task.generates
     asked = config.max_num_batched_tokens
-    for tokens in (asked,) if asked else _GPU_STEP_TOKENS:
+    usual = _GPU_STEP_TOKENS if generates else _GPU_POOLING_STEP_TOKENS
+    for tokens in (asked,) if asked else usual:
         seats = min(tokens, config.max_num_seqs or (256 if generates else 1024))
         peak = card.step_bytes(tokens, seats)
         if peak <= spare // 4:

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from raylora.engine.execution.graphs import GraphRunner
+from raylora.engine.execution.pooler import pool_step
 from raylora.engine.plan import Evict, Load, PromptScoring, StepOutput, StepPlan, TokenScores
 from raylora.engine.sampling.sampler import sample, score_tokens
 from raylora.kernels.interface import BASE_SLOT
-from raylora.kernels.transfer import Download, upload
+from raylora.kernels.transfer import upload
 from raylora.model.heads.lm import LMHead
 from raylora.model.heads.lookup import Heads
 from raylora.model.packed import PackedModel
 from raylora.model.step import Spans
-from raylora.outputs import PoolingOutput
 
 # Prompt logprobs take logits for at most this many (position, token) pairs at a time.
 _PROMPT_LOGITS = 1 << 23
@@ -37,7 +37,7 @@ class Runner:
         self.model = model
         self._heads = heads
         self._graphs = graphs
-        self._head_in: dict[int, Any] = {BASE_SLOT: heads.base}
+        self._head_in: dict[int, Any] = {BASE_SLOT: heads.base.with_weights(model.slots[BASE_SLOT])}
         # A move stays here until it is done, so a step that fails loses none.
         self._moves: deque[Load | Evict] = deque()
         self._last_sampled = torch.empty(0)
@@ -59,8 +59,9 @@ class Runner:
         while len(self._moves) > leaving:
             match self._moves[0]:
                 case Load(slot, offset, adapter):
-                    self._head_in[slot] = self._heads.on_device(adapter)
+                    head = self._heads.on_device(adapter)
                     self.model.load(slot, offset, adapter)
+                    self._head_in[slot] = head.with_weights(self.model.slots[slot])
                 case Evict(slot):
                     self.model.evict(slot)
                     del self._head_in[slot]
@@ -75,7 +76,7 @@ class Runner:
         if plan.prompt_scoring:
             output.prompt_scores = self._score(plan.prompt_scoring, spans, hidden)
         if plan.pooling:
-            pooled = self._pool(plan, hidden)
+            pooled = pool_step(hidden, spans, plan.pooling, self._head_in)
             return lambda: replace(output, pooled=pooled())
         if plan.sampling is None:
             return lambda: output
@@ -114,28 +115,6 @@ class Runner:
             scores += score_tokens(logits, actual[part], int(tops[part].max()))
         in_order = iter(scores)
         return [list(islice(in_order, count)) for count in counts]
-
-    def _pool(
-        self, plan: StepPlan, hidden: torch.Tensor
-    ) -> Callable[[], list[PoolingOutput | None]]:
-        spans, runs, vectors = plan.spans, [], []
-        starts = [0, *np.cumsum(spans.query_lens).tolist()]
-        for run in self.model.runs(spans.slots):
-            rows, head = slice(starts[run.start], starts[run.stop]), self._head_in[run.slot]
-            lengths = spans.query_lens[run.start : run.stop].astype(np.int64)
-            ids, poolings = spans.token_ids[rows], plan.pooling[run.start : run.stop]
-            vectors.append(head.vectors(hidden[rows], ids, lengths, run, poolings))
-            runs.append((head, lengths, poolings))
-        download = Download(vectors)
-
-        def read() -> list[PoolingOutput | None]:
-            return [
-                head.output(vector, params) if np.isfinite(vector).all() else None
-                for (head, lengths, poolings), whole in zip(runs, download.tensors(), strict=True)
-                for vector, params in zip(head.split(whole.numpy(), lengths), poolings, strict=True)
-            ]
-
-        return read
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -1,6 +1,10 @@
 """The scheduler's unit of work: a sample to generate, a completion to score, a prompt to pool."""
 
+import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from raylora.adapters.adapter import Adapter, Variant
 from raylora.engine.completion import Completion
@@ -83,3 +87,9 @@ class Sequence:
         if self.scoring is not None and not self.scoring.done:
             return self.scoring.position
         return len(self.token_ids) - 1
+
+
+def token_array(lists: Iterable[list[int]]) -> np.ndarray:
+    """int32, one list after another. `struct` reads a list several times as fast as numpy does."""
+    packed = [struct.pack(f"{len(ids)}i", *ids) for ids in lists]
+    return np.frombuffer(bytearray().join(packed), np.int32)

@@ -3,16 +3,13 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from itertools import islice
+from operator import attrgetter
 
 from raylora.adapters.adapter import Variant
 from raylora.engine.scheduling.sequence import Sequence
 
-_PREFIX_TOKENS = 512
-
-
-def _prefix_order(sequence: Sequence) -> tuple[list[int], int]:
-    """Sorting by tokens puts prompts that share a prefix side by side."""
-    return sequence.token_ids[:_PREFIX_TOKENS], sequence.arrival
+# Sorting by tokens puts prompts that share a prefix side by side.
+_prefix_order = attrgetter("token_ids")
 
 
 class WaitingQueue:
@@ -44,7 +41,7 @@ class WaitingQueue:
         group = wave[digest]
         index = 0
         if group[0] is not sequence:
-            index = bisect_left(group, _prefix_order(sequence), key=_prefix_order)
+            index = group.index(sequence, bisect_left(group, sequence.token_ids, key=_prefix_order))
         del group[index]
         self._length -= 1
         if not group:
@@ -52,13 +49,15 @@ class WaitingQueue:
         if not wave:
             del self._waves[number]
 
-    def candidates(self) -> Iterator[Sequence]:
-        """The next sequence of each adapter that may be admitted now, best first."""
+    def groups(self) -> Iterator[list[Sequence]]:
+        """Each adapter's sequences that may be admitted now, best first."""
         oldest = next(iter(self._waves), 0)
         for number, wave in islice(self._waves.items(), 2):
             if number <= oldest + 1:
-                for group in wave.values():
-                    yield group[0]
+                yield from wave.values()
+
+    def candidates(self) -> Iterator[Sequence]:
+        return (group[0] for group in self.groups())
 
     def next_variants(self, tokens: int) -> list[Variant]:
         """The weights that a step of this many tokens may admit next."""

@@ -51,5 +51,5 @@ def by_problem_type(logits: torch.Tensor, problem_type: str | None) -> torch.Ten
     """What the loss that transformers trains each problem type with expects."""
     if problem_type == "regression":
         return logits
-    apart = len(logits) == 1 or problem_type == "multi_label_classification"
-    return logits.sigmoid() if apart else logits.softmax(dim=0)
+    apart = logits.shape[-1] == 1 or problem_type == "multi_label_classification"
+    return logits.sigmoid() if apart else logits.softmax(dim=-1)

@@ -1,13 +1,12 @@
 """The head of classify and score. Each layer is the adapter's if it brings one, else the base's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from transformers.activations import ACT2FN
 
 from raylora.adapters.adapter import Adapter
@@ -17,11 +16,12 @@ from raylora.errors import AdapterError, RequestError
 from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
 from raylora.model.heads.activation import Activation, by_problem_type, cross_encoder_activation
-from raylora.model.heads.head import Pooling, PoolingHead, pool
+from raylora.model.heads.head import Pooling, PoolingHead, Prompts, pool
+from raylora.model.heads.own_layers import Tensors, layer_norms, linears, neighbours
 from raylora.model.heads.text_recipe import TextRecipe, cross_encoder_recipe, scores_by_logits
 from raylora.model.loading import read_model_file
 from raylora.model.replace_layers import ReplacedLayers
-from raylora.model.step import Run, SlotWeights
+from raylora.model.step import SlotWeights
 from raylora.outputs import PoolingOutput
 from raylora.params import PoolingParams
 
@@ -50,6 +50,8 @@ class ClassifierHead(PoolingHead):
     recipe: TextRecipe | None = None
     # Trainers save the tokenizer, and not the config whose pad token they set from it.
     pads_as_tokenizer: bool = False
+    # Of each layer, once it has a slot. Heads that leave a layer as it is share one mapping.
+    tensors: tuple[Tensors, ...] = ()
 
     @classmethod
     def of_base(cls, model: ModelDescription, layers: ReplacedLayers | None) -> Self:
@@ -94,6 +96,17 @@ class ClassifierHead(PoolingHead):
             pads_as_tokenizer=names_pad and "pad_token_id" not in own,
         )
 
+    def with_weights(self, held: SlotWeights) -> Self:
+        assert self.base_layers is not None
+        tensors = []
+        for layer in self.model.family.head_layers(self.model.layout.task):
+            base, own = (
+                self.base_layers.head_tensors.get(layer.module, {}),
+                held.patch(layer.module),
+            )
+            tensors.append(base | own if own else base)
+        return replace(self, tensors=tuple(tensors))
+
     def check(self, params: PoolingParams) -> None:
         layout = self.model.layout
         if params.dimensions is not None:
@@ -110,54 +123,60 @@ class ClassifierHead(PoolingHead):
                 f"score needs a head with one output, and this has {len(self.labels)}; use classify"
             )
 
-    def vectors(
-        self,
-        hidden: torch.Tensor,
-        token_ids: np.ndarray,
-        lengths: np.ndarray,
-        run: Run,
-        poolings: Sequence[Pooling],
-    ) -> torch.Tensor:
-        return self._logits(self._pool(hidden, token_ids, lengths, poolings[0]), run.held)
+    @cached_property
+    def kind(self) -> Hashable:
+        shapes = (frozenset((name, t.shape) for name, t in own.items()) for own in self.tensors)
+        return *self.fields.values(), self.activation, self.pads_as_tokenizer, *shapes
 
-    def _logits(self, x: torch.Tensor, held: SlotWeights) -> torch.Tensor:
-        base = self.base_layers
-        assert base is not None
-        for layer in self.model.family.head_layers(self.model.layout.task):
-            tensors = base.head_tensors.get(layer.module, {}) | held.patch(layer.module)
-            weight = tensors["weight"].float()
-            bias = tensors["bias"].float() if "bias" in tensors else None
-            if weight.ndim == 1:
-                x = F.layer_norm(x, weight.shape, weight, bias, base.head_norm_eps[layer.module])
+    def first_read(self, token_ids: list[int], pooling: Pooling) -> int:
+        if not self.model.family.decoder:
+            return 0
+        pad = self._pad_token_id(pooling)
+        return next((at for at in reversed(range(len(token_ids))) if token_ids[at] != pad), 0)
+
+    def vectors(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:
+        rows = np.ones_like(prompts.lengths)
+        return self._logits(self._pool(hidden, prompts), prompts.heads, rows)
+
+    def _logits(self, x: torch.Tensor, heads: list[Self], rows: np.ndarray) -> torch.Tensor:
+        """`heads[i]` has the next `rows[i]` of x."""
+        assert self.base_layers is not None
+        for index, layer in enumerate(self.model.family.head_layers(self.model.layout.task)):
+            each, counts = neighbours([head.tensors[index] for head in heads])
+            own_rows = np.add.reduceat(rows, np.cumsum(counts) - counts)
+            if each[0]["weight"].ndim == 1:
+                x = layer_norms(x, each, own_rows, self.base_layers.head_norm_eps[layer.module])
             else:
-                x = F.linear(x, weight, bias)
+                x = linears(x, each, own_rows)
             x = _activation(self.fields.get(layer.activation, layer.activation))(x)
         return x
 
-    def _pool(
-        self, hidden: torch.Tensor, token_ids: np.ndarray, lengths: np.ndarray, pooling: Pooling
-    ) -> torch.Tensor:
+    def _pool(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:
         if not self.model.family.decoder:
-            return pool(hidden, lengths, self.fields.get("classifier_pooling", "cls"))
+            return pool(hidden, prompts, self.fields.get("classifier_pooling", "cls"))
         # Decoder heads are trained on the last token that is not padding.
-        pad = pooling.pad_token_id if self.pads_as_tokenizer else self.fields["pad_token_id"]
-        starts = np.cumsum(lengths) - lengths
-        real = np.where(token_ids != pad, np.arange(len(token_ids)), 0)
-        last = np.maximum(np.maximum.reduceat(real, starts), starts)
+        ids, pad = prompts.token_ids, self._pad_token_id(prompts.pooling)
+        last_real = np.maximum.accumulate(np.where(ids != pad, np.arange(len(ids)), 0))
+        last = np.maximum(last_real[prompts.starts + prompts.lengths - 1], prompts.starts)
         return hidden[upload(last, hidden.device)].float()
 
-    def output(self, vector: np.ndarray, pooling: Pooling) -> PoolingOutput:
+    def _pad_token_id(self, pooling: Pooling) -> int | None:
+        return pooling.pad_token_id if self.pads_as_tokenizer else self.fields["pad_token_id"]
+
+    def outputs(self, vectors: np.ndarray, prompts: Prompts) -> list[PoolingOutput]:
         scores_pairs = self.model.layout.task.scores_pairs
         problem_type = self.fields["problem_type"]
-        data = activated = logits = torch.tensor(vector)
-        if pooling.use_activation is not False:
+        data = activated = logits = torch.tensor(vectors)
+        if prompts.pooling.use_activation is not False:
             data = activated = by_problem_type(logits, problem_type)
             if self.activation:
                 activated = self.activation(logits)
             if scores_pairs and problem_type == "regression":
                 data = logits.sigmoid()  # A score is between 0 and 1, whatever the model declares.
-        label = None if scores_pairs else self.labels[vector.argmax()]
-        return PoolingOutput(data.numpy().copy(), label, vector.copy(), activated.numpy().copy())
+        best = zip(prompts.heads, vectors.argmax(axis=1).tolist(), strict=True)
+        labels = [None if scores_pairs else head.labels[index] for head, index in best]
+        rows = zip(data.numpy(), labels, vectors, activated.numpy(), strict=True)
+        return [PoolingOutput(a.copy(), label, b.copy(), c.copy()) for a, label, b, c in rows]
 
 
 @cache

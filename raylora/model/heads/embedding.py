@@ -1,8 +1,8 @@
 """The head of embed."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -11,11 +11,11 @@ import torch
 from raylora.adapters.adapter import Adapter
 from raylora.errors import RequestError
 from raylora.model.description import ModelDescription
-from raylora.model.heads.head import Pooling, PoolingHead, pool
+from raylora.model.heads.head import Pooling, PoolingHead, Prompts, pool
+from raylora.model.heads.own_layers import joined, neighbours
 from raylora.model.heads.sentence_recipe import SentenceRecipe
 from raylora.model.heads.text_recipe import TextRecipe
 from raylora.model.loading import read_model_file
-from raylora.model.step import Run
 from raylora.outputs import PoolingOutput
 from raylora.params import PoolingParams
 
@@ -42,8 +42,11 @@ class EmbeddingHead(PoolingHead):
         return cls(hidden_size, modules.width(hidden_size), modules, modules.text)
 
     def to(self, device: torch.device) -> Self:
-        stages = tuple(stage.to(device) for stage in self.modules.stages)
-        return replace(self, modules=replace(self.modules, stages=stages)) if stages else self
+        stages = self.modules.stages
+        if all(tensor.device == device for stage in stages for tensor in stage.tensors.values()):
+            return self
+        stages = tuple(stage.to(device) for stage in stages)
+        return replace(self, modules=replace(self.modules, stages=stages))
 
     def check(self, params: PoolingParams) -> None:
         if params.dimensions is not None and params.dimensions > self.width:
@@ -51,24 +54,28 @@ class EmbeddingHead(PoolingHead):
                 f"dimensions is {params.dimensions}, but embeddings have {self.width}"
             )
 
-    def vectors(
-        self,
-        hidden: torch.Tensor,
-        token_ids: np.ndarray,
-        lengths: np.ndarray,
-        run: Run,
-        poolings: Sequence[Pooling],
-    ) -> torch.Tensor:
-        skipped = np.array([pooling.skipped for pooling in poolings])
-        pooled = [pool(hidden, lengths, mode, skipped) for mode in self.modules.modes]
-        vectors = torch.cat(pooled, dim=1)
-        for stage in self.modules.stages:
-            vectors = stage(vectors)
-        return vectors
+    @cached_property
+    def kind(self) -> Hashable:
+        return self.modules.modes, self.width, self.modules.dimensions, self.modules.normalises
 
-    def output(self, vector: np.ndarray, pooling: Pooling) -> PoolingOutput:
-        values = vector[: pooling.dimensions or self.modules.dimensions]
-        asked = pooling.use_activation
-        normalises = self.modules.normalises if asked is None else asked
-        norm = max(float(np.linalg.norm(values)), 1e-12) if normalises else 1.0
-        return PoolingOutput(values / np.float32(norm))
+    def first_read(self, token_ids: list[int], pooling: Pooling) -> int:
+        return len(token_ids) - 1 if self.modules.modes == ("lasttoken",) else 0
+
+    def vectors(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:
+        modes, skipped = self.modules.modes, prompts.pooling.skipped
+        pooled = joined([pool(hidden, prompts, mode, skipped) for mode in modes], dim=1)
+        each, counts = neighbours([head.modules.stages for head in prompts.heads])
+        parts = []
+        for stages, part in zip(each, pooled.split(counts), strict=True):
+            for stage in stages:
+                part = stage(part)
+            parts.append(part)
+        return joined(parts)
+
+    def outputs(self, vectors: np.ndarray, prompts: Prompts) -> list[PoolingOutput]:
+        values = vectors[:, : prompts.pooling.dimensions or self.modules.dimensions]
+        asked = prompts.pooling.use_activation
+        if self.modules.normalises if asked is None else asked:
+            norms = np.sqrt(np.einsum("ij,ij->i", values, values))
+            values = values / np.maximum(norms, np.float32(1e-12))[:, None]
+        return [PoolingOutput(row.copy()) for row in values]

@@ -1,7 +1,7 @@
 """What every head offers. A head is a value: the base has one, and so has each adapter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from raylora.adapters.adapter import Adapter
+from raylora.kernels.tiling import spread
 from raylora.kernels.transfer import upload
 from raylora.model.heads.text_recipe import TextRecipe
-from raylora.model.step import Run
+from raylora.model.step import SlotWeights
 from raylora.outputs import PoolingOutput
 
 
@@ -23,6 +24,19 @@ class Pooling(NamedTuple):
     # How many leading tokens are left out of an embedding.
     skipped: int = 0
     pad_token_id: int | None = None
+
+
+class Prompts(NamedTuple):
+    """Those of a step's prompts that are pooled together."""
+
+    pooling: Pooling
+    # For each prompt: its head, its slot, and where its tokens lie in the step.
+    heads: list[Any]
+    slots: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    # The whole step's.
+    token_ids: np.ndarray
 
 
 class Head:
@@ -37,6 +51,10 @@ class Head:
         """With the tensors that it owns on the device."""
         return self
 
+    def with_weights(self, held: SlotWeights) -> Self:
+        """With views of the tensors that it reads from its adapter's slot."""
+        return self
+
     def check(self, params: Any) -> None:
         """Raise if a request cannot be served. Runs before it is queued."""
 
@@ -44,50 +62,53 @@ class Head:
 class PoolingHead(Head, ABC):
     """Gives one result for each prompt."""
 
+    @property
     @abstractmethod
-    def vectors(
-        self,
-        hidden: torch.Tensor,
-        token_ids: np.ndarray,
-        lengths: np.ndarray,
-        run: Run,
-        poolings: Sequence[Pooling],
-    ) -> torch.Tensor:
-        """float32 [prompts, n] from the token states of prompts that share `run`'s slot."""
+    def kind(self) -> Hashable:
+        """Any of the heads that have this in common can pool all their prompts in one call."""
 
-    def split(self, vectors: np.ndarray, lengths: np.ndarray) -> Iterable[np.ndarray]:
-        """Each prompt's part of `vectors`, now on the host."""
-        return vectors
+    def first_read(self, token_ids: list[int], pooling: Pooling) -> int:
+        """The first of a prompt's tokens whose state it reads. A span may start there."""
+        return 0
 
     @abstractmethod
-    def output(self, vector: np.ndarray, pooling: Pooling) -> PoolingOutput:
-        """One prompt's result from its part of `vectors`."""
+    def vectors(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:
+        """float32 [prompts, n] from the whole step's token states."""
+
+    def finite(self, vectors: np.ndarray, prompts: Prompts) -> np.ndarray:
+        """For each prompt, whether its part of `vectors` is."""
+        return np.isfinite(vectors).all(axis=1)
+
+    @abstractmethod
+    def outputs(self, vectors: np.ndarray, prompts: Prompts) -> list[PoolingOutput]:
+        """Each prompt's result from `vectors`, now on the host. No two share any memory."""
 
 
-def pool(
-    hidden: torch.Tensor, lengths: np.ndarray, mode: str, skipped: np.ndarray | int = 0
-) -> torch.Tensor:
-    """float32 [spans, width] from packed [tokens, width], by a sentence-transformers mode.
+def token_states(hidden: torch.Tensor, starts: np.ndarray, lengths: np.ndarray) -> torch.Tensor:
+    """float32 [tokens, width]: those of these spans, in order."""
+    if lengths.sum() < len(hidden):
+        spans, within = spread(lengths)
+        hidden = hidden[upload(starts[spans] + within, hidden.device)]
+    return hidden.float()
 
-    Each span's first `skipped` tokens, which are fewer than all, are left out.
+
+def pool(hidden: torch.Tensor, prompts: Prompts, mode: str, skipped: int = 0) -> torch.Tensor:
+    """float32 [prompts, width] from packed [tokens, width], by a sentence-transformers mode.
+
+    Each prompt's first `skipped` tokens, which are fewer than all, are left out.
     """
-    device, stops = hidden.device, np.cumsum(lengths)
-    starts, counts = stops - lengths, lengths - skipped
+    device, starts, counts = hidden.device, prompts.starts + skipped, prompts.lengths - skipped
     if mode in ("cls", "lasttoken"):
-        return hidden[upload(starts + skipped if mode == "cls" else stops - 1, device)].float()
-    positions = np.arange(stops[-1]) - np.repeat(starts, lengths)
-    if np.any(skipped):
-        kept = np.flatnonzero(positions >= np.repeat(lengths - counts, lengths))
-        hidden, positions = hidden[upload(kept, device)], positions[kept]
-        starts = np.cumsum(counts) - counts
-    states = hidden.float()
+        return hidden[upload(starts if mode == "cls" else starts + counts - 1, device)].float()
+    states, offsets = token_states(hidden, starts, counts), np.cumsum(counts) - counts
     if mode == "max":
         return torch.segment_reduce(states, "max", lengths=upload(counts, device), unsafe=True)
     if mode == "weightedmean":
-        states = states * upload(positions + 1, device)[:, None]
-        divisors = np.add.reduceat(positions + 1, starts)
+        weights = spread(counts)[1] + skipped + 1
+        states = states * upload(weights, device)[:, None]
+        divisors = np.add.reduceat(weights, offsets)
     else:
         divisors = counts if mode == "mean" else np.sqrt(counts)
     indices = torch.arange(len(states), device=device)
-    sums = F.embedding_bag(indices, states, upload(starts, device), mode="sum")
+    sums = F.embedding_bag(indices, states, upload(offsets, device), mode="sum")
     return sums / upload(divisors, device, np.float32)[:, None]

@@ -1,6 +1,6 @@
 """The head of score on a causal LM: after the last token, the logit of "yes" less that of "no"."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -17,7 +17,7 @@ from raylora.kernels.interface import ABSENT, Column
 from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
 from raylora.model.heads.activation import Activation, cross_encoder_activation
-from raylora.model.heads.head import Pooling, PoolingHead
+from raylora.model.heads.head import Pooling, PoolingHead, Prompts
 from raylora.model.heads.lm import LMHead
 from raylora.model.heads.text_recipe import (
     TextRecipe,
@@ -27,7 +27,6 @@ from raylora.model.heads.text_recipe import (
 )
 from raylora.model.loading import read_model_file
 from raylora.model.packed import PackedModel
-from raylora.model.step import Run
 from raylora.outputs import PoolingOutput
 from raylora.params import PoolingParams
 
@@ -88,32 +87,34 @@ class LogitScoreHead(PoolingHead):
         if params.dimensions is not None:
             raise RequestError("dimensions applies to embed, not to score")
 
-    def vectors(
-        self,
-        hidden: torch.Tensor,
-        token_ids: np.ndarray,
-        lengths: np.ndarray,
-        run: Run,
-        poolings: Sequence[Pooling],
-    ) -> torch.Tensor:
+    @property
+    def kind(self) -> Hashable:
+        return self.tokens, self.activation, self.plain
+
+    def first_read(self, token_ids: list[int], pooling: Pooling) -> int:
+        return len(token_ids) - 1
+
+    def vectors(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:
         model, device = self.model, hidden.device
         assert model is not None and model.layers.lm_head is not None
-        last, tokens = hidden[upload(np.cumsum(lengths) - 1, device)], upload(self.tokens, device)
+        last = hidden[upload(prompts.starts + prompts.lengths - 1, device)]
+        tokens = upload(self.tokens, device)
         if self.plain:
             logits = F.linear(last.float(), model.layers.lm_head.packed.rows(tokens).float())
         else:
-            parts = [
-                LMHead(model).logits(part, [run._replace(start=0, stop=len(part))])[:, tokens]
-                for part in last.split(_PROMPTS_AT_ONCE)
-            ]
+            head, parts = LMHead(model), []
+            for start in range(0, len(last), _PROMPTS_AT_ONCE):
+                rows = slice(start, start + _PROMPTS_AT_ONCE)
+                parts.append(head.logits(last[rows], model.runs(prompts.slots[rows]))[:, tokens])
             logits = torch.cat(parts)
         return logits if len(self.tokens) == 1 else logits[:, :1] - logits[:, 1:]
 
-    def output(self, vector: np.ndarray, pooling: Pooling) -> PoolingOutput:
-        data = activated = logits = torch.tensor(vector)
-        if pooling.use_activation is not False:
+    def outputs(self, vectors: np.ndarray, prompts: Prompts) -> list[PoolingOutput]:
+        data = activated = logits = torch.tensor(vectors)
+        if prompts.pooling.use_activation is not False:
             data, activated = logits.sigmoid(), self.activation(logits)
-        return PoolingOutput(data.numpy().copy(), None, vector.copy(), activated.numpy().copy())
+        rows = zip(data.numpy(), vectors, activated.numpy(), strict=True)
+        return [PoolingOutput(a.copy(), None, b.copy(), c.copy()) for a, b, c in rows]
 
 
 def _scored_tokens(read_file: ReadFile, vocab_size: int) -> tuple[int, ...]:

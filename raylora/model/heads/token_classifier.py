@@ -1,6 +1,5 @@
 """The head of token_classify: a classifier's layers, run on every token."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -9,10 +8,10 @@ import torch
 
 from raylora.adapters.declared import TOKEN_CLASSIFIER
 from raylora.model.description import ModelDescription
+from raylora.model.heads.activation import by_problem_type
 from raylora.model.heads.classifier import ClassifierHead
-from raylora.model.heads.head import Pooling
+from raylora.model.heads.head import Pooling, Prompts, token_states
 from raylora.model.replace_layers import ReplacedLayers
-from raylora.model.step import Run
 from raylora.outputs import PoolingOutput
 
 
@@ -25,27 +24,29 @@ class TokenClassifierHead(ClassifierHead):
         # Whatever it has under that name is another kind of head, or a part of one.
         return replace(head, untrained=model.layout.classifier[-1:])
 
-    def vectors(
-        self,
-        hidden: torch.Tensor,
-        token_ids: np.ndarray,
-        lengths: np.ndarray,
-        run: Run,
-        poolings: Sequence[Pooling],
-    ) -> torch.Tensor:
+    def first_read(self, token_ids: list[int], pooling: Pooling) -> int:
+        return 0
+
+    def vectors(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:
         """float32 [tokens, labels]."""
-        return self._logits(hidden.float(), run.held)
+        states = token_states(hidden, prompts.starts, prompts.lengths)
+        return self._logits(states, prompts.heads, prompts.lengths)
 
-    def split(self, vectors: np.ndarray, lengths: np.ndarray) -> Iterable[np.ndarray]:
-        return np.split(vectors, np.cumsum(lengths)[:-1])
+    def finite(self, vectors: np.ndarray, prompts: Prompts) -> np.ndarray:
+        starts = np.cumsum(prompts.lengths) - prompts.lengths
+        return np.logical_and.reduceat(np.isfinite(vectors).all(axis=1), starts)
 
-    def output(self, vector: np.ndarray, pooling: Pooling) -> PoolingOutput:
-        data = logits = torch.tensor(vector)
-        if pooling.use_activation is not False:
-            data = logits.sigmoid() if len(self.labels) == 1 else logits.softmax(dim=1)
-        return PoolingOutput(
-            data.numpy().copy(),
-            logits=vector.copy(),
-            activated=data.numpy().copy(),
-            token_labels=[self.labels[index] for index in vector.argmax(axis=1).tolist()],
-        )
+    def outputs(self, vectors: np.ndarray, prompts: Prompts) -> list[PoolingOutput]:
+        data, best = vectors, vectors.argmax(axis=1).tolist()
+        if prompts.pooling.use_activation is not False:
+            data = by_problem_type(torch.tensor(vectors), None).numpy()
+        stops = np.cumsum(prompts.lengths).tolist()
+        return [
+            PoolingOutput(
+                data[rows].copy(),
+                logits=vectors[rows].copy(),
+                activated=data[rows].copy(),
+                token_labels=[head.labels[index] for index in best[rows]],
+            )
+            for head, rows in zip(prompts.heads, map(slice, [0, *stops], stops), strict=True)
+        ]

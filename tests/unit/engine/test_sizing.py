@@ -108,6 +108,12 @@ def test_a_step_is_smaller_where_memory_is_short_unless_it_is_set(described):
     assert sized(model, 24, max_num_batched_tokens=8192).max_num_batched_tokens == 8192
 
 
+def test_a_pooling_step_is_as_large_as_fits(described):
+    small, large = described("minilm", "embed"), described("8b", "embed")
+    assert sized(small, 80).max_num_batched_tokens == 32768
+    assert sized(large, 24).max_num_batched_tokens == 8192
+
+
 def test_the_split_follows_what_the_user_asks_for(described):
     model = described("8b")
     usual, long = sized(model, 24), sized(model, 24, max_model_len=20_000)

@@ -16,8 +16,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from raylora.adapters.adapter import BASE, Adapter
 from raylora.engine.plan import Evict, Load, Samples, StepOutput
 from raylora.engine.scheduling.blocks import BlockManager
+from raylora.engine.scheduling.generation import GenerationScheduler
 from raylora.engine.scheduling.limits import StepLimits
-from raylora.engine.scheduling.scheduler import Scheduler
 from raylora.engine.scheduling.sequence import Sequence
 from raylora.engine.scheduling.slots import AdapterSlots, SharedArena
 from raylora.kernels.interface import BANK_ALIGNMENT, BASE_SLOT
@@ -37,7 +37,9 @@ VARIANTS = [BASE] + [
 
 def new_scheduler(seats, tokens, chunked, blocks, slots, rope="fixed"):
     limits, manager = StepLimits(seats, tokens, chunked), BlockManager(blocks, BLOCK, max_idle=4)
-    return Scheduler(limits, AdapterSlots(slots, BUDGET), manager, RopeRule(rope, threshold=6))
+    return GenerationScheduler(
+        limits, AdapterSlots(slots, BUDGET), manager, RopeRule(rope, threshold=6)
+    )
 
 
 def new_sequence(variant, prompt, new):
@@ -55,7 +57,7 @@ def borrowing_scheduler(seats, tokens, chunked, blocks, slots, rope):
     manager = BlockManager(size // BLOCK_BYTES, BLOCK, max_idle=size)
     adapters = AdapterSlots(slots, BUDGET, SharedArena(size, BLOCK_BYTES, manager.shrink))
     limits = StepLimits(seats, tokens, chunked)
-    return Scheduler(limits, adapters, manager, RopeRule(rope, threshold=6)), size
+    return GenerationScheduler(limits, adapters, manager, RopeRule(rope, threshold=6)), size
 
 
 class Device:
