@@ -30,6 +30,7 @@ from raylora.engine.scheduling.blocks import BlockManager
 from raylora.engine.scheduling.generation import GenerationScheduler
 from raylora.engine.scheduling.limits import StepLimits
 from raylora.engine.scheduling.pooling import PoolingScheduler
+from raylora.engine.scheduling.prefixes import SharedPrefixes
 from raylora.engine.scheduling.scheduler import Scheduler
 from raylora.engine.scheduling.slots import AdapterSlots, SharedArena
 from raylora.engine.scheduling.states import StateManager
@@ -68,10 +69,10 @@ def build_engine(config: EngineConfig) -> Engine:
     with refusing_what_does_not_fit(config.model):
         model = _checked_model(config, description, kernels)
         heads = Heads(model)
-        sizes = _allocate(config, model)
+        sizes = _allocate(config, model, heads)
         graphs = None if config.enforce_eager else checked_graphs(model, sizes)
 
-    scheduler = _scheduler(config, sizes, rope)
+    scheduler = _scheduler(config, sizes, rope, heads, graphs is not None)
     runner = Runner(model, heads, graphs)
     loop = EngineLoop(scheduler, runner, sizes.num_scheduler_steps, choose_threads(config))
     prepare = Preparer(config, model.description, heads, processor, sizes.max_model_len)
@@ -130,9 +131,18 @@ def _layers_run(model: PackedModel, block_size: int) -> list[KernelUse]:
     return model.layers.kernel_uses(block_size)
 
 
-def _allocate(config: EngineConfig, model: PackedModel) -> Sizes:
+def _shares_prefixes(config: EngineConfig, model: PackedModel, heads: Heads) -> bool:
+    """Whether KV is all that a pooled prompt needs of its prefix. The model must have run."""
+    if config.task.generates or not config.enable_prefix_caching or model.description.states:
+        return False
+    layers = model.layers.attentions.values()
+    return heads.base.reads_last_token and all(layer.options.causal for layer in layers)
+
+
+def _allocate(config: EngineConfig, model: PackedModel, heads: Heads) -> Sizes:
     memory = measure_host(config), measure_card(model), model.can_share_arena
-    sizes = choose_sizes(config, model.description, model.kernels.dtype, *memory)
+    shares = _shares_prefixes(config, model, heads)
+    sizes = choose_sizes(config, model.description, model.kernels.dtype, *memory, shares)
     log_sizes(config, model.description, sizes)
     if sizes.borrowed_blocks:
         model.allocate_shared(sizes.slots, sizes.arena_bytes, sizes.block_size, sizes.states)
@@ -142,7 +152,9 @@ def _allocate(config: EngineConfig, model: PackedModel) -> Sizes:
     return sizes
 
 
-def _scheduler(config: EngineConfig, sizes: Sizes, rope: RopeRule) -> Scheduler:
+def _scheduler(
+    config: EngineConfig, sizes: Sizes, rope: RopeRule, heads: Heads, has_graphs: bool
+) -> Scheduler:
     chunked = config.task.generates and config.enable_chunked_prefill
     count = sizes.blocks + sizes.borrowed_blocks
     blocks = BlockManager(count, sizes.block_size, sizes.max_idle_blocks)
@@ -152,7 +164,8 @@ def _scheduler(config: EngineConfig, sizes: Sizes, rope: RopeRule) -> Scheduler:
     limits = StepLimits(sizes.max_num_seqs, sizes.max_num_batched_tokens, chunked)
     slots = AdapterSlots(sizes.slots, sizes.lora_device_bytes, shared)
     if not config.task.generates:
-        return PoolingScheduler(limits, slots, None, rope)
+        prefixes = SharedPrefixes(blocks, heads.of, pages_all=has_graphs) if count else None
+        return PoolingScheduler(limits, slots, prefixes, rope)
     states = StateManager(sizes.max_num_seqs, sizes.states, sizes.block_size)
     return GenerationScheduler(limits, slots, blocks, rope, states if sizes.states else None)
 

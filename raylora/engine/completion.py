@@ -105,6 +105,10 @@ class Completion:
         self.has_logits_processors = self.needs_history or bool(
             bias or params.min_tokens or params.allowed_token_ids or params.bad_words
         )
+        # Otherwise `extend` may stand in for `append`.
+        self.reads_each_token = self.needs_history or bool(
+            params.bad_words or params.stop or params.logprobs is not None
+        )
 
     def banned_ids(self, position: int) -> array | None:
         """The tokens that would complete a bad word, or end plain text before `min_tokens`."""
@@ -119,6 +123,11 @@ class Completion:
         if position < self.params.min_tokens:
             return self.ending_ids
         return self._eos_ids if self.params.ignore_eos else ()
+
+    def extend(self, token_ids: list[int]) -> None:
+        """Takes tokens that are not among `ending_ids`, and leave it short of `max_tokens`."""
+        self.token_ids += token_ids
+        self._num_settled = len(self.token_ids)
 
     def append(self, token_id: int, peak: float = 0.0, scores: TokenScores | None = None) -> None:
         """Takes one row of `Samples`."""

@@ -25,6 +25,8 @@ _CPU_UTILIZATION = 0.6
 # On CPU, finished prompts keep at most this much KV for reuse.
 _CPU_IDLE_KV_BYTES = 128 * _MIB
 _CPU_SNAPSHOT_BYTES = 256 * _MIB
+# Where pooling has a KV cache, it holds the tokens of this many steps.
+_POOLING_CACHE_STEPS = 4
 _SNAPSHOTS = range(4, 1024)
 # For what a trial step does not show: graphs, LoRA's scratch and the libraries' own memory.
 _UNMEASURED_BYTES = 512 * _MIB
@@ -66,7 +68,7 @@ class Sizes:
     num_scheduler_steps: int
     block_size: int
     block_bytes: int
-    # What the KV cache always has. 0 for pooling.
+    # What the KV cache always has. 0 for pooling, unless its prompts can share a prefix.
     blocks: int
     # What it also has, in the adapters' room, until adapters need that.
     borrowed_blocks: int
@@ -91,8 +93,12 @@ def choose_sizes(
     host: Host,
     card: Card | None,
     can_borrow: bool,
+    shares_prefixes: bool = False,
 ) -> Sizes:
-    """`card` is None on CPU. `can_borrow` says whether the KV cache may lie in the arena."""
+    """`card` is None on CPU. `can_borrow` says whether the KV cache may lie in the arena.
+
+    `shares_prefixes` says whether a task that pools has a use for one.
+    """
     generates, block_size = config.task.generates, config.block_size or DEFAULT_BLOCK_SIZE
     max_len = config.max_model_len or model.max_positions
     if max_len > model.max_positions:
@@ -121,6 +127,8 @@ def choose_sizes(
         spare = min(card.free_bytes, allowed) - _UNMEASURED_BYTES
         tokens, seats, step_bytes = _gpu_step(config, card, spare, max_len)
         budget = spare - step_bytes
+        # The longest prompts may then need whatever memory is left.
+        shares_prefixes &= step_bytes < spare // 2
         lora_bytes = config.lora_device_bytes or _lora_bytes(
             config, model, dtype, budget, least_cache
         )
@@ -135,7 +143,7 @@ def choose_sizes(
         of_node = min(1.0, share / _GPU_UTILIZATION) / host.gpus
         host_bytes = int(host.available_bytes * _CPU_UTILIZATION * of_node)
 
-    blocks = borrowed = max_idle = states = 0
+    blocks = borrowed = states = 0
     if generates and model.states:
         each = sum(state_bytes(sizes, dtype) for sizes in model.states)
         seats, states = _states(config, budget - lora_bytes - least_cache, each, seats, card)
@@ -154,7 +162,9 @@ def choose_sizes(
         max_len = min(max_len, blocks * block_size)
         if can_borrow and not (config.lora_device_bytes or config.num_gpu_blocks_override):
             borrowed = min(most_needed - blocks, lora_bytes // block_bytes)
-        max_idle = blocks + borrowed if card else _CPU_IDLE_KV_BYTES // block_bytes
+    elif shares_prefixes:
+        blocks = _pooling_blocks(config, max(budget - lora_bytes, 0) // block_bytes, tokens)
+    max_idle = blocks + borrowed if card else _CPU_IDLE_KV_BYTES // block_bytes
     return Sizes(
         max_model_len=max_len,
         max_num_seqs=seats,
@@ -228,6 +238,14 @@ def _states(
         )
     wanted = max((room // 8 if card else _CPU_SNAPSHOT_BYTES) // each, _SNAPSHOTS.start)
     return seats, seats + max(1, min(wanted, _SNAPSHOTS.stop, (room // each - seats) // 2))
+
+
+def _pooling_blocks(config: EngineConfig, fitting: int, tokens: int) -> int:
+    """No prompt needs them, so they take only what is left. Too few would cut the steps short."""
+    if config.num_gpu_blocks_override:
+        return min(config.num_gpu_blocks_override, fitting)
+    one_step = -(-tokens // (config.block_size or DEFAULT_BLOCK_SIZE))
+    return min(_POOLING_CACHE_STEPS * one_step, fitting) if fitting >= one_step else 0
 
 
 def _gpu_step(config: EngineConfig, card: Card, spare: int, max_len: int) -> tuple[int, int, int]:

@@ -1,7 +1,8 @@
 """Carries out a step's plan on the device. It knows nothing of requests or of the scheduler."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from raylora.kernels.transfer import upload
 from raylora.model.heads.lm import LMHead
 from raylora.model.heads.lookup import Heads
 from raylora.model.packed import PackedModel
-from raylora.model.step import Spans
+from raylora.model.step import Run, Spans
 
 # Prompt logprobs take logits for at most this many (position, token) pairs at a time.
 _PROMPT_LOGITS = 1 << 23
@@ -38,6 +39,9 @@ class Runner:
         self._heads = heads
         self._graphs = graphs
         self._head_in: dict[int, Any] = {BASE_SLOT: heads.base.with_weights(model.slots[BASE_SLOT])}
+        # The slots whose logits are not just the base's head on their rows' states.
+        self._own_logits: set[int] = set()
+        self._has_cache = any(layer.cache is not None for layer in model.layers.caching)
         # A move stays here until it is done, so a step that fails loses none.
         self._moves: deque[Load | Evict] = deque()
         self._last_sampled = torch.empty(0)
@@ -62,17 +66,18 @@ class Runner:
                     head = self._heads.on_device(adapter)
                     self.model.load(slot, offset, adapter)
                     self._head_in[slot] = head.with_weights(self.model.slots[slot])
+                    if isinstance(head, LMHead) and not head.plain:
+                        self._own_logits.add(slot)
                 case Evict(slot):
+                    self._own_logits.discard(slot)
                     self.model.evict(slot)
                     del self._head_in[slot]
             self._moves.popleft()
 
     def _compute(self, plan: StepPlan) -> Callable[[], StepOutput]:
-        spans, token_ids = plan.spans, self._token_ids(plan.spans)
-        replayed = self._graphs.replay(spans, token_ids) if self._graphs else None
-        hidden = self.model.forward(spans, token_ids) if replayed is None else replayed
-        digests = [self.model.slots[slot].digest for slot in spans.slots.tolist()]
-        output = StepOutput(digests, replayed=replayed is not None)
+        spans, held = plan.spans, self.model.slots
+        hidden, replayed = self._hidden(spans)
+        output = StepOutput([held[slot].digest for slot in spans.slots.tolist()], replayed)
         if plan.prompt_scoring:
             output.prompt_scores = self._score(plan.prompt_scoring, spans, hidden)
         if plan.pooling:
@@ -87,6 +92,16 @@ class Runner:
         self._last_sampled = sampled.token_ids
         return lambda: replace(output, samples=sampled.read())
 
+    def _hidden(self, spans: Spans) -> tuple[torch.Tensor, bool]:
+        """The tokens' states, and whether a graph gave them."""
+        if spans.block_tables is None and self._has_cache:
+            with _without_cache(self.model):
+                return self.model.forward(spans), False
+        token_ids = self._token_ids(spans)
+        if self._graphs and (replayed := self._graphs.replay(spans, token_ids)) is not None:
+            return replayed, True
+        return self.model.forward(spans, token_ids), False
+
     def _token_ids(self, spans: Spans) -> torch.Tensor | None:
         """The step's tokens with those in flight filled in on the device, if it has any."""
         if spans.token_ids.min() >= 0:
@@ -96,6 +111,9 @@ class Runner:
 
     def _logits(self, hidden: torch.Tensor, slots: np.ndarray) -> torch.Tensor:
         head: LMHead = self._heads.base
+        if not self._own_logits:
+            return head.logits(hidden, [Run(0, len(slots), BASE_SLOT, self.model.slots[BASE_SLOT])])
+        slots = np.where(np.isin(slots, [*self._own_logits]), slots, BASE_SLOT)
         return head.logits(hidden, self.model.runs(slots))
 
     def _score(
@@ -115,6 +133,19 @@ class Runner:
             scores += score_tokens(logits, actual[part], int(tops[part].max()))
         in_order = iter(scores)
         return [list(islice(in_order, count)) for count in counts]
+
+
+@contextmanager
+def _without_cache(model: PackedModel) -> Iterator[None]:
+    """For a pooling step that is not paged, on a model that has a KV cache for those that are."""
+    caches = {layer: layer.cache for layer in model.layers.caching}
+    for layer in caches:
+        layer.cache = None
+    try:
+        yield
+    finally:
+        for layer, cache in caches.items():
+            layer.cache = cache
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

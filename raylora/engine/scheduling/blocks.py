@@ -1,8 +1,10 @@
 """The KV cache's blocks: who holds them, and which finished ones can be reused."""
 
-from array import array
 from collections import OrderedDict
-from hashlib import blake2b
+from collections.abc import Iterator
+from hashlib import sha256
+from itertools import takewhile
+from struct import Struct
 
 from raylora.engine.scheduling.sequence import Sequence
 
@@ -20,6 +22,7 @@ class BlockManager:
         # It seeds the hashes, so a new one hides every earlier block until that is reused.
         self.epoch = 0
         self._max_idle = max_idle
+        self._pack = Struct(f"{block_size}i").pack
         self._untouched = 0
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -34,7 +37,7 @@ class BlockManager:
         return len(self._users)
 
     @property
-    def _available(self) -> int:
+    def available(self) -> int:
         return self.count - self.used + len(self._leaving)
 
     def shrink(self, count: int) -> bool:
@@ -55,23 +58,30 @@ class BlockManager:
         shared = [self._by_hash[block_hash] for block_hash in hashes]
         already_held = sum(block in self._users for block in shared)
         needed = self._blocks_for(len(sequence.token_ids)) - already_held
-        if needed + headroom > self._available:
+        if needed + headroom > self.available:
             return None
         for block in shared:
             self._idle.pop(block, None)
             self._users[block] = self._users.get(block, 0) + 1
-        sequence.blocks, sequence.block_hashes = shared, hashes
-        self.grow(sequence, len(sequence.token_ids))
+        new = self.take(self._blocks_for(len(sequence.token_ids)) - len(shared))
+        sequence.blocks, sequence.block_hashes = shared + new, hashes
         return len(hashes) * self.block_size
 
-    def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Make room for `tokens` in all, if there is any."""
-        needed = self._blocks_for(tokens) - len(sequence.blocks)
-        if needed > self._available:
-            return False
-        for _ in range(needed):
-            sequence.blocks.append(self._take())
-        return True
+    def take(self, count: int) -> list[int]:
+        """At most as many as are `available`, for the caller to add to sequences' blocks."""
+        kept = max(len(self._free) - count, 0)
+        taken = self._free[kept:]
+        del self._free[kept:]
+        if lacking := count - len(taken):
+            first, surplus = self._untouched, max(len(self._idle) - self._max_idle, 0)
+            self._untouched += max(min(lacking - surplus, self.count - first), 0)
+            taken += range(first, self._untouched)
+            for _ in range(count - len(taken)):
+                block, _ = self._idle.popitem(last=False)
+                del self._by_hash[self._hash_of.pop(block)]
+                taken.append(block)
+        self._users.update(dict.fromkeys(taken, 1))
+        return taken
 
     def publish(self, sequence: Sequence, computed: int) -> None:
         """Let others find the sequence's full blocks.
@@ -80,25 +90,24 @@ class BlockManager:
         it is read. So rows that arrive together compute their common prefix once.
         """
         full = min(computed, len(sequence.token_ids)) // self.block_size
-        hashes = sequence.block_hashes
-        while len(hashes) < full:
-            block = sequence.blocks[len(hashes)]
-            hashes.append(self._next_hash(sequence, hashes))
-            if block < self.count and self._by_hash.setdefault(hashes[-1], block) == block:
-                self._hash_of[block] = hashes[-1]
+        first = len(sequence.block_hashes)
+        hashes = [*self._hashes(sequence, sequence.block_hashes, full)]
+        sequence.block_hashes += hashes
+        for block, block_hash in zip(sequence.blocks[first:full], hashes, strict=True):
+            if block < self.count and self._by_hash.setdefault(block_hash, block) == block:
+                self._hash_of[block] = block_hash
 
     def close(self, sequence: Sequence) -> None:
         # Last block first, so that a prefix outlives what follows it.
         for block in reversed(sequence.blocks):
-            self._users[block] -= 1
-            if self._users[block] == 0:
-                del self._users[block]
-                if block in self._leaving:
-                    self._leaving.remove(block)
-                elif block in self._hash_of:
-                    self._idle[block] = None
-                else:
-                    self._free.append(block)
+            if (users := self._users.pop(block)) > 1:
+                self._users[block] = users - 1
+            elif block in self._hash_of:
+                self._idle[block] = None
+            elif block in self._leaving:
+                self._leaving.remove(block)
+            else:
+                self._free.append(block)
         sequence.blocks, sequence.block_hashes = [], []
 
     def forget(self) -> None:
@@ -109,40 +118,25 @@ class BlockManager:
         self._hash_of.clear()
 
     def cached_prefix(self, sequence: Sequence) -> list[bytes]:
-        hashes: list[bytes] = []
-        for _ in range(sequence.reusable_tokens // self.block_size):
-            block_hash = self._next_hash(sequence, hashes)
-            if block_hash not in self._by_hash:
-                break
-            hashes.append(block_hash)
-        return hashes
+        hashes = self._hashes(sequence, [], sequence.reusable_tokens // self.block_size)
+        return [*takewhile(self._by_hash.__contains__, hashes)]
 
-    def _next_hash(self, sequence: Sequence, earlier: list[bytes]) -> bytes:
+    def _hashes(self, sequence: Sequence, earlier: list[bytes], stop: int) -> Iterator[bytes]:
+        """Those of its blocks that come after the `earlier` ones, and before block `stop`."""
         assert sequence.lease is not None
         if earlier:
             parent = earlier[-1]
         else:
             salt = sequence.completion and sequence.completion.params.cache_salt
             parent = f"{sequence.cache_scope}/{sequence.rope_length}/{self.epoch}/{salt!r}".encode()
-        # The blocks before an adapter's first token are the base's own.
-        if len(earlier) == sequence.active_from // self.block_size:
-            digest = sequence.lease.variant.digest
-            parent += f"/{digest}/{sequence.active_from}".encode() if digest else b""
-        start = len(earlier) * self.block_size
-        tokens = array("i", sequence.token_ids[start : start + self.block_size])
-        return blake2b(parent + tokens.tobytes(), digest_size=32).digest()
-
-    def _take(self) -> int:
-        if self._free:
-            block = self._free.pop()
-        elif self._untouched < self.count and len(self._idle) <= self._max_idle:
-            block = self._untouched
-            self._untouched += 1
-        else:
-            block, _ = self._idle.popitem(last=False)
-            del self._by_hash[self._hash_of.pop(block)]
-        self._users[block] = 1
-        return block
+        size, pack, token_ids = self.block_size, self._pack, sequence.token_ids
+        for index in range(len(earlier), stop):
+            # The blocks before an adapter's first token are the base's own.
+            if index == sequence.active_from // self.block_size:
+                digest = sequence.lease.variant.digest
+                parent += f"/{digest}/{sequence.active_from}".encode() if digest else b""
+            parent = sha256(parent + pack(*token_ids[index * size : (index + 1) * size])).digest()
+            yield parent
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

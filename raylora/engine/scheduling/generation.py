@@ -11,7 +11,7 @@ from raylora.engine.scheduling.limits import StepLimits
 from raylora.engine.scheduling.running import RunningRows
 from raylora.engine.scheduling.sampling_plan import plan_sampling
 from raylora.engine.scheduling.scheduler import NONE_ADMITTED, NOT_FINITE, Planned, Scheduler
-from raylora.engine.scheduling.sequence import Sequence
+from raylora.engine.scheduling.sequence import Sequence, int_array
 from raylora.engine.scheduling.slots import AdapterSlots
 from raylora.engine.scheduling.states import StateManager
 from raylora.errors import RequestError
@@ -48,12 +48,16 @@ class GenerationScheduler(Scheduler):
         preempted = self._make_room()
         # A prompt that is partly computed was the last admitted, so decodes come first.
         seats = running.with_work()
-        wanted = np.cumsum(running.num_tokens[seats] - running.num_computed_tokens[seats])
-        counts = np.diff(np.minimum(wanted, self._limits.tokens), prepend=0)
-        running.num_scheduled_tokens[:] = 0
+        starts = running.num_computed_tokens[seats]
+        counts = running.num_tokens[seats] - starts
+        if counts.sum() > self._limits.tokens:
+            counts = np.diff(np.minimum(counts.cumsum(), self._limits.tokens), prepend=0)
+        running.num_scheduled_tokens.fill(0)
         running.num_scheduled_tokens[seats] = counts
-        running.num_computed_tokens[seats] += counts
-        self._publish(seats)
+        running.num_computed_tokens[seats] = starts + counts
+        # Others may find a prompt's blocks at once, and an output's when it stops.
+        for seat in seats[starts < running.num_given_tokens[seats]].tolist():
+            self._blocks.publish(running.sequences[seat], int(running.num_computed_tokens[seat]))
         if self._states:
             self._states.begin_step()
             self._states.take_snapshots(running, seats)
@@ -65,31 +69,31 @@ class GenerationScheduler(Scheduler):
         if not len(seats):
             return None
         self._stats.multi_step_decodes += not admit
-        return self._plan(seats[np.argsort(running.slots[seats], kind="stable")])
+        return self._plan(seats[running.slots[seats].argsort(kind="stable")])
 
     def _take(self, step: Planned, output: StepOutput) -> list[Sequence]:
         news = self._take_scores(step, output.prompt_scores)
         news += self._take_samples(step, output.samples) if output.samples else []
         for span in news:
             step.sequences[span].digest = output.digests[span]
-        return step.sequences[news].tolist()
+        return [step.sequences[span] for span in news]
 
     def _make_room(self) -> bool:
         """Give every running sequence a block for its next token, preempting the youngest."""
         running, blocks, before = self._running, self._blocks, self._stats.preemptions
         seats = running.with_work()
-        lengths = running.num_tokens[seats]
-        rope_lengths = self._rope.length(running.num_prompt_tokens[seats], lengths)
-        outgrown = rope_lengths != running.rope_lengths[seats]
-        short = lengths > running.num_blocks[seats] * blocks.block_size
-        needy = zip(running.sequences[seats[short]], lengths[short].tolist(), strict=True)
-        for sequence in running.sequences[seats[outgrown]]:
-            self._preempt(sequence)
-        for sequence, length in needy:
-            while sequence.seat is not None and not blocks.grow(sequence, length):
-                self._preempt(running.youngest())
-            if sequence.seat is not None:
-                running.copy_blocks(sequence)
+        if self._rope.kind != "fixed":
+            lengths = self._rope.length(running.num_prompt_tokens[seats], running.num_tokens[seats])
+            for sequence in running.sequences[seats[lengths != running.rope_lengths[seats]]]:
+                self._preempt(sequence)
+            seats = running.with_work()
+        short = seats[running.num_tokens[seats] > running.num_blocks[seats] * blocks.block_size]
+        while len(short) > blocks.available:
+            youngest = running.youngest()
+            short = short[short != youngest.seat]
+            self._preempt(youngest)
+        if len(short):
+            running.grow(short, blocks.take(len(short)))
         return self._stats.preemptions > before
 
     def _admit(self, tokens: int) -> None:
@@ -157,28 +161,19 @@ class GenerationScheduler(Scheduler):
             self._release(sequence)
         return computed
 
-    def _publish(self, seats: np.ndarray) -> None:
-        """Let others find the blocks that these seats have just filled."""
-        running, blocks = self._running, self._blocks
-        known = running.num_tokens[seats] - running.num_inflight_tokens[seats]
-        full = np.minimum(running.num_computed_tokens[seats], known) // blocks.block_size
-        for seat in seats[full > running.num_published_blocks[seats]]:
-            blocks.publish(running.sequences[seat], running.num_computed_tokens[seat])
-            running.copy_blocks(running.sequences[seat])
-
     def _plan(self, seats: np.ndarray) -> StepPlan:
         running, sequences = self._running, self._running.sequences[seats]
         spans, scoring = running.spans(seats)
         if self._states:
             spans = replace(spans, states=self._states.table[seats])
-        ending = np.flatnonzero(running.num_computed_tokens[seats] == running.num_tokens[seats])
+        ending = (running.num_computed_tokens[seats] == running.num_tokens[seats]).nonzero()[0]
         sampling, at_once = None, bool(scoring)
         if len(sampled := ending[running.samples[seats[ending]]]):
             drawing = seats[sampled]
-            special = np.flatnonzero(running.has_logits_processors[drawing]).tolist()
+            special = running.has_logits_processors[drawing].nonzero()[0].tolist()
             rows = {row: running.sequences[drawing[row]].completion for row in special}
             positions = running.num_tokens[drawing] - running.num_prompt_tokens[drawing]
-            sampling = plan_sampling(sampled, running.sampling[drawing], positions, rows)
+            sampling = plan_sampling(sampled, running.sampling.take(drawing), positions, rows)
             at_once |= any(completion.needs_history for completion in rows.values())
             running.await_tokens(drawing)
         plan = StepPlan(spans, *self._moves(), sampling, scoring, [], at_once)
@@ -201,18 +196,25 @@ class GenerationScheduler(Scheduler):
         return news
 
     def _take_samples(self, step: Planned, samples: Samples) -> list[int]:
-        """The spans that have news. This is a decode step's one visit to each row."""
+        """The spans that have news. Only rows whose token may matter are visited."""
         assert step.plan.sampling is not None
-        spans, news = step.plan.sampling.spans, []
+        running, spans = self._running, step.plan.sampling.spans
         seats, sequences = step.seats[spans], step.sequences[spans]
-        seated = self._running.sequences[seats] == sequences
-        self._running.receive_tokens(seats[seated], np.array(samples.token_ids)[seated])
-        drawn = zip(sequences.tolist(), samples.token_ids, samples.peaks, strict=True)
-        for row, (sequence, token_id, peak) in enumerate(drawn):
+        seated = (running.sequences[seats] == sequences).nonzero()[0]
+        token_ids, finite = int_array([samples.token_ids]), np.isfinite(samples.peaks)
+        gathered = seated[running.receive_tokens(seats[seated], token_ids[seated], finite[seated])]
+        self._stats.generated_tokens += len(gathered)
+        if len(gathered) == len(spans):
+            return []
+        news = []
+        for row in np.delete(np.arange(len(spans)), gathered).tolist():
+            sequence, token_id = sequences[row], samples.token_ids[row]
             if sequence.finished:
                 continue
+            if sequence.seat is not None and not sequence.completion.reads_each_token:
+                running.catch_up(sequence)
             try:
-                sequence.completion.append(token_id, peak, samples.scores.get(row))
+                sequence.completion.append(token_id, samples.peaks[row], samples.scores.get(row))
                 sequence.token_ids.append(token_id)
                 self._stats.generated_tokens += 1
             except RequestError as error:
@@ -231,8 +233,9 @@ class GenerationScheduler(Scheduler):
             self._states.forget()
 
     def _stop(self, sequence: Sequence) -> None:
-        self._blocks.publish(sequence, int(self._running.num_computed_tokens[sequence.seat]))
+        computed = int(self._running.num_computed_tokens[sequence.seat])
         self._running.remove(sequence)
+        self._blocks.publish(sequence, computed)
         self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:

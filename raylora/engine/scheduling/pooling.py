@@ -1,75 +1,124 @@
 """Schedules a task that pools: a prompt is computed in one step, and so needs no seat."""
 
-from collections.abc import Iterator
+import math
 from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 
 from raylora.engine.plan import StepOutput, StepPlan
+from raylora.engine.scheduling.limits import StepLimits
+from raylora.engine.scheduling.prefixes import SharedPrefixes
 from raylora.engine.scheduling.scheduler import NONE_ADMITTED, NOT_FINITE, Planned, Scheduler
-from raylora.engine.scheduling.sequence import Sequence, token_array
+from raylora.engine.scheduling.sequence import Sequence, int_array
+from raylora.engine.scheduling.slots import AdapterSlots
 from raylora.errors import RequestError
+from raylora.model.rope import RopeRule
 from raylora.model.step import Spans
+
+_slot = attrgetter("lease.slot")
 
 
 class PoolingScheduler(Scheduler):
+    """A step is paged or it is not: either all its prompts go through the KV cache, or none."""
+
+    def __init__(
+        self,
+        limits: StepLimits,
+        slots: AdapterSlots,
+        prefixes: SharedPrefixes | None,
+        rope: RopeRule,
+    ) -> None:
+        super().__init__(limits, slots, prefixes.blocks if prefixes else None, rope)
+        self._prefixes = prefixes
+
     @property
     def _num_running(self) -> int:
         return self._slots.leases
 
+    def add(self, sequence: Sequence) -> None:
+        if self._prefixes:
+            self._prefixes.note(sequence)
+        self._waiting.add(sequence)
+
     def schedule(self, admit: bool = True) -> StepPlan | None:
-        sequences = self._admit()
-        for sequence in sequences:
-            self._dequeue(sequence)
-            self._count_prompt(sequence, 0)
-        if not sequences:
+        cached = self._admit()
+        if not cached:
             if (self._waiting or self._preempted) and not self._planned:
                 raise RuntimeError(NONE_ADMITTED)
             return None
-        sequences.sort(key=_slot)
+        dequeue = self._dequeue if self._preempted else self._waiting.remove
+        for sequence, count in cached.items():
+            dequeue(sequence)
+            self._count_prompt(sequence, count)
+        sequences = sorted(cached, key=_slot)
+        spans = self._spans(sequences, [cached[each] for each in sequences])
+        if self._blocks and spans.block_tables is not None:
+            # Steps run in order, so the next one may have these blocks already.
+            for sequence in cached:
+                self._blocks.close(sequence)
         poolings = [sequence.pooling for sequence in sequences if sequence.pooling]
-        plan = StepPlan(self._spans(sequences), *self._moves(), None, [], poolings, False)
+        plan = StepPlan(spans, *self._moves(), None, [], poolings, False)
         return self._expect(Planned(plan, sequences, [each.variant.digest for each in sequences]))
 
-    def _admit(self) -> list[Sequence]:
-        """The next step's sequences, each with a lease. They are still queued."""
-        admitted: list[Sequence] = []
-        slots, seats, room = self._slots, self._limits.sequences, self._limits.tokens
-        may_claim = True
-        for group in self._groups():
+    def _admit(self) -> dict[Sequence, int]:
+        """The next step's sequences, each with its cached tokens. They are still queued."""
+        admitted: dict[Sequence, int] = {}
+        slots, prefixes, seats = self._slots, self._prefixes, self._limits.sequences
+        left, may_claim, paged = self._limits.tokens, True, False
+        for group in chain(([each] for each in self._preempted), self._waiting.groups()):
             # Only the best may claim room; others pass it on adapters that are there already.
             if not (may_claim or slots.is_resident(group[0].variant)):
                 continue
             for sequence in group:
                 # A prompt may pass the budget if it is the step's only one.
-                if admitted and (sequence.prompt_len > room or len(admitted) == seats):
+                room = left if admitted else math.inf
+                if prefixes and not paged and prefixes.wants(sequence):
+                    if admitted:
+                        return admitted
+                    paged = True
+                if len(admitted) == seats or (1 if paged else sequence.prompt_len) > room:
                     return admitted
                 sequence.lease = slots.acquire(sequence.variant)
                 if sequence.lease is None:
                     may_claim = False
                     break
-                admitted.append(sequence)
-                room -= sequence.prompt_len
+                cached = self._open(sequence, room) if paged else 0
+                if cached is None:
+                    self._end_lease(sequence)
+                    return admitted
+                admitted[sequence] = cached
+                left -= sequence.prompt_len - cached
+            paged = paged and bool(admitted)
         return admitted
 
-    def _groups(self) -> Iterator[list[Sequence]]:
-        return chain(([sequence] for sequence in self._preempted), self._waiting.groups())
+    def _open(self, sequence: Sequence, room: float) -> int | None:
+        assert self._prefixes is not None
+        sequence.rope_length = self._rope.length(sequence.prompt_len, sequence.prompt_len)
+        return self._prefixes.open(sequence, room)
 
-    def _spans(self, sequences: list[Sequence]) -> Spans:
-        columns = [(each.prompt_len, _slot(each), each.active_from) for each in sequences]
-        lengths, slots, active_from = np.array([*zip(*columns, strict=True)], np.int32)
-        token_ids = token_array([each.token_ids for each in sequences])
-        types = np.zeros_like(token_ids)
+    def _spans(self, sequences: list[Sequence], cached: list[int]) -> Spans:
+        totals = [each.prompt_len for each in sequences]
+        columns = totals, cached, [*map(_slot, sequences)], [each.active_from for each in sequences]
+        lengths, starts, slots, active_from = int_array(columns).reshape(len(columns), -1)
+        counts, tables, given = lengths - starts, None, [each.token_ids for each in sequences]
+        if sequences[0].blocks:
+            given = [ids[start:] for ids, start in zip(given, cached, strict=True)]
+            widths = np.array([len(each.blocks) for each in sequences])
+            tables = np.zeros((len(widths), widths.max()), np.int32)
+            own = np.arange(tables.shape[1]) < widths[:, None]
+            tables[own] = int_array(each.blocks for each in sequences)
+        token_ids = int_array(given)
+        types = np.zeros(len(token_ids), np.int32)
         if any(each.token_type_ids for each in sequences):
-            types = token_array(
-                [each.token_type_ids or [0] * each.prompt_len for each in sequences]
+            types = int_array(
+                (each.token_type_ids or [0] * each.prompt_len)[start:]
+                for each, start in zip(sequences, cached, strict=True)
             )
         rope_lengths = self._rope.length(lengths, lengths).astype(np.int32)
-        base_lens = active_from if active_from.any() else None
-        cached = np.zeros_like(lengths)
-        return Spans(
-            lengths, cached, None, slots, rope_lengths, token_ids, types, base_lens=base_lens
-        )
+        base_lens = np.clip(active_from - starts, 0, counts) if active_from.any() else None
+        fields = counts, starts, tables, slots, rope_lengths, token_ids, types
+        return Spans(*fields, base_lens=base_lens)
 
     def _take(self, step: Planned, output: StepOutput) -> list[Sequence]:
         news = []
@@ -92,8 +141,5 @@ class PoolingScheduler(Scheduler):
         for sequence in reversed(failed.sequences):
             if not sequence.finished:
                 self._preempt(sequence)
-
-
-def _slot(sequence: Sequence) -> int:
-    assert sequence.lease is not None
-    return sequence.lease.slot
+        if self._blocks:
+            self._blocks.forget()

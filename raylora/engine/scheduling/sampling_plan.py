@@ -18,6 +18,8 @@ def plan_sampling(
 
     A position may run ahead of the tokens appended so far, unless its sample `needs_history`.
     """
+    if not rows:
+        return SamplingPlan(spans, params, positions)
     banned = {
         row: (ids, array("f", [-np.inf]) * len(ids))
         for row, c in rows.items()

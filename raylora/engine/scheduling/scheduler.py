@@ -153,9 +153,10 @@ class Scheduler(ABC):
             logger.warning("a step of %d tokens ran out of memory; trying smaller steps", tokens)
             limits.set_tokens(min(tokens, limits.tokens) // 2)
             return []
+        (sequence,) = step.sequences
+        tokens = sequence.prompt_len if sequence.pooling else tokens  # Cached ones are read too.
         if tokens < _LONG_PROMPT:
             raise MemoryError(cause)
-        (sequence,) = step.sequences
         sequence.error = RequestError(f"out of memory on a prompt of {tokens} tokens")
         self.finish(sequence)
         limits.set_tokens(limits.max_tokens)

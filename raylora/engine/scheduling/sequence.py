@@ -67,6 +67,8 @@ class Sequence:
     known_prefix: int = 0
     # Tokens before this one run on the base. 0 unless the adapter is an activated LoRA.
     active_from: int = field(init=False, default=0)
+    # The first token whose state its pooling head reads, where there is a prefix cache.
+    first_read: int = field(init=False, default=0)
 
     # Prompt tokens that the first admission found in the cache.
     cached_tokens: int | None = None
@@ -84,12 +86,14 @@ class Sequence:
     @property
     def reusable_tokens(self) -> int:
         """How many may come from the prefix cache: those whose hidden state nothing needs."""
+        if self.pooling is not None:
+            return self.first_read
         if self.scoring is not None and not self.scoring.done:
             return self.scoring.position
         return len(self.token_ids) - 1
 
 
-def token_array(lists: Iterable[list[int]]) -> np.ndarray:
+def int_array(lists: Iterable[list[int]]) -> np.ndarray:
     """int32, one list after another. `struct` reads a list several times as fast as numpy does."""
     packed = [struct.pack(f"{len(ids)}i", *ids) for ids in lists]
     return np.frombuffer(bytearray().join(packed), np.int32)

@@ -128,8 +128,12 @@ class ClassifierHead(PoolingHead):
         shapes = (frozenset((name, t.shape) for name, t in own.items()) for own in self.tensors)
         return *self.fields.values(), self.activation, self.pads_as_tokenizer, *shapes
 
+    @property
+    def reads_last_token(self) -> bool:
+        return self.model.family.decoder
+
     def first_read(self, token_ids: list[int], pooling: Pooling) -> int:
-        if not self.model.family.decoder:
+        if not self.reads_last_token:
             return 0
         pad = self._pad_token_id(pooling)
         return next((at for at in reversed(range(len(token_ids))) if token_ids[at] != pad), 0)

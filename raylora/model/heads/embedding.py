@@ -11,7 +11,7 @@ import torch
 from raylora.adapters.adapter import Adapter
 from raylora.errors import RequestError
 from raylora.model.description import ModelDescription
-from raylora.model.heads.head import Pooling, PoolingHead, Prompts, pool
+from raylora.model.heads.head import PoolingHead, Prompts, pool
 from raylora.model.heads.own_layers import joined, neighbours
 from raylora.model.heads.sentence_recipe import SentenceRecipe
 from raylora.model.heads.text_recipe import TextRecipe
@@ -58,8 +58,9 @@ class EmbeddingHead(PoolingHead):
     def kind(self) -> Hashable:
         return self.modules.modes, self.width, self.modules.dimensions, self.modules.normalises
 
-    def first_read(self, token_ids: list[int], pooling: Pooling) -> int:
-        return len(token_ids) - 1 if self.modules.modes == ("lasttoken",) else 0
+    @property
+    def reads_last_token(self) -> bool:
+        return self.modules.modes == ("lasttoken",)
 
     def vectors(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:
         modes, skipped = self.modules.modes, prompts.pooling.skipped

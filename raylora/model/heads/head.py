@@ -67,9 +67,14 @@ class PoolingHead(Head, ABC):
     def kind(self) -> Hashable:
         """Any of the heads that have this in common can pool all their prompts in one call."""
 
+    @property
+    @abstractmethod
+    def reads_last_token(self) -> bool:
+        """Whether it needs no state but that of a prompt's last token, padding aside."""
+
     def first_read(self, token_ids: list[int], pooling: Pooling) -> int:
         """The first of a prompt's tokens whose state it reads. A span may start there."""
-        return 0
+        return len(token_ids) - 1 if self.reads_last_token else 0
 
     @abstractmethod
     def vectors(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:

@@ -1,12 +1,15 @@
 """The head of generate."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 
-from raylora.adapters.layout import LM_HEAD
+from raylora.adapters.adapter import Adapter
+from raylora.adapters.layout import LM_HEAD, ModelLayout
+from raylora.kernels.interface import ABSENT, Column
 from raylora.model.heads.head import Head
 from raylora.model.layers import replaced_tokens
 from raylora.model.packed import PackedModel
@@ -16,6 +19,13 @@ from raylora.model.step import Run, patches_of, segments_of
 @dataclass(frozen=True)
 class LMHead(Head):
     model: PackedModel
+    # Whether it is the base's own, as it is under most adapters.
+    plain: bool = True
+
+    def for_adapter(self, adapter: Adapter) -> Self:
+        layout = self.model.layout
+        is_own = changes_lm_head(adapter, layout) or adapter.vocab_size != layout.vocab_size
+        return replace(self, plain=False) if is_own else self
 
     def logits(self, hidden: torch.Tensor, runs: Sequence[Run]) -> torch.Tensor:
         """float32 [rows, the largest vocabulary among them], with -inf past a row's own."""
@@ -42,3 +52,8 @@ class LMHead(Head):
             if held.vocab_size < logits.shape[1]:
                 logits[start:stop, held.vocab_size :] = -torch.inf
         return logits
+
+
+def changes_lm_head(adapter: Adapter, layout: ModelLayout) -> bool:
+    rank, *offsets = adapter.table[layout.slices[LM_HEAD], [Column.RANK, Column.GAIN, Column.SHIFT]]
+    return bool(LM_HEAD in adapter.patches or rank or offsets != [ABSENT, ABSENT])

@@ -13,12 +13,11 @@ from raylora.adapters.adapter import Adapter
 from raylora.adapters.files import ReadFile, read_json
 from raylora.adapters.layout import LM_HEAD
 from raylora.errors import AdapterError, RequestError
-from raylora.kernels.interface import ABSENT, Column
 from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
 from raylora.model.heads.activation import Activation, cross_encoder_activation
-from raylora.model.heads.head import Pooling, PoolingHead, Prompts
-from raylora.model.heads.lm import LMHead
+from raylora.model.heads.head import PoolingHead, Prompts
+from raylora.model.heads.lm import LMHead, changes_lm_head
 from raylora.model.heads.text_recipe import (
     TextRecipe,
     cross_encoder_recipe,
@@ -73,13 +72,11 @@ class LogitScoreHead(PoolingHead):
             )
         elif max(tokens) >= adapter.vocab_size:
             raise AdapterError(f"its vocabulary lacks the token {max(tokens)}, which is scored")
-        row = adapter.table[layout.slices[LM_HEAD]]
-        adapted = LM_HEAD in adapter.patches or row[Column.RANK] or row[Column.SHIFT] != ABSENT
         return replace(
             self,
             tokens=tokens,
             activation=cross_encoder_activation(read_file) or self.activation,
-            plain=self.plain and not adapted,
+            plain=self.plain and not changes_lm_head(adapter, layout),
             recipe=recipe or self.recipe,
         )
 
@@ -91,8 +88,9 @@ class LogitScoreHead(PoolingHead):
     def kind(self) -> Hashable:
         return self.tokens, self.activation, self.plain
 
-    def first_read(self, token_ids: list[int], pooling: Pooling) -> int:
-        return len(token_ids) - 1
+    @property
+    def reads_last_token(self) -> bool:
+        return True
 
     def vectors(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:
         model, device = self.model, hidden.device

@@ -10,7 +10,7 @@ from raylora.adapters.declared import TOKEN_CLASSIFIER
 from raylora.model.description import ModelDescription
 from raylora.model.heads.activation import by_problem_type
 from raylora.model.heads.classifier import ClassifierHead
-from raylora.model.heads.head import Pooling, Prompts, token_states
+from raylora.model.heads.head import Prompts, token_states
 from raylora.model.replace_layers import ReplacedLayers
 from raylora.outputs import PoolingOutput
 
@@ -24,8 +24,9 @@ class TokenClassifierHead(ClassifierHead):
         # Whatever it has under that name is another kind of head, or a part of one.
         return replace(head, untrained=model.layout.classifier[-1:])
 
-    def first_read(self, token_ids: list[int], pooling: Pooling) -> int:
-        return 0
+    @property
+    def reads_last_token(self) -> bool:
+        return False
 
     def vectors(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:
         """float32 [tokens, labels]."""
