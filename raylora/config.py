@@ -10,7 +10,7 @@ from typing import Any
 from raylora import values
 from raylora.errors import ConfigError
 from raylora.tasks import TASKS, Task
-from raylora.vllm_arguments import QUANTIZATIONS, own_arguments, refusal
+from raylora.vllm_arguments import INT8, QUANTIZATIONS, own_arguments, refusal
 
 # The `adapter_refresh_seconds` of a job: `infer`, the plugin and `raylora run`.
 JOB_REFRESH_SECONDS = 300.0
@@ -53,7 +53,8 @@ class EngineConfig:
     trust_remote_code: bool = False
     # How long a check of a remote adapter is trusted. At 0, every request checks.
     adapter_refresh_seconds: float = 0.0
-    # "bitsandbytes" rounds a plain checkpoint as QLoRA did. A quantized one needs no setting.
+    # "bitsandbytes" rounds a plain checkpoint as QLoRA did, and "int8" for faster CPU matmuls.
+    # A quantized checkpoint needs no setting.
     quantization: str | None = None
 
     @classmethod
@@ -84,14 +85,12 @@ class EngineConfig:
             raise ConfigError(f"unknown device {self.device!r}; known: auto, cpu, cuda")
         if self.block_size is not None and self.block_size & (self.block_size - 1):
             raise ConfigError(f"block_size must be a power of two, not {self.block_size}")
-        if self.quantization not in (None, *QUANTIZATIONS):
-            reason = f"the formats that load are {', '.join(QUANTIZATIONS)}"
-            if self.quantization == "int8":
-                reason = "there are no int8 matmuls yet, and an 8-bit checkpoint needs no setting"
+        if self.quantization not in (None, INT8, *QUANTIZATIONS):
             raise refusal(
                 f"quantization={values.shown(self.quantization)}",
-                f"{reason}; leave it unset, and use the unquantized checkpoint or one that loads. "
-                "For QLoRA's NF4 on a plain checkpoint, set it to 'bitsandbytes'",
+                f"the formats that load are {', '.join(QUANTIZATIONS)}; leave it unset, and use "
+                "the unquantized checkpoint or one that loads. On a plain checkpoint, set it to "
+                "'bitsandbytes' for QLoRA's NF4, or to 'int8' for faster matmuls on a CPU",
             )
         if not self.enable_lora:
             raise ConfigError(

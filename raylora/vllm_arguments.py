@@ -25,6 +25,8 @@ _NO_BEARING = {
     *("allowed_local_media_path", "allowed_media_domains", "language_model_only"),
 }
 ONE_GPU = "an engine runs on one GPU; use concurrency for more engines"
+# raylora's own matmuls, for a plain checkpoint. The others are formats of checkpoints.
+INT8 = "int8"
 QUANTIZATIONS = ("bitsandbytes", "compressed-tensors", "fp8", "mxfp4")
 USE_A_SUPPORTED_CHECKPOINT = (
     "use the unquantized checkpoint that it was made from, or one in a format that loads: "

@@ -33,7 +33,10 @@ _SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "engine_kwargs": {
         "device": {"metavar": "cpu|cuda", "help": "default: cuda, if there is one"},
         "dtype": {"metavar": "TYPE", "help": "float32, float16 or bfloat16"},
-        "quantization": {"metavar": "NAME", "help": "bitsandbytes: round the base as QLoRA did"},
+        "quantization": {
+            "metavar": "NAME",
+            "help": "bitsandbytes: round the base as QLoRA did; int8: faster on a CPU, not exact",
+        },
         "max_model_len": {"type": int},
         "max_num_seqs": {"type": int},
         "gpu_memory_utilization": {"type": float},

@@ -9,6 +9,7 @@ import torch
 from raylora.errors import ConfigError
 from raylora.kernels.interface import Kernels, KernelUse
 from raylora.kernels.reference import ReferenceKernels
+from raylora.vllm_arguments import INT8, refusal
 
 logger = logging.getLogger("raylora")
 
@@ -19,6 +20,8 @@ CHECKED_DEVICES: tuple[str, ...] = ("cuda",)
 def select_kernels(
     backend: str, device: torch.device, dtype: torch.dtype, quantization: str | None = None
 ) -> Kernels:
+    if quantization == INT8:
+        return _int8_kernels(backend, device, dtype)
     if backend == "triton" or (backend == "auto" and device.type == "cuda"):
         if find_spec("triton") is None:
             raise ConfigError("the triton kernel backend needs the triton package")
@@ -33,6 +36,27 @@ def select_kernels(
     from raylora.kernels.cpu.backend import CPUKernels
 
     return CPUKernels()
+
+
+def _int8_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+    needs = {
+        "runs on a CPU only; set device='cpu'": device.type == "cpu",
+        "is not in the triton backend; set kernel_backend='cpu'": backend != "triton",
+        "keeps activations and adapters in float32; set dtype='float32'": dtype == torch.float32,
+        "needs the numba package; install that": find_spec("numba") is not None,
+    }
+    for need, is_met in needs.items():
+        if not is_met:
+            raise refusal(f"quantization={INT8!r}", f"it {need}, or leave quantization unset")
+    from raylora.kernels.cpu.backend import CPUKernels
+    from raylora.kernels.cpu.int8_panels import HAS_VNNI
+
+    if not HAS_VNNI:
+        logger.warning(
+            "this CPU has no VNNI instructions, so quantization='int8' saves memory, and may be no "
+            "faster than float32"
+        )
+    return CPUKernels(int8=True)
 
 
 def is_checked(device: torch.device) -> bool:

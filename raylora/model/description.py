@@ -31,6 +31,7 @@ from raylora.model.skeleton import attention_shape, kv_sources, module_specs
 from raylora.model.task_model import backbone_prefix, named_modules, task_class
 from raylora.storage.uris import model_name
 from raylora.tasks import Task
+from raylora.vllm_arguments import INT8
 
 _POOLER = "pooler.dense"
 
@@ -51,6 +52,8 @@ class ModelDescription:
     kv_sources: Mapping[str, str]
     # What the recurrent layers keep for each sequence.
     states: tuple[RecurrentSizes, ...]
+    # Whether the kernels round its weights to int8.
+    int8: bool = False
 
     @cached_property
     def attention_shapes(self) -> list[AttentionShape]:
@@ -148,7 +151,7 @@ def describe(
     description = ModelDescription(
         model, revision, config, whole_config, family, quantized, layout, attention, sources, states
     )
-    return description.lacking(_absent_heads(description))
+    return replace(description, int8=quantization == INT8).lacking(_absent_heads(description))
 
 
 def _absent_heads(description: ModelDescription) -> set[str]:

@@ -18,6 +18,7 @@ from raylora.model.attention import ATTENTION_NAME
 from raylora.model.configuration import IS_AN_ADAPTER
 from raylora.model.description import ModelDescription
 from raylora.model.quantization.checkpoint import load_quantized, refuse_unscaled
+from raylora.model.quantization.int8 import mark_unrounded
 from raylora.model.saved_tensors import SavedTensors
 
 
@@ -61,6 +62,8 @@ def load_checkpoint(
         )
     if layout.tied and _is_untied(model):
         description = replace(description, layout=replace(layout, tied=False))
+    if description.int8:
+        mark_unrounded(model, layout)
     return model.eval().requires_grad_(False), description.lacking(missing)
 
 

@@ -11,22 +11,22 @@ import numpy as np
 from raylora.kernels.cpu.simd import (
     LANES,
     compiled,
-    exp,
     floats,
     integers,
-    larger,
-    largest,
     load,
     prefetch,
     splat,
     store,
-    total,
+    transpose,
 )
+from raylora.kernels.cpu.softmax import mask_scores, softmax_numerators
 from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker
-from raylora.kernels.cpu.tiles import PANEL, TILE_ROWS, multiply
+from raylora.kernels.cpu.tiles import LINE_FLOATS, PANEL, TILE_ROWS, multiply
 
 # How many (token, query head) pairs have their scores in hand at once.
 QUERY_ROWS = 2 * TILE_ROWS
+# In one task of `write_kv`.
+_WRITTEN_TOKENS = 16
 
 
 class AttentionCall(NamedTuple):
@@ -107,41 +107,15 @@ class _Terms(NamedTuple):
 
 
 def scratch_floats(longest: int, group: int, dim: int, paged: bool) -> int:
-    """What one thread needs: queries, outputs, scores, and transposed keys if not paged."""
-    padded = longest + 2 * PANEL
-    return max(QUERY_ROWS, group) * (2 * dim + padded) + (0 if paged else dim * padded)
+    """What one thread needs: queries, scores, and transposed keys if not paged."""
+    padded = longest + 3 * PANEL
+    return max(QUERY_ROWS, group) * (dim + padded) + (0 if paged else (dim + LANES) * padded)
 
 
 @compiled
 def _copy(target: int, source: int, count: int, factor: float) -> None:
     for i in range(0, count, LANES):
         store(target, i, count - i, load(source, i, count - i, 0.0) * splat(factor))
-
-
-@compiled
-def _softmax(row: int, first: int, stop: int, length: int, softcap: float, sink: int) -> None:
-    """In place over row[first:stop]; the rest of row[:length] becomes zero.
-
-    `sink` is the address of one more score, or 0.
-    """
-    peak = splat(floats(sink)[0] if sink else -np.inf)
-    for i in range(first, stop, LANES):
-        if softcap:
-            # softcap * tanh(score / softcap)
-            grown = exp(load(row, i, stop - i, 0.0) * splat(2.0 / softcap))
-            store(row, i, stop - i, splat(softcap) * (grown - splat(1.0)) / (grown + splat(1.0)))
-        peak = larger(load(row, i, stop - i, -np.inf), peak)
-    peak = splat(largest(peak))
-    sums = exp(load(sink, 0, 1, -np.inf) - peak) if sink else splat(0.0)
-    for i in range(first, stop, LANES):
-        weights = exp(load(row, i, stop - i, -np.inf) - peak)
-        store(row, i, stop - i, weights)
-        sums = sums + weights
-    _copy(row + 4 * first, row + 4 * first, stop - first, np.float32(1.0) / total(sums))
-    for i in range(0, first, LANES):
-        store(row, i, first - i, splat(0.0))
-    for i in range(stop, length, LANES):
-        store(row, i, length - i, splat(0.0))
 
 
 @compiled
@@ -215,11 +189,12 @@ def _attend(
     for head in range(rule.group if terms.buckets else 0):
         scores, queries = scratch + 4 * head * stride, (position, position + tokens)
         _add_bias(scores, rule.group * stride, queries, (base, stop), head, terms)
-    for row in range(rows):
-        first, last = _visible(position + row // rule.group, kv.length, rule)
-        scores = scratch + 4 * row * stride
-        sink = terms.sinks + 4 * (row % rule.group) if terms.sinks else 0
-        _softmax(scores, first - base, last - base, stop - base, rule.softcap, sink)
+    for token in range(tokens):
+        first, last = _visible(position + token, kv.length, rule)
+        for row in range(token * rule.group, (token + 1) * rule.group):
+            scores = scratch + 4 * row * stride
+            mask_scores(scores, first - base, last - base, stop - base, rule.softcap)
+    softmax_numerators(scratch, stride, rows, stop - base, terms.sinks, rule.group)
     for block in range(base // size, last_block + 1):
         low, high = max(base, block * size), min(stop, (block + 1) * size)
         offset = table[block] * kv.block_stride + (low - block * size) * kv.value_stride
@@ -227,6 +202,17 @@ def _attend(
         weights = (scratch + 4 * (low - base), stride, kv.values + 4 * offset, kv.value_stride)
         rest = (rows, dim, high - low, (q, 0), (q, 0))
         multiply(q, dim, start, start_stride, *(weights + rest))
+    for row in range(rows):
+        output = q + 4 * row * dim
+        _copy(output, output, dim, floats(scratch)[(row + 1) * stride - 1])
+
+
+@compiled
+def _prefetch_rows(start: int, stride: int, rows: int, width: int) -> None:
+    """A head's rows lie too far apart for the processor to foresee the next."""
+    for row in range(rows):
+        for i in range(0, width, LINE_FLOATS):
+            prefetch(start + 4 * (row * stride + i))
 
 
 @compiled
@@ -264,23 +250,26 @@ def paged_attention(launch: int) -> None:
             # With no cache the sequence is one block, whose keys are transposed here.
             row = first_row - position
             padded = (length + PANEL - 1) // PANEL * PANEL + LANES
-            transposed = floats(scratch)
-            for token in range(length):
-                key = floats(call.k + 4 * ((row + token) * call.k_stride + head * call.k_head))
-                for i in range(dim):
-                    transposed[i * padded + token] = key[i]
-            for i in range(dim):
-                store(scratch, i * padded + length, LANES, splat(0.0))
+            keys = call.k + 4 * (row * call.k_stride + head * call.k_head)
             values = call.v + 4 * (row * call.v_stride + head * call.v_head)
+            for token in range(0, length, LANES):
+                count = min(LANES, length - token)
+                _prefetch_rows(values + 4 * token * call.v_stride, call.v_stride, count, dim)
+                for i in range(0, dim, LANES):
+                    key, target = keys + 4 * (token * call.k_stride + i), scratch + 4 * i * padded
+                    transpose(target + 4 * token, padded, key, call.k_stride, count, dim - i)
             kv = _Context(scratch, values, call.zeros, padded, 0, call.v_stride, length)
             queries += 4 * dim * padded
         scores = queries + 4 * tile_tokens * rule.group * dim
         for done in range(0, rows, tile_tokens):
             tokens = min(tile_tokens, rows - done)
-            for i in range(tokens * rule.group):
-                row, own = first_row + done + i // rule.group, head * rule.group + i % rule.group
-                query = call.q + 4 * (row * call.q_stride + own * call.q_head)
-                _copy(queries + 4 * i * dim, query, dim, rule.scale)
+            for own in range(rule.group):
+                row, q_head = first_row + done, head * rule.group + own
+                query = call.q + 4 * (row * call.q_stride + q_head * call.q_head)
+                for i in range(tokens):
+                    _copy(queries + 4 * (i * rule.group + own) * dim, query, dim, rule.scale)
+                    query += 4 * call.q_stride
+                _prefetch_rows(query, call.q_stride, min(tile_tokens, rows - done - tokens), dim)
             _attend(queries, tokens, position + done, kv, rule, terms, scores, call.zeros)
             width = rule.group * dim
             for i in range(tokens):
@@ -293,16 +282,16 @@ def paged_attention(launch: int) -> None:
 def write_kv(launch: int) -> None:
     call = arguments(launch, AttentionCall)
     dim, size = call.dim, call.block_size
-    first = 32 * next_task(launch)
-    while first < call.tokens:
-        for token in range(first, min(call.tokens, first + 32)):
+    task = next_task(launch)
+    while task // call.kv_heads * _WRITTEN_TOKENS < call.tokens:
+        first, head = task // call.kv_heads * _WRITTEN_TOKENS, task % call.kv_heads
+        for token in range(first, min(call.tokens, first + _WRITTEN_TOKENS)):
             block, within = divmod(integers(call.places)[token], size)
-            for head in range(call.kv_heads):
-                offset = 4 * (block * call.kv_heads + head) * size * dim
-                key = floats(call.k + 4 * (token * call.k_stride + head * call.k_head))
-                column = floats(call.keys + offset)
-                for i in range(dim):
-                    column[i * size + within] = key[i]
-                value = call.v + 4 * (token * call.v_stride + head * call.v_head)
-                _copy(call.values + offset + 4 * within * dim, value, dim, np.float32(1.0))
-        first = 32 * next_task(launch)
+            offset = 4 * (block * call.kv_heads + head) * size * dim
+            key = floats(call.k + 4 * (token * call.k_stride + head * call.k_head))
+            column = floats(call.keys + offset)
+            for i in range(dim):
+                column[i * size + within] = key[i]
+            value = call.v + 4 * (token * call.v_stride + head * call.v_head)
+            _copy(call.values + offset + 4 * within * dim, value, dim, np.float32(1.0))
+        task = next_task(launch)

@@ -9,34 +9,31 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from raylora.kernels.cpu import attention, pointwise
+from raylora.kernels.cpu import attention, linear, pointwise
 from raylora.kernels.cpu.bank import InPlaceBank
+from raylora.kernels.cpu.float_panels import narrowest_floats
+from raylora.kernels.cpu.int8_panels import Int8Panels
 from raylora.kernels.cpu.memory import HugePageSlabs
+from raylora.kernels.cpu.panels import Format
 from raylora.kernels.cpu.plans import AttentionPlan, LoRAPlan, cut_spans, tile_rows
 from raylora.kernels.cpu.routing import Routing, sort_pairs
 from raylora.kernels.cpu.spans import StatePlan
 from raylora.kernels.cpu.tiles import PANEL
-from raylora.kernels.cpu.weights import (
-    PanelExperts,
-    PanelWeight,
-    launch_lora,
-    linear_call,
-    to_panels,
-)
-from raylora.kernels.cpu.workspace import Workspace, empty, require_floats
+from raylora.kernels.cpu.weights import Epilogue, PanelExperts, PanelWeight, launch_linear
+from raylora.kernels.cpu.workspace import Workspace, empty, require_floats, threads_for
 from raylora.kernels.interface import (
     Activation,
     AttentionOptions,
     AttentionShape,
+    LinearCall,
     RelativeBias,
     Segments,
     Sequences,
     Site,
 )
 from raylora.kernels.unfused import UnfusedKernels
+from raylora.kernels.unrounded import Unrounded
 
-# Below this many floats, waking other threads costs more than it saves.
-_THREADED_FLOATS = 1 << 14
 _GELU = 2 * math.sqrt(2 / math.pi)
 _GATES = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715)}
 
@@ -47,7 +44,8 @@ class CPUKernels(UnfusedKernels):
     dtype = torch.float32
     runs_ahead = False
 
-    def __init__(self, openmp: bool = True) -> None:
+    def __init__(self, openmp: bool = True, int8: bool = False) -> None:
+        self._int8 = int8
         self._work = Workspace(openmp)
         self._slabs = HugePageSlabs()
 
@@ -65,10 +63,15 @@ class CPUKernels(UnfusedKernels):
         return None
 
     def pack(self, weight: torch.Tensor) -> PanelWeight:
-        return PanelWeight(to_panels(weight[None], self._slabs)[0], len(weight), self._work)
+        plain = weight.as_subclass(torch.Tensor)
+        return PanelWeight(plain, self._format(weight[None]), self._slabs, self._work)
 
     def pack_experts(self, weight: torch.Tensor) -> PanelExperts:
-        return PanelExperts(to_panels(weight, self._slabs), weight.shape[1], self._work)
+        return PanelExperts(weight, self._format(weight), self._slabs, self._work)
+
+    def _format(self, weights: torch.Tensor) -> Format:
+        rounds = self._int8 and not isinstance(weights, Unrounded)
+        return Int8Panels() if rounds else narrowest_floats(weights)
 
     def plan_lora(self, segments: Segments, bank: InPlaceBank) -> LoRAPlan:
         return tile_rows(segments, bank)
@@ -86,7 +89,21 @@ class CPUKernels(UnfusedKernels):
         return F.embedding_bag(routing.places, y, mode="sum", per_sample_weights=weights.float())
 
     def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: LoRAPlan) -> None:
-        launch_lora(self._work, linear_call(self._work, y, x, 0, 0, site, plan))
+        launch_linear(self._work, y, x, site, plan)
+
+    def gated_linear(self, call: LinearCall, activation: Activation) -> torch.Tensor:
+        out = self._work.output(call.x.shape[0], sum(call.site.widths) // 2)
+        _fused(call, Epilogue(linear.GATE, out.data_ptr(), *_GATES[activation]))
+        return out
+
+    def gelu_linear(self, call: LinearCall) -> torch.Tensor:
+        return _fused(call, Epilogue(linear.GELU))
+
+    def linear_add(self, call: LinearCall, residual: torch.Tensor) -> torch.Tensor:
+        fits = residual.shape == (call.x.shape[0], sum(call.site.widths))
+        if not (fits and residual.dtype == torch.float32 and residual.is_contiguous()):
+            raise ValueError(f"linear_add cannot add {residual.dtype} {residual.shape}")
+        return _fused(call, Epilogue(linear.ADD, residual.data_ptr()))
 
     def attention(
         self,
@@ -130,7 +147,7 @@ class CPUKernels(UnfusedKernels):
             *relative,
         )
         if cache is not None:
-            self._work.run(attention.write_kv, threads if tokens > 32 else 1, call)
+            self._work.run(attention.write_kv, threads if tokens * kv_heads > 16 else 1, call)
         self._work.run(attention.paged_attention, threads, call)
         return out
 
@@ -149,7 +166,7 @@ class CPUKernels(UnfusedKernels):
         require_floats("causal_conv", x, weight, bias)
         if weight.shape != (taps, channels) or not weight.is_contiguous():
             raise ValueError(f"causal_conv needs a contiguous weight of [taps, {channels}]")
-        y, threads = self._work.output(tokens, channels), _threads_for(x.numel())
+        y, threads = self._work.output(tokens, channels), threads_for(x.numel())
         call = conv.ConvCall(
             *(y.data_ptr(), x.data_ptr(), x.stride(0), weight.data_ptr()),
             self._work.zeros_for(channels) if bias is None else bias.data_ptr(),
@@ -174,7 +191,7 @@ class CPUKernels(UnfusedKernels):
 
         (tokens, heads, dv), (_, k_heads, dk), gates = v.shape, k.shape, gates.contiguous()
         require_floats("gated_delta_rule", q, k, v, a, b, gates)
-        out, threads = self._work.output(*v.shape), _threads_for(v.numel() * dk)
+        out, threads = self._work.output(*v.shape), threads_for(v.numel() * dk)
         call = delta_rule.DeltaRuleCall(
             *(out.data_ptr(), *_strided(q), *_strided(k), *_strided(v)),
             *(a.data_ptr(), a.stride(0), b.data_ptr(), b.stride(0), gates.data_ptr()),
@@ -191,9 +208,19 @@ class CPUKernels(UnfusedKernels):
         self._by_rows(pointwise.rms_norm, y, x, weight=weight.data_ptr(), eps=eps, offset=offset)
         return y
 
+    def layer_norm(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float
+    ) -> torch.Tensor:
+        x = x if x.stride(1) == 1 else x.contiguous()
+        require_floats("layer_norm", x, weight, bias)
+        y = self._work.output(*x.shape)
+        shift = self._work.zeros_for(x.shape[1]) if bias is None else bias.data_ptr()
+        self._by_rows(pointwise.layer_norm, y, x, weight=weight.data_ptr(), bias=shift, eps=eps)
+        return y
+
     def act_and_mul(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
-        y, (linear, cubic) = self._work.output(x.shape[0], x.shape[1] // 2), _GATES[activation]
-        self._by_rows(pointwise.act_and_mul, y, x, linear=linear, cubic=cubic)
+        y, gate = self._work.output(x.shape[0], x.shape[1] // 2), _GATES[activation]
+        self._by_rows(pointwise.act_and_mul, y, x, linear=gate[0], cubic=gate[1])
         return y
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
@@ -207,16 +234,17 @@ class CPUKernels(UnfusedKernels):
         if cos.shape != (tokens, dim) or not cos.is_contiguous():
             raise ValueError(f"rope cannot turn {x.shape} by {cos.shape}")
         call = pointwise.RopeCall(*_strided(x), cos.data_ptr(), sin.data_ptr(), tokens, heads, dim)
-        self._work.run(pointwise.rope, _threads_for(x.numel()), call)
+        self._work.run(pointwise.rope, threads_for(x.numel()), call)
 
     def _by_rows(self, kernel: Any, y: torch.Tensor, x: torch.Tensor, **own: Any) -> None:
         rows, width = y.shape
         call = pointwise.RowsCall(y.data_ptr(), x.data_ptr(), x.stride(0), rows, width, **own)
-        self._work.run(kernel, _threads_for(rows * width), call)
+        self._work.run(kernel, threads_for(rows * width), call)
 
 
-def _threads_for(floats: int) -> int:
-    return torch.get_num_threads() if floats >= _THREADED_FLOATS else 1
+def _fused(call: LinearCall, epilogue: Epilogue) -> torch.Tensor:
+    assert isinstance(call.weight, PanelWeight)
+    return call.weight.linear(call.x, call.bias, call.site, call.plan, epilogue)
 
 
 def _strided(heads: torch.Tensor) -> tuple[int, int, int]:

@@ -2,23 +2,31 @@
 
 from typing import NamedTuple
 
-from raylora.kernels.cpu.linear import DEPTH_CHUNK, LORA_TILE_ROWS, shrink_and_expand
+from raylora.kernels.cpu.lora import (
+    LORA_TILE_ROWS,
+    RANK,
+    A,
+    B,
+    shrink_and_expand,
+    shrunk_floats,
+    slice_entry,
+)
+from raylora.kernels.cpu.panels import GROUP, Layout, multiply_panel, stage_row, widened_floats
 from raylora.kernels.cpu.simd import compiled, copy, integers
 from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker
-from raylora.kernels.cpu.tiles import DOT_COLUMNS, LINE_FLOATS, PANEL, TILE_ROWS, multiply, pitch
-from raylora.kernels.interface import Column
+from raylora.kernels.cpu.tiles import LINE_FLOATS, PANEL, pace, pitch
 
 _RUN_BYTES = 40
-_COLUMNS = len(Column)
-_RANK, _A, _B = int(Column.RANK), int(Column.A), int(Column.B)
 
 
 class ExpertsCall(NamedTuple):
+    """The weights' `Layout` follows these."""
+
     y: int
     x: int
     x_stride: int
     by_token: int
-    # [experts, panels, depth, PANEL]
+    # [experts, panels]
     weight: int
     bias: int
     bias_stride: int
@@ -38,9 +46,14 @@ class ExpertsCall(NamedTuple):
     scratch_bytes: int
 
 
-def scratch_floats(longest: int, depth: int, max_rank: int) -> int:
-    """What one thread needs: a piece's inputs, its runs, and one run's x @ A.T."""
-    return longest * (pitch(depth) + _RUN_BYTES // 4) + LORA_TILE_ROWS * (max_rank + DOT_COLUMNS)
+_LAYOUT_AT = 8 * len(ExpertsCall._fields)
+
+
+def scratch_floats(longest: int, depth: int, layout: Layout, max_rank: int) -> int:
+    """What one thread needs: a piece's inputs, those converted, its runs, and room to multiply."""
+    converted = layout.pitch if layout.convert else 0
+    room = max(shrunk_floats(max_rank), widened_floats(layout, longest, depth) + LINE_FLOATS)
+    return longest * (pitch(depth) + (converted + _RUN_BYTES) // 4) + room
 
 
 @compiled
@@ -54,12 +67,12 @@ def _find_runs(call: ExpertsCall, runs: int, expert: int, first: int, rows: int)
         tables, stop = pairs[2 * row + 1], row + 1
         while stop < min(rows, row + LORA_TILE_ROWS) and pairs[2 * stop + 1] == tables:
             stop += 1
-        table = integers(tables + 8 * _COLUMNS * call.slice_index)
-        if tables and table[_RANK]:
-            run, rank = integers(runs + _RUN_BYTES * count), table[_RANK]
+        table = integers(slice_entry(tables, call.slice_index))
+        if tables and table[RANK]:
+            run, rank = integers(runs + _RUN_BYTES * count), table[RANK]
             run[0], run[1], run[2] = row, stop - row, rank
-            run[3] = table[_A] + 4 * expert * rank * call.depth
-            run[4] = table[_B] + 4 * expert * rank * call.width
+            run[3] = table[A] + 4 * expert * rank * call.depth
+            run[4] = table[B] + 4 * expert * rank * call.width
             count, ranks = count + 1, ranks + rank
         row = stop
     return count, ranks
@@ -67,10 +80,11 @@ def _find_runs(call: ExpertsCall, runs: int, expert: int, first: int, rows: int)
 
 @kernel
 def experts_linear(launch: int) -> None:
-    call = arguments(launch, ExpertsCall)
+    call, layout = arguments(launch, ExpertsCall), arguments(launch + _LAYOUT_AT, Layout)
     width, depth, stride = call.width, call.depth, call.pitch
     x = call.scratch + call.scratch_bytes * next_worker(launch)
-    runs = x + 4 * call.longest * stride
+    staged = x + 4 * call.longest * stride if layout.convert else x
+    runs = staged + call.longest * layout.pitch
     h, panels = runs + _RUN_BYTES * call.longest, (width + PANEL - 1) // PANEL
     task = next_task(launch)
     while task < call.piece_count * call.parts:
@@ -79,37 +93,38 @@ def experts_linear(launch: int) -> None:
         for row in range(rows):
             own = integers(call.pairs)[2 * (first + row)] if call.by_token else first + row
             copy(x + 4 * row * stride, call.x + 4 * own * call.x_stride, depth)
+            if layout.convert:
+                stage_row(layout, staged + row * layout.pitch, x + 4 * row * stride, depth)
         count, ranks = _find_runs(call, runs, expert, first, rows)
         low, high = part * panels // call.parts, (part + 1) * panels // call.parts
         y, bias = call.y + 4 * first * width, call.bias + 4 * expert * call.bias_stride
         # The runs' matrices are prefetched one after another, at an even pace over the panels.
-        steps, tiles = (high - low) * depth, (rows + TILE_ROWS - 1) // TILE_ROWS
-        pace = min(LINE_FLOATS, ranks * (depth + width) // (steps * tiles) + 1) * tiles
+        steps, tiles = (high - low) * depth, (rows + layout.tile_rows - 1) // layout.tile_rows
+        each_group = GROUP * pace(4 * ranks * (depth + width), steps, tiles * layout.most_pace)
         matrix, fetch_at, unfetched = 0, x, 0
         for panel in range(low, high):
             column, k = panel * PANEL, 0
+            w = call.weight + (expert * panels + panel) * layout.panel_bytes
             while k < depth:
                 if unfetched == 0 and matrix < 2 * count:
                     run, is_b = integers(runs + _RUN_BYTES * (matrix // 2)), matrix % 2
-                    fetch_at, unfetched = run[3 + is_b], run[2] * (width if is_b else depth)
+                    fetch_at, unfetched = run[3 + is_b], 4 * run[2] * (width if is_b else depth)
                     matrix += 1
-                span = min(DEPTH_CHUNK, depth - k)
+                groups = (depth - k + GROUP - 1) // GROUP
                 if unfetched:
-                    span = min(span, (unfetched + pace - 1) // pace)
-                fetched, c = min(unfetched, span * pace), y + 4 * column
-                w = call.weight + 4 * ((expert * panels + panel) * depth + k) * PANEL
-                start, start_stride = (c, width) if k else (bias + 4 * column, 0)
-                matrices = (c, width, start, start_stride, x + 4 * k, stride, w, PANEL)
-                sizes = (rows, min(PANEL, width - column), span)
-                streams = ((w + 4 * depth * PANEL, span * PANEL), (fetch_at, fetched))
-                multiply(*(matrices + sizes + streams))
-                k, fetch_at, unfetched = k + span, fetch_at + 4 * fetched, unfetched - fetched
+                    groups = min(groups, (unfetched + each_group - 1) // each_group)
+                stop, fetched = min(depth, k + groups * GROUP), min(unfetched, groups * each_group)
+                c, inputs = (y + 4 * column, width), (staged, layout.pitch)
+                sizes, beside = (rows, width - column, k, stop), (fetch_at, fetched)
+                multiply_panel(
+                    layout, c, bias + 4 * column, inputs, w, sizes, beside, (h + 63) & -64
+                )
+                k, fetch_at, unfetched = stop, fetch_at + fetched, unfetched - fetched
         column, columns = low * PANEL, min(width, high * PANEL) - low * PANEL
         for index in range(count):
             run = integers(runs + _RUN_BYTES * index)
             outputs = (y + 4 * (run[0] * width + column), width)
             inputs, b = (x + 4 * run[0] * stride, stride), (run[4] + 4 * column, width)
-            shrink_and_expand(
-                outputs, inputs, run[3], b, (run[1], columns, depth, run[2]), h, False
-            )
+            sizes = (run[1], columns, depth, run[2])
+            shrink_and_expand(outputs, outputs, inputs, run[3], b, sizes, h, False)
         task = next_task(launch)

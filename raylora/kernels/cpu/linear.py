@@ -1,225 +1,238 @@
-"""The base matmul on prepacked weights, and each row's adapter on top of it."""
+"""The base matmul on prepacked weights, each row's adapter on top of it, and what follows them.
+
+Large and small steps do the same arithmetic in the same order, so a row's result is the same in
+any batch. int8 needs that: the next layer's rounding would magnify the last bit.
+"""
 
 from typing import NamedTuple
 
-from raylora.kernels.cpu.simd import LANES, compiled, copy, integers, load, store
-from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker, num_threads
-from raylora.kernels.cpu.tiles import (
-    DOT_COLUMNS,
-    DOT_ROWS,
-    PANEL,
-    TILE_ROWS,
-    dot_tile,
-    multiply,
-    pitch,
+from raylora.kernels.cpu.lora import (
+    RANK,
+    A,
+    B,
+    adapt_row,
+    shrink_and_expand,
+    slice_entry,
 )
-from raylora.kernels.interface import ABSENT, Column
+from raylora.kernels.cpu.panels import DEPTH_CHUNK, GROUP, Layout, multiply_panel, stage_row
+from raylora.kernels.cpu.pointwise import add_row, gate_row, gelu_row
+from raylora.kernels.cpu.simd import compiled, integers
+from raylora.kernels.cpu.threads import (
+    arguments,
+    kernel,
+    next_rows,
+    next_task,
+    next_worker,
+    num_threads,
+)
+from raylora.kernels.cpu.tiles import PANEL, TILE_ROWS
 
 # The rows of x that pass over a panel together should stay in L2 beside it.
-_BLOCK_FLOATS = 128 * 1024
-DEPTH_CHUNK = 2048
-# The most rows of one adapter that are shrunk and expanded together.
-LORA_TILE_ROWS = 4 * TILE_ROWS
+_BLOCK_BYTES = 512 << 10
+MOST_BLOCK_ROWS = 192
+_LEAST_BLOCK_ROWS = 24
 # With this many rows for each thread, reading all of W costs a thread little.
 ROWS_WORTH_A_THREAD = 8 * TILE_ROWS
-# Rows that lie a multiple of this apart all fall in one set of L1, which holds this many.
-_L1_SET_FLOATS, _L1_WAYS = 1024, 8
 
-_COLUMNS = len(Column)
-_RANK, _A, _B, _GAIN, _SHIFT = (int(column) for column in Column)
+# What follows the linear, while its rows are still in the cache.
+NOTHING, GELU, GATE, ADD = range(4)
 
 
 class LinearCall(NamedTuple):
-    """The arguments of all three kernels."""
+    """The arguments of all three kernels. The weight's `Layout` follows them."""
 
     y: int
     x: int
     x_stride: int
-    # The row stride of a block's copy in scratch space, or 0 to read x where it lies.
-    pitch: int
-    # [panels, depth, PANEL]
+    # Whether a block of x is staged in scratch space, or read where it lies.
+    staged: int
+    # The panels, or 0 if y holds the base's part already.
     weight: int
     bias: int
+    zeros: int
     rows: int
     width: int
     depth: int
     # Each is (first row, rows, the address of its adapter's table of addresses), in row order.
     tiles: int
     tile_count: int
-    scratch: int
-    scratch_bytes: int
     first_slice: int
     slices: int
     # The address of the slices' widths.
     widths: int
+    scratch: int
+    scratch_bytes: int
+    # Where a widened panel lies in a thread's scratch space.
+    widened: int
+    # [rows, width] for x @ A.T @ B. In a large step: where one tile's lies in a thread's scratch.
+    updates: int
+    epilogue: int
+    # GATE's output, or ADD's residual. Both are contiguous.
+    other: int
+    # As `gate_row` takes them.
+    linear: float
+    cubic: float
 
 
-def block_copy(rows: int, depth: int, x_stride: int) -> tuple[int, int]:
-    """`LinearCall.pitch`, and the floats of scratch space that it takes in each thread."""
-    if x_stride % _L1_SET_FLOATS or rows <= _L1_WAYS:
-        return 0, 0
-    return pitch(depth), pitch(depth) * min(rows, _most_rows.py_func(depth) + TILE_ROWS)
+_LAYOUT_AT = 8 * len(LinearCall._fields)
 
 
 @compiled
-def _most_rows(depth: int) -> int:
-    return max(4 * TILE_ROWS, _BLOCK_FLOATS // min(depth, DEPTH_CHUNK))
+def _block_rows(depth: int, row_group_bytes: int) -> int:
+    fitting = _BLOCK_BYTES * GROUP // (min(depth, DEPTH_CHUNK) * row_group_bytes)
+    return min(MOST_BLOCK_ROWS, fitting // TILE_ROWS * TILE_ROWS)
 
 
 @compiled
-def _block(call: LinearCall, row: int, rows: int, scratch: int) -> tuple[int, int]:
-    """Where to read these rows of x: an address and a row stride."""
+def _block(call: LinearCall, layout: Layout, row: int, rows: int, scratch: int) -> tuple[int, int]:
+    """Where to read these rows of x: an address, and a row stride in bytes."""
     x = call.x + 4 * row * call.x_stride
-    if not call.pitch:
-        return x, call.x_stride
+    if not call.staged:
+        return x, 4 * call.x_stride
     for i in range(rows):
-        copy(scratch + 4 * i * call.pitch, x + 4 * i * call.x_stride, call.depth)
-    return scratch, call.pitch
+        stage_row(layout, scratch + i * layout.pitch, x + 4 * i * call.x_stride, call.depth)
+    return scratch, layout.pitch
 
 
 @compiled
-def _panel(
-    call: LinearCall, panel: int, row: int, rows: int, x: tuple[int, int], beside: tuple[int, int]
-) -> None:
-    """y = x @ W.T + bias for one panel of some rows, prefetching the next panel."""
-    column, width, depth = panel * PANEL, call.width, call.depth
-    c = call.y + 4 * (row * width + column)
-    for k in range(0, depth, DEPTH_CHUNK):
-        span = min(DEPTH_CHUNK, depth - k)
-        w = call.weight + 4 * (panel * depth + k) * PANEL
-        start, start_stride = (c, width) if k else (call.bias + 4 * column, 0)
-        matrices = (c, width, start, start_stride, x[0] + 4 * k, x[1], w, PANEL)
-        sizes = (rows, min(PANEL, width - column), span)
-        streams = ((w + 4 * span * PANEL, span * PANEL), (w, 0) if k else beside)
-        multiply(*(matrices + sizes + streams))
-
-
-@compiled
-def shrink_and_expand(
-    y: tuple[int, int],
+def _base(
+    call: LinearCall,
+    layout: Layout,
+    panels: tuple[int, int],
+    rows: tuple[int, int],
     x: tuple[int, int],
-    a: int,
-    b: tuple[int, int],
-    sizes: tuple[int, int, int, int],
-    h: int,
-    beyond: bool,
+    beside: tuple[int, int],
+    scratch: int,
 ) -> None:
-    """y += x @ a.T @ b, by way of the scratch space `h`. Pairs are an address and a row stride.
-
-    It prefetches ahead of its reads: `beyond` the ends of a and b too, if that is read next.
-    """
-    rows, columns, depth, rank = sizes
-    h_stride = rank + DOT_COLUMNS
-    for row in range(0, rows, DOT_ROWS):
-        x_at, height = x[0] + 4 * row * x[1], min(DOT_ROWS, rows - row)
-        for r in range(0, rank, DOT_COLUMNS):
-            lead = DOT_COLUMNS * depth if row == 0 and (beyond or r + DOT_COLUMNS < rank) else 0
-            h_at, a_at = h + 4 * (row * h_stride + r), a + 4 * r * depth
-            dot_tile(h_at, h_stride, x_at, x[1], a_at, height, rank - r, depth, lead)
-    # With few rows B is read once, and reading few of its rows at a time keeps that fast.
-    stride = 8 if rows <= 4 else 32
-    for r in range(0, rank, stride):
-        ranks, w = min(stride, rank - r), b[0] + 4 * r * b[1]
-        half = (ranks if beyond else min(ranks, rank - r - ranks)) * b[1] // 2
-        following = w + 4 * ranks * b[1]
-        matrices = (y[0], y[1], y[0], y[1], h + 4 * r, h_stride, w, b[1])
-        rest = (rows, columns, ranks, (following, half), (following + 4 * half, half))
-        multiply(*(matrices + rest))
+    """y = x @ W.T + bias for ranges of panels and rows, while `beside` is prefetched."""
+    each = beside[1] // max(1, panels[1] - panels[0])
+    for panel in range(panels[0], panels[1]):
+        column, w = panel * PANEL, call.weight + panel * layout.panel_bytes
+        c = (call.y + 4 * (rows[0] * call.width + column), call.width)
+        sizes = (rows[1] - rows[0], call.width - column, 0, call.depth)
+        piece = (beside[0] + (panel - panels[0]) * each, each)
+        multiply_panel(
+            layout, c, call.bias + 4 * column, x, w, sizes, piece, scratch + call.widened
+        )
 
 
 @compiled
-def _gain_and_shift(y: int, y_stride: int, rows: int, width: int, gain: int, shift: int) -> None:
-    for row in range(rows):
-        for column in range(0, width, LANES):
-            count, at = width - column, row * y_stride + column
-            v = load(y, at, count, 0.0)
-            if gain != ABSENT:
-                v = v + v * load(gain, column, count, 0.0)
-            if shift != ABSENT:
-                v = v + load(shift, column, count, 0.0)
-            store(y, at, count, v)
-
-
-@compiled
-def _adapt(call: LinearCall, row: int, rows: int, tables: int, scratch: int) -> None:
-    x, y = call.x + 4 * row * call.x_stride, call.y + 4 * row * call.width
-    for index in range(call.slices):
-        width = integers(call.widths)[index]
-        table = integers(tables + 8 * _COLUMNS * (call.first_slice + index))
-        b, sizes = (table[_B], width), (rows, width, call.depth, table[_RANK])
-        shrink_and_expand((y, call.width), (x, call.x_stride), table[_A], b, sizes, scratch, True)
-        if table[_GAIN] != ABSENT or table[_SHIFT] != ABSENT:
-            _gain_and_shift(y, call.width, rows, width, table[_GAIN], table[_SHIFT])
-        y += 4 * width
-
-
-@compiled
-def _adapter_piece(call: LinearCall, panel: int, panels: int) -> tuple[int, int]:
-    """The share of the adapters' weights to prefetch during one panel: an address and floats."""
-    pieces = max(1, panels // max(1, call.tile_count))
-    tile, piece = divmod(panel, pieces)
-    if tile >= call.tile_count:
-        return call.y, 0
+def _matrices(call: LinearCall, table: int) -> tuple[int, int]:
+    """An adapter's A and B for this site: an address and a count of bytes."""
     start, floats = call.y, 0
     for index in range(call.slices - 1, -1, -1):
-        tables = integers(call.tiles + 24 * tile)[2]
-        table = integers(tables + 8 * _COLUMNS * (call.first_slice + index))
-        if table[_RANK]:
-            # A site's matrices lie together, in order. If not, this only fetches in vain.
-            start = table[_A]
-            floats += table[_RANK] * (call.depth + integers(call.widths)[index])
-    return start + 4 * (piece * floats // pieces), floats // pieces
+        entry = integers(slice_entry(table, call.first_slice + index))
+        if entry[RANK]:
+            # They lie together, in order. If not, this only prefetches in vain.
+            start = entry[A]
+            floats += entry[RANK] * (call.depth + integers(call.widths)[index])
+    return start, 4 * floats
+
+
+@compiled
+def _update(call: LinearCall, row: int, rows: int, table: int, updates: int, h: int) -> None:
+    x = (call.x + 4 * row * call.x_stride, call.x_stride)
+    for index in range(call.slices):
+        width = integers(call.widths)[index]
+        entry = integers(slice_entry(table, call.first_slice + index))
+        y, b, sizes = (updates, call.width), (entry[B], width), (rows, width, call.depth)
+        shrink_and_expand(y, (call.zeros, 0), x, entry[A], b, (*sizes, entry[RANK]), h, True)
+        updates += 4 * width
+
+
+@compiled
+def _finish(call: LinearCall, row: int, rows: int, table: int, updates: int) -> None:
+    width, half = call.width, call.width // 2
+    for i in range(rows):
+        y, column = call.y + 4 * (row + i) * width, 0
+        for index in range(call.slices if table else 0):
+            own, entry = integers(call.widths)[index], slice_entry(table, call.first_slice + index)
+            adapt_row(y + 4 * column, updates + 4 * (i * width + column), own, entry)
+            column += own
+        if call.epilogue == GELU:
+            gelu_row(y, width)
+        elif call.epilogue == GATE:
+            gate_row(call.other + 4 * (row + i) * half, y, half, call.linear, call.cubic)
+        elif call.epilogue == ADD:
+            add_row(y, call.other + 4 * (row + i) * width, width)
+
+
+@compiled
+def _run_at(call: LinearCall, row: int, stop: int, index: int) -> tuple[int, int, int]:
+    """The rows from `row` on that share an adapter: their count, its table or 0, and its tile.
+
+    The search starts at the tile `index`.
+    """
+    while index < call.tile_count:
+        tile = integers(call.tiles + 24 * index)
+        if row < tile[0]:
+            return min(stop, tile[0]) - row, 0, index
+        if row < tile[0] + tile[1]:
+            return min(stop, tile[0] + tile[1]) - row, tile[2], index
+        index += 1
+    return stop - row, 0, index
 
 
 @kernel
 def linear_by_rows(launch: int) -> None:
-    """All of `linear` for a large step. Each thread keeps to its rows, and so to its own cache."""
-    call, threads = arguments(launch, LinearCall), num_threads(launch)
+    """A large step, a block of rows at a time. Blocks shrink, so the threads finish together."""
+    call, layout = arguments(launch, LinearCall), arguments(launch + _LAYOUT_AT, Layout)
     scratch = call.scratch + call.scratch_bytes * next_worker(launch)
-    most_rows, share = _most_rows(call.depth), next_task(launch)
-    while share < threads:
-        row, last = share * call.rows // threads, (share + 1) * call.rows // threads
-        for blocks in range((last - row + most_rows - 1) // most_rows, 0, -1):
-            stop = min(
-                last, row + ((last - row) // blocks + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
-            )
-            x = _block(call, row, stop - row, scratch)
-            for panel in range((call.width + PANEL - 1) // PANEL if stop > row else 0):
-                _panel(call, panel, row, stop - row, x, (call.y, 0))
-            for index in range(call.tile_count):
-                tile = integers(call.tiles + 24 * index)
-                low, high = max(row, tile[0]), min(stop, tile[0] + tile[1])
-                if low < high:
-                    _adapt(call, low, high - low, tile[2], scratch)
-            row = stop
-        share = next_task(launch)
+    updates, panels = scratch + call.updates, (call.width + PANEL - 1) // PANEL
+    most_rows, threads = _block_rows(call.depth, layout.row_group_bytes), num_threads(launch)
+    row, block, index, task = 0, 0, 0, next_task(launch)
+    while row < call.rows:
+        share = (call.rows - row) // (2 * threads - 1) // TILE_ROWS * TILE_ROWS
+        stop = min(call.rows, row + min(most_rows, max(_LEAST_BLOCK_ROWS, share)))
+        if block == task:
+            x = _block(call, layout, row, stop - row, scratch)
+            _, table, index = _run_at(call, row, stop, index)
+            beside = _matrices(call, table) if table else (call.y, 0)
+            _base(call, layout, (0, panels), (row, stop), x, beside, scratch)
+            while row < stop:
+                rows, table, index = _run_at(call, row, stop, index)
+                if table:
+                    _update(call, row, rows, table, updates, scratch)
+                _finish(call, row, rows, table, updates)
+                row += rows
+            task = next_task(launch)
+        row, block = stop, block + 1
 
 
 @kernel
-def base_by_panels(launch: int) -> None:
-    """The base's part of a small step, which also brings the adapters' weights into the cache."""
-    call, threads = arguments(launch, LinearCall), num_threads(launch)
-    panels = (call.width + PANEL - 1) // PANEL
+def linear_by_panels(launch: int) -> None:
+    """A small step, short of `finish_rows`. Each thread has a share of panels and of tiles.
+
+    It takes them in turns, so that a tile's adapter comes from memory while panels are multiplied.
+    """
+    call, layout = arguments(launch, LinearCall), arguments(launch + _LAYOUT_AT, Layout)
     scratch = call.scratch + call.scratch_bytes * next_worker(launch)
-    most_rows, share = _most_rows(call.depth), next_task(launch)
+    most_rows, threads = _block_rows(call.depth, layout.row_group_bytes), num_threads(launch)
+    panels, count = (call.width + PANEL - 1) // PANEL if call.weight else 0, call.tile_count
+    h = scratch + (layout.pitch * min(most_rows, call.rows) if call.staged else 0)
+    share = next_task(launch)
     while share < threads:
+        low, high = share * panels // threads, (share + 1) * panels // threads
+        first, stop = share * count // threads, (share + 1) * count // threads
         for row in range(0, call.rows, most_rows):
-            rows = min(most_rows, call.rows - row)
-            x = _block(call, row, rows, scratch)
-            for panel in range(share * panels // threads, (share + 1) * panels // threads):
-                beside = _adapter_piece(call, panel, panels) if row == 0 else (call.y, 0)
-                _panel(call, panel, row, rows, x, beside)
+            rows = (row, min(call.rows, row + most_rows))
+            x = _block(call, layout, row, rows[1] - row if high > low else 0, scratch)
+            turns, done = 0 if row else stop - first, low
+            for turn in range(turns):
+                tile = integers(call.tiles + 24 * (first + turn))
+                due = low + ((turn + 1) * (high - low) + turns - 1) // turns
+                _base(call, layout, (done, due), rows, x, _matrices(call, tile[2]), scratch)
+                _update(call, tile[0], tile[1], tile[2], call.updates + 4 * tile[0] * call.width, h)
+                done = due
+            _base(call, layout, (done, high), rows, x, (call.y, 0), scratch)
         share = next_task(launch)
 
 
 @kernel
-def adapters_by_tiles(launch: int) -> None:
-    """The adapters' part of a small step. A thread takes the tiles that it prefetched."""
-    call, threads = arguments(launch, LinearCall), num_threads(launch)
-    scratch = call.scratch + call.scratch_bytes * next_worker(launch)
-    share, count = next_task(launch), call.tile_count
-    while share < threads:
-        for index in range(share * count // threads, (share + 1) * count // threads):
-            tile = integers(call.tiles + 24 * index)
-            _adapt(call, tile[0], tile[1], tile[2], scratch)
-        share = next_task(launch)
+def finish_rows(launch: int) -> None:
+    call, index = arguments(launch, LinearCall), 0
+    row, stop = next_rows(launch, call.rows)
+    while row < stop:
+        rows, table, index = _run_at(call, row, stop, index)
+        _finish(call, row, rows, table, call.updates + 4 * row * call.width)
+        row, stop = (row + rows, stop) if row + rows < stop else next_rows(launch, call.rows)

@@ -15,21 +15,21 @@ _POOLED_BYTES = 128 << 10
 
 
 class HugePageSlabs:
-    """Hands out zeroed float32 tensors. A slab is freed with the last of its tensors."""
+    """Hands out zeroed bytes. A slab is freed with the last of its tensors."""
 
     def __init__(self) -> None:
         self._slab: mmap.mmap | None = None
         self._used = 0
 
-    def zeros(self, floats: int) -> torch.Tensor:
-        size = -(-4 * floats // _LINE_BYTES) * _LINE_BYTES
+    def zeros(self, count: int) -> torch.Tensor:
+        size = -(-count // _LINE_BYTES) * _LINE_BYTES
         if self._slab is None or self._used + size > len(self._slab):
             self._slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
             self._used = 0
             with suppress(AttributeError, OSError):  # Not Linux, or no huge pages.
                 self._slab.madvise(mmap.MADV_HUGEPAGE)
         offset, self._used = self._used, self._used + size
-        return torch.frombuffer(self._slab, dtype=torch.float32, count=floats, offset=offset)
+        return torch.frombuffer(self._slab, dtype=torch.uint8, count=count, offset=offset)
 
 
 class ActivationPool:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from raylora.kernels.cpu.bank import InPlaceBank
-from raylora.kernels.cpu.linear import LORA_TILE_ROWS
+from raylora.kernels.cpu.lora import LORA_TILE_ROWS
 from raylora.kernels.interface import BASE_SLOT, Segments, Sequences
 from raylora.kernels.tiling import cut, spread
 

@@ -11,14 +11,16 @@ from numba.core.codegen import get_host_cpu_features
 from numba.core.config import CPU_FEATURES
 from numba.extending import intrinsic, models, overload, register_model
 
-_FEATURES = CPU_FEATURES if CPU_FEATURES is not None else get_host_cpu_features()
+_LISTED = CPU_FEATURES if CPU_FEATURES is not None else get_host_cpu_features()
+FEATURES = {name[1:] for name in _LISTED.split(",") if name.startswith("+")}
 # LLVM splits a vector that is wider than the machine's, so 8 also suits NEON and SSE.
-LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
+LANES = 16 if "avx512f" in FEATURES else 8
 
 FLOAT = ir.FloatType()
 INT = ir.IntType(64)
 VECTOR = ir.VectorType(FLOAT, LANES)
 _I32 = ir.IntType(32)
+WORDS = ir.VectorType(_I32, LANES)
 
 # Compiles a function that only other compiled functions call.
 compiled = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
@@ -76,10 +78,22 @@ class Emitter:
     def splat(self, value: Any) -> Any:
         empty = ir.VectorType(value.type, LANES)(ir.Undefined)
         first = self.builder.insert_element(empty, value, _I32(0))
-        return self.builder.shuffle_vector(first, empty, ir.VectorType(_I32, LANES)(None))
+        return self.builder.shuffle_vector(first, empty, WORDS(None))
+
+    def pick(self, a: Any, b: Any, lanes: list[int]) -> Any:
+        """These lanes of a and b, laid end to end."""
+        return self.builder.shuffle_vector(a, b, ir.VectorType(_I32, len(lanes))(lanes))
+
+    def read(self, address: Any, offset: Any, kind: Any) -> Any:
+        """A value of any type, `offset` bytes on."""
+        pointer = self.pointer(address, offset, ir.IntType(8))
+        return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+    def smaller(self, a: Any, b: Any) -> Any:
+        return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
 
     def mask(self, count: Any) -> Any:
-        lanes = ir.VectorType(_I32, LANES)(list(range(LANES)))
+        lanes = WORDS(list(range(LANES)))
         return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, _I32)))
 
     def load(self, pointer: Any, mask: Any = None, fill: Any = None) -> Any:
@@ -102,9 +116,9 @@ class Emitter:
 
     def settle(self, value: Any) -> Any:
         """Makes LLVM compute `value` before it loads more, which would spill registers."""
-        if LANES != 16 and "+avx2" not in _FEATURES.split(","):
+        if LANES != 16 and "avx2" not in FEATURES:
             return value
-        shape = ir.FunctionType(VECTOR, [VECTOR])
+        shape = ir.FunctionType(value.type, [value.type])
         constraints = f"={'v' if LANES == 16 else 'x'},0,~{{memory}}"
         return self.builder.asm(shape, "", constraints, [value], side_effect=True)
 
@@ -119,6 +133,7 @@ class Emitter:
 
 
 _int, _float = types.int64, types.float32
+_EACH = range(LANES)
 
 
 @primitive(_vector(_int, _int, _int, _float))
@@ -143,6 +158,37 @@ def store(builder: Any, address: Any, offset: Any, count: Any, value: Any) -> No
             emit.store(value, pointer)
         with partial:
             emit.store(value, pointer, emit.mask(count))
+
+
+@primitive(_vector(_int, _int))
+def load_whole(builder: Any, address: Any, offset: Any) -> Any:
+    emit = Emitter(builder)
+    return emit.load(emit.pointer(address, offset))
+
+
+@primitive(types.void(_int, _int, _vector))
+def store_whole(builder: Any, address: Any, offset: Any, value: Any) -> None:
+    emit = Emitter(builder)
+    emit.store(value, emit.pointer(address, offset))
+
+
+@primitive(types.void(*[_int] * 6))
+def transpose(builder: Any, *arguments: Any) -> None:
+    """target[:LANES, :LANES] = source[:rows, :columns].T, padded with its last row and zeros."""
+    target, target_stride, source, source_stride, rows, columns = arguments
+    emit, last = Emitter(builder), builder.sub(rows, INT(1))
+    starts = [builder.mul(emit.smaller(INT(row), last), source_stride) for row in range(LANES)]
+    vectors = [emit.load(emit.pointer(source, start), emit.mask(columns)) for start in starts]
+    half = LANES // 2
+    # Each round of interleaving moves one bit of the row's number into the column's.
+    for _ in range(LANES.bit_length() - 1):
+        vectors = [
+            emit.pick(vectors[i], vectors[i + half], [low + j // 2 + j % 2 * LANES for j in _EACH])
+            for i in range(half)
+            for low in (0, half)
+        ]
+    for row, vector in enumerate(vectors):
+        emit.store(vector, emit.pointer(target, builder.mul(INT(row), target_stride)))
 
 
 @primitive(types.CPointer(_float)(_int))
@@ -208,9 +254,8 @@ def exp(builder: Any, x: Any) -> Any:
     series = constant(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):
         series = emit.multiply_add(series, r, constant(1 / factorial))
-    words = ir.VectorType(_I32, LANES)
-    biased = builder.add(builder.bitcast(shifted, words), words([127] * LANES))
-    power = builder.bitcast(builder.shl(biased, words([23] * LANES)), VECTOR)
+    biased = builder.add(builder.bitcast(shifted, WORDS), WORDS([127] * LANES))
+    power = builder.bitcast(builder.shl(biased, WORDS([23] * LANES)), VECTOR)
     return builder.select(tiny, constant(0.0), builder.fmul(series, power))
 
 

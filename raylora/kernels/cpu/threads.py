@@ -4,7 +4,8 @@ The threads are torch's own OpenMP team where it has one. A second pool would sp
 that the first one needs, between every torch op and the kernel after it.
 
 Every thread calls `kernel(launch)`. At that address lie two shared counters, the number of
-threads, and then the kernel's arguments: the fields of a NamedTuple, 8 bytes each.
+threads, and then the kernel's arguments: the fields of a NamedTuple, 8 bytes each. A second
+NamedTuple may follow the first.
 """
 
 import ctypes
@@ -14,16 +15,19 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
+from llvmlite import ir
 from numba import cfunc, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-from raylora.kernels.cpu.simd import INT, compiled, integers, take_next
+from raylora.kernels.cpu.simd import INT, compiled, integers, primitive, take_next
 from raylora.kernels.openmp import parallel_entry
 
 _HEADER_BYTES = 24
-_LAUNCH_BYTES = 320
+_LAUNCH_BYTES = 512
 # Numba checks only a kernel's own file before reusing its compiled code, so this joins its name.
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -37,6 +41,35 @@ def kernel(function: Callable[[int], None]) -> Any:
         return cfunc(types.void(types.int64), cache=True, error_model="numpy")(function)
     except (RuntimeError, OSError):  # No folder to cache in.
         return cfunc(types.void(types.int64), error_model="numpy")(function)
+
+
+def emitted(name: str, emit: Callable[[Any, Any], None]) -> Any:
+    """A `kernel` whose instructions are those of `emit(builder, argument)`."""
+    body = primitive(types.void(types.int64))(lambda *given: emit(*given))
+    # A copy with globals of its own. Numba would never find a closure's code in its cache.
+    function = FunctionType(_run_body.__code__, globals() | {"_body": body})
+    function.__qualname__ = name
+    return kernel(function)
+
+
+_body: Any = None
+
+
+def _run_body(argument: int) -> None:
+    _body(argument)
+
+
+@intrinsic
+def call_kernel(context: Any, address: Any, given: Any) -> Any:
+    """Calls another `kernel` by its address, and gives it the address of these integers."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [INT]).as_pointer())
+        fields = cgutils.alloca_once_value(builder, values[1])
+        builder.call(function, [builder.ptrtoint(fields, INT)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(given))), generate
 
 
 @intrinsic
@@ -74,13 +107,22 @@ def num_threads(launch: int) -> int:
     return integers(launch)[2]
 
 
+@compiled
+def next_rows(launch: int, rows: int) -> tuple[int, int]:
+    """This thread's next share of the rows; (rows, rows) when none is left."""
+    each = (rows + num_threads(launch) - 1) // num_threads(launch)
+    first = min(rows, each * next_task(launch))
+    return first, min(rows, first + each)
+
+
 def _floats(kind: type) -> list[bool]:
     return [annotation is float for annotation in kind.__annotations__.values()]
 
 
 @cache
-def _writer(kind: type) -> Callable[..., None]:
-    fields = "".join("f4x" if is_float else "q" for is_float in _floats(kind))
+def _writer(*kinds: type) -> Callable[..., None]:
+    floats = [is_float for kind in kinds if kind is not tuple for is_float in _floats(kind)]
+    fields = "".join("f4x" if is_float else "q" for is_float in floats)
     return struct.Struct(f"=3q{fields}").pack_into
 
 
@@ -93,8 +135,10 @@ class Team:
         self._launch = (ctypes.c_int64 * (_LAUNCH_BYTES // 8))()
         self._address = ctypes.addressof(self._launch)
 
-    def run(self, function: Any, threads: int, call: tuple[float, ...]) -> None:
-        _writer(type(call))(self._launch, 0, 0, 0, threads, *call)
+    def run(
+        self, function: Any, threads: int, call: tuple[float, ...], more: tuple[float, ...] = ()
+    ) -> None:
+        _writer(type(call), type(more))(self._launch, 0, 0, 0, threads, *call, *more)
         if threads == 1:
             function.ctypes(self._address)
         elif self._pool is None:

@@ -1,4 +1,4 @@
-"""The two innermost loops, unrolled so that their sums stay in registers."""
+"""The innermost loops over plain float32 matrices, unrolled to keep their sums in registers."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,7 +22,7 @@ def pitch(depth: int) -> int:
     return (-(-depth // LINE_FLOATS) | 1) * LINE_FLOATS
 
 
-def _for_each_count(builder: Any, count: Any, most: int) -> Iterator[int]:
+def for_each_count(builder: Any, count: Any, most: int) -> Iterator[int]:
     """Yields 1 to `most`; what the caller emits for each runs when `count` has that value."""
     done = builder.append_basic_block()
     switch = builder.switch(count, done)
@@ -35,7 +35,7 @@ def _for_each_count(builder: Any, count: Any, most: int) -> Iterator[int]:
     builder.position_at_end(done)
 
 
-def _accumulate(
+def accumulate(
     builder: Any, steps: Any, sums: list[Any], add: Callable[[Any, list[Any]], list[Any]]
 ) -> list[Any]:
     """Emits `for step in range(steps): sums = add(step, sums)`."""
@@ -63,7 +63,7 @@ def _product_tile(vectors: int, masked: bool) -> Any:
     @primitive(types.void(*[types.int64] * 15))
     def tile(builder: Any, *arguments: Any) -> None:
         c, c_stride, start, start_stride, x, x_stride, w, w_stride = arguments[:8]
-        row_count, columns, depth, ahead, pace, beside, beside_pace = arguments[8:]
+        row_count, columns, depth, ahead, ahead_pace, beside, beside_pace = arguments[8:]
         emit = Emitter(builder)
         masks = [
             emit.mask(builder.sub(columns, INT(v * LANES))) if masked else None
@@ -73,11 +73,11 @@ def _product_tile(vectors: int, masked: bool) -> Any:
         def at(address: Any, stride: Any, row: Any, column: Any) -> Any:
             return emit.pointer(emit.pointer(address, builder.mul(stride, row)), column)
 
-        for rows in _for_each_count(builder, row_count, TILE_ROWS):
+        for rows in for_each_count(builder, row_count, TILE_ROWS):
             cells = [(row, v) for row in range(rows) for v in range(vectors)]
 
             def add(k: Any, sums: list[Any], cells: list[tuple[int, int]] = cells) -> list[Any]:
-                emit.prefetch(at(ahead, pace, k, 0))
+                emit.prefetch(at(ahead, ahead_pace, k, 0))
                 emit.prefetch(at(beside, beside_pace, k, 0))
                 ws = [emit.load(at(w, w_stride, k, v * LANES), masks[v]) for v in range(vectors)]
                 updated = []
@@ -90,7 +90,7 @@ def _product_tile(vectors: int, masked: bool) -> Any:
             sums = [
                 emit.load(at(start, start_stride, INT(r), v * LANES), masks[v]) for r, v in cells
             ]
-            for (row, v), value in zip(cells, _accumulate(builder, depth, sums, add), strict=True):
+            for (row, v), value in zip(cells, accumulate(builder, depth, sums, add), strict=True):
                 emit.store(value, at(c, c_stride, INT(row), v * LANES), masks[v])
 
     return tile
@@ -101,9 +101,9 @@ _part_of_panel = _product_tile(1, masked=True)
 
 
 @compiled
-def _pace(floats: int, steps: int) -> int:
-    """Floats to prefetch in a step: a cache line at most."""
-    return min(LINE_FLOATS, (floats + steps - 1) // steps) if floats else 0
+def pace(amount: int, steps: int, most: int) -> int:
+    """How much to prefetch in each step."""
+    return min(most, (amount + steps - 1) // steps) if amount else 0
 
 
 @compiled
@@ -129,8 +129,8 @@ def multiply(
     """
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     steps = tiles * depth * ((columns + PANEL - 1) // PANEL)
-    ahead_at, ahead_pace = ahead[0], _pace(ahead[1], steps)
-    beside_at, beside_pace = beside[0], _pace(beside[1], steps)
+    ahead_at, ahead_pace = ahead[0], pace(ahead[1], steps, LINE_FLOATS)
+    beside_at, beside_pace = beside[0], pace(beside[1], steps, LINE_FLOATS)
     row = 0
     for tile in range(tiles):
         # Even tiles, since one of a row or two would leave the multipliers idle.
@@ -164,13 +164,12 @@ def dot_tile(builder: Any, *arguments: Any) -> None:
     c, c_stride, x, x_stride, w, row_count, columns, depth, lead = arguments
     emit = Emitter(builder)
     last = builder.sub(columns, INT(1))
-    w_rows = []
-    for column in map(INT, range(DOT_COLUMNS)):
-        clamped = builder.select(builder.icmp_signed("<", column, last), column, last)
-        w_rows.append(emit.pointer(w, builder.mul(clamped, depth)))
-    whole = builder.sdiv(depth, INT(LANES))
-    tail = emit.mask(builder.srem(depth, INT(LANES)))
-    for rows in _for_each_count(builder, row_count, DOT_ROWS):
+    clamped = [emit.smaller(INT(column), last) for column in range(DOT_COLUMNS)]
+    w_rows = [emit.pointer(w, builder.mul(column, depth)) for column in clamped]
+    # The last step is masked, and has from 1 to LANES floats.
+    whole = builder.sdiv(builder.sub(depth, INT(1)), INT(LANES))
+    tail = emit.mask(builder.sub(depth, builder.mul(whole, INT(LANES))))
+    for rows in for_each_count(builder, row_count, DOT_ROWS):
         x_rows = [emit.pointer(x, builder.mul(x_stride, INT(row))) for row in range(rows)]
 
         def add(
@@ -184,7 +183,18 @@ def dot_tile(builder: Any, *arguments: Any) -> None:
             pairs = [(a, b) for a in xs for b in ws]
             return [emit.multiply_add(a, b, s) for (a, b), s in zip(pairs, sums, strict=True)]
 
-        sums = _accumulate(builder, whole, [VECTOR(None)] * (rows * DOT_COLUMNS), add)
-        for index, value in enumerate(add(whole, sums, tail)):
-            row_start = emit.pointer(c, builder.mul(c_stride, INT(index // DOT_COLUMNS)))
-            builder.store(emit.total(value), emit.pointer(row_start, index % DOT_COLUMNS))
+        sums = accumulate(builder, whole, [VECTOR(None)] * (rows * DOT_COLUMNS), add)
+        totals = _totals(emit, add(whole, sums, tail))
+        for row in range(rows):
+            own = emit.pick(totals, totals, [row * DOT_COLUMNS + i for i in range(DOT_COLUMNS)])
+            pointer = emit.pointer(c, builder.mul(c_stride, INT(row)))
+            builder.store(own, builder.bitcast(pointer, own.type.as_pointer()), align=4)
+
+
+def _totals(emit: Emitter, vectors: list[Any]) -> Any:
+    """Lane i is the sum of `vectors[i]`, in an order that is the same for any number of them."""
+    even, odd = list(range(0, 2 * LANES, 2)), list(range(1, 2 * LANES, 2))
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [emit.builder.fadd(emit.pick(*two, even), emit.pick(*two, odd)) for two in pairs]
+    return vectors[0]

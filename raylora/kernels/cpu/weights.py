@@ -1,61 +1,87 @@
 """Weights packed into panels, and the launches that multiply by them and add the adapters."""
 
-import math
 from functools import cache
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from raylora.kernels.cpu import linear
+from raylora.kernels.cpu.lora import LORA_TILE_ROWS, shrunk_floats
 from raylora.kernels.cpu.memory import HugePageSlabs
+from raylora.kernels.cpu.panels import Format, Layout, widened_floats
 from raylora.kernels.cpu.plans import LoRAPlan
 from raylora.kernels.cpu.routing import Routing
-from raylora.kernels.cpu.tiles import DOT_COLUMNS, PANEL, pitch
-from raylora.kernels.cpu.workspace import Workspace, require_floats
+from raylora.kernels.cpu.tiles import LINE_FLOATS, PANEL, pitch
+from raylora.kernels.cpu.workspace import Workspace, require_floats, threads_for
 from raylora.kernels.interface import Site
 
+# Weights are packed this many at a time, to bound the temporaries.
+_PIECE = 1 << 20
+# Rows that lie a multiple of this apart all fall in one set of L1, which holds this many.
+_L1_SET_FLOATS, _L1_WAYS = 1024, 8
+_NO_PANELS = Layout(0, 0, 0, 0, 1, 0, 0, 0)
 
-def to_panels(weights: torch.Tensor, slabs: HugePageSlabs) -> torch.Tensor:
-    """[count, out, in] -> [count, panels, in, PANEL], converted as it is copied."""
+
+class Epilogue(NamedTuple):
+    """The last fields of `LinearCall`."""
+
+    kind: int = linear.NOTHING
+    other: int = 0
+    linear: float = 0.0
+    cubic: float = 0.0
+
+
+_NOTHING = Epilogue()
+
+
+def to_panels(weights: torch.Tensor, form: Format, slabs: HugePageSlabs) -> torch.Tensor:
+    """[count, out, in] -> uint8 [count, panels, bytes], converted as it is copied."""
     count, width, depth = weights.shape
-    whole, shape = width // PANEL, (count, -(-width // PANEL), depth, PANEL)
-    panels = slabs.zeros(math.prod(shape)).view(shape)
-    panels[:, :whole] = weights[:, : whole * PANEL].unflatten(1, (whole, PANEL)).mT
-    panels[:, whole:, :, : width % PANEL] = weights[:, None, whole * PANEL :].mT
+    each, step = form.layout(depth).panel_bytes, max(1, _PIECE // (PANEL * depth))
+    panels = slabs.zeros(count * -(-width // PANEL) * each).view(count, -1, each)
+    for own, weight in zip(panels, weights, strict=True):
+        for target, piece in zip(own.split(step), weight.split(step * PANEL), strict=True):
+            whole = F.pad(piece, (0, 0, 0, -len(piece) % PANEL)) if len(piece) % PANEL else piece
+            form.write(target, whole.unflatten(0, (-1, PANEL)))
     return panels
 
 
-class PanelWeight(NamedTuple):
-    # [panels, in, PANEL]: what one tile reads is contiguous.
-    panels: torch.Tensor
-    width: int
-    work: Workspace
+class PanelWeight:
+    def __init__(
+        self, weight: torch.Tensor, form: Format, slabs: HugePageSlabs, work: Workspace
+    ) -> None:
+        self.width, self._depth = weight.shape
+        self.panels = to_panels(weight[None], form, slabs)[0]
+        self._format, self._layout, self._work = form, form.layout(self._depth), work
 
     def linear(
-        self, x: torch.Tensor, bias: torch.Tensor | None, site: Site, plan: LoRAPlan
+        self,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        site: Site,
+        plan: LoRAPlan,
+        epilogue: Epilogue = _NOTHING,
     ) -> torch.Tensor:
-        work, threads, (rows, depth) = self.work, torch.get_num_threads(), x.shape
-        if depth != self.panels.shape[1]:
-            raise ValueError(f"linear cannot multiply {x.shape} by {self.panels.shape[1]} inputs")
-        y = work.output(rows, self.width)
-        bias_at = work.zeros_for(self.width) if bias is None else bias.data_ptr()
-        call = linear_call(work, y, x, self.panels.data_ptr(), bias_at, site, plan)
-        if rows >= threads * linear.ROWS_WORTH_A_THREAD:
-            work.run(linear.linear_by_rows, threads, call)
-        else:
-            work.run(linear.base_by_panels, threads, call)
-            launch_lora(work, call)
+        rows, depth = x.shape
+        if depth != self._depth:
+            raise ValueError(f"linear cannot multiply {x.shape} by {self._depth} inputs")
+        y = self._work.output(rows, self.width)
+        base = (self.panels.data_ptr(), 0 if bias is None else bias.data_ptr())
+        launch_linear(self._work, y, x, site, plan, base, self._layout, epilogue)
         return y
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        return self.panels[indices // PANEL, :, indices % PANEL].contiguous()
+        return self._format.rows(self.panels, indices, self._depth)
 
 
-class PanelExperts(NamedTuple):
-    # [experts, panels, in, PANEL]
-    panels: torch.Tensor
-    width: int
-    work: Workspace
+class PanelExperts:
+    def __init__(
+        self, weights: torch.Tensor, form: Format, slabs: HugePageSlabs, work: Workspace
+    ) -> None:
+        _, self.width, self._depth = weights.shape
+        self.panels = to_panels(weights, form, slabs)
+        self._layout, self._work = form.layout(self._depth), work
 
     def linear(
         self,
@@ -67,8 +93,8 @@ class PanelExperts(NamedTuple):
     ) -> torch.Tensor:
         from raylora.kernels.cpu import experts
 
-        work, threads, pieces = self.work, torch.get_num_threads(), len(routing.pieces)
-        count, panels, depth, _ = self.panels.shape
+        work, threads, pieces = self._work, torch.get_num_threads(), len(routing.pieces)
+        (count, panels, _), depth = self.panels.shape, self._depth
         require_floats("linear", x, bias)
         rows = len(routing.places if by_token else routing.pairs)
         if x.shape != (rows, depth) or routing.experts != count:
@@ -79,46 +105,61 @@ class PanelExperts(NamedTuple):
         )
         # With fewer pieces than threads, several threads share each one.
         parts = min(panels, -(-threads // max(1, pieces)))
-        floats = experts.scratch_floats(routing.longest, depth, routing.max_rank)
+        floats = experts.scratch_floats(routing.longest, depth, self._layout, routing.max_rank)
         call = experts.ExpertsCall(
             *(y.data_ptr(), x.data_ptr(), x.stride(0), by_token, self.panels.data_ptr(), *biases),
             *(self.width, depth, pitch(depth), index),
             *(routing.pairs.data_ptr(), routing.pieces.data_ptr(), pieces, routing.longest),
             *(parts, *work.scratch_for(threads, floats)),
         )
-        work.run(experts.experts_linear, threads, call)
+        work.run(experts.experts_linear, threads, call, self._layout)
         return y
 
 
-def launch_lora(work: Workspace, call: linear.LinearCall) -> None:
-    if call.tile_count:
-        threads = torch.get_num_threads() if call.tile_count > 1 else 1
-        work.run(linear.adapters_by_tiles, threads, call)
-
-
-def linear_call(
+def launch_linear(
     work: Workspace,
     y: torch.Tensor,
     x: torch.Tensor,
-    weight: int,
-    bias: int,
     site: Site,
     plan: LoRAPlan,
-) -> linear.LinearCall:
-    (rows, depth), width = x.shape, y.shape[1]
-    if x.dtype != torch.float32 or rows != plan.rows or x.stride(1) != 1:
+    base: tuple[int, int] = (0, 0),
+    layout: Layout = _NO_PANELS,
+    epilogue: Epilogue = _NOTHING,
+) -> None:
+    """`base` has the addresses of the panels and the bias. Without panels, y holds their part."""
+    (rows, depth), width, (x_stride, step) = x.shape, y.shape[1], x.stride()
+    if x.dtype != torch.float32 or rows != plan.rows or step != 1:
         raise ValueError(f"linear cannot read {x.dtype} {x.shape} with strides {x.stride()}")
-    x_pitch, copied = linear.block_copy(rows, depth, x.stride(0))
-    floats = max(copied, linear.LORA_TILE_ROWS * (plan.max_rank + DOT_COLUMNS))
-    return linear.LinearCall(
-        *(y.data_ptr(), x.data_ptr(), x.stride(0), x_pitch, weight, bias),
+    threads, zeros, (weight, bias) = torch.get_num_threads(), work.zeros_for(width), base
+    by_rows = weight and rows >= threads * linear.ROWS_WORTH_A_THREAD
+    staged = bool(layout.convert) or (x_stride % _L1_SET_FLOATS == 0 and rows > _L1_WAYS)
+    floats = -(-shrunk_floats(plan.max_rank) // LINE_FLOATS) * LINE_FLOATS
+    if staged:
+        floats += min(rows, linear.MOST_BLOCK_ROWS) * layout.pitch // 4
+    widened, updates = 4 * floats, 0
+    floats += widened_floats(layout, rows, depth)
+    if plan.count and by_rows:
+        updates, floats = 4 * floats, floats + LORA_TILE_ROWS * width
+    elif plan.count:
+        updates = work.shared_for(rows * width)
+    call = linear.LinearCall(
+        *(y.data_ptr(), x.data_ptr(), x_stride, staged, weight, bias or zeros, zeros),
         *(rows, width, depth, plan.tiles.data_ptr(), plan.count),
-        *work.scratch_for(torch.get_num_threads(), floats),
-        *(site.first_slice, len(site.widths), _widths(site.widths).data_ptr()),
+        *(site.first_slice, len(site.widths), _widths(site.widths)[0]),
+        *work.scratch_for(threads, floats),
+        *(widened, updates),
+        *epilogue,
     )
+    if by_rows:
+        work.run(linear.linear_by_rows, threads, call, layout)
+        return
+    work.run(linear.linear_by_panels, threads, call, layout)
+    if plan.count or epilogue.kind:
+        work.run(linear.finish_rows, threads_for(rows * width), call)
 
 
 @cache
-def _widths(widths: tuple[int, ...]) -> torch.Tensor:
-    """Kept for good, since a kernel is given its address."""
-    return torch.tensor(widths, dtype=torch.int64, device="cpu")
+def _widths(widths: tuple[int, ...]) -> tuple[int, torch.Tensor]:
+    """Their address, and the tensor that must be kept for good."""
+    kept = torch.tensor(widths, dtype=torch.int64, device="cpu")
+    return kept.data_ptr(), kept

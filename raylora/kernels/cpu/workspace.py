@@ -7,6 +7,8 @@ import torch
 from raylora.kernels.cpu.memory import ActivationPool
 from raylora.kernels.cpu.threads import Team
 
+# Below this many floats, waking other threads costs more than it saves.
+_THREADED_FLOATS = 1 << 14
 # The kernels write float32 through raw addresses, and any thread may change torch's default type.
 empty = partial(torch.empty, dtype=torch.float32, device="cpu")
 _zeros = partial(torch.zeros, dtype=torch.float32, device="cpu")
@@ -17,6 +19,7 @@ class Workspace:
         self.run = Team(openmp).run
         self.output = ActivationPool().empty
         self._scratch = empty(0)
+        self._shared = empty(0)
         self._zeros = _zeros(0)
 
     def scratch_for(self, threads: int, floats: int) -> tuple[int, int]:
@@ -26,10 +29,20 @@ class Workspace:
             self._scratch = empty(2 * threads * floats)
         return self._scratch.data_ptr(), 4 * floats
 
+    def shared_for(self, floats: int) -> int:
+        """The address of scratch space that one kernel leaves to the next."""
+        if self._shared.shape[0] < floats:
+            self._shared = empty(2 * floats)
+        return self._shared.data_ptr()
+
     def zeros_for(self, floats: int) -> int:
         if self._zeros.shape[0] < floats:
             self._zeros = _zeros(2 * floats)
         return self._zeros.data_ptr()
+
+
+def threads_for(floats: int) -> int:
+    return torch.get_num_threads() if floats >= _THREADED_FLOATS else 1
 
 
 def require_floats(name: str, *tensors: torch.Tensor | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from raylora.errors import ConfigError
 from raylora.extras import require_extra
-from raylora.vllm_arguments import QUANTIZATIONS, USE_A_SUPPORTED_CHECKPOINT, refusal
+from raylora.vllm_arguments import INT8, QUANTIZATIONS, USE_A_SUPPORTED_CHECKPOINT, refusal
 
 # transformers itself reads the other formats.
 _LIBRARIES = {"bitsandbytes": "bitsandbytes", "compressed-tensors": "compressed_tensors"}
@@ -23,7 +23,7 @@ class Quantization:
 def quantization_of(
     shown: str, fields: Mapping[str, Any], asked: str | None
 ) -> Quantization | None:
-    """From a config.json, and the engine's `quantization`. None for plain weights."""
+    """From a config.json, and the engine's `quantization`. None if it loads as plain weights."""
     saved = (
         fields.get("quantization_config")
         or (fields.get("text_config") or {}).get("quantization_config")
@@ -31,7 +31,7 @@ def quantization_of(
         or None
     )
     method = asked if saved is None else _saved_method(shown, saved)
-    if method is None:
+    if method is None or method == INT8:
         return None
     if asked not in (None, method):
         reason = f"{shown} is already quantized with {method}; leave quantization unset"
@@ -39,8 +39,8 @@ def quantization_of(
     if saved is None and method != "bitsandbytes":
         raise refusal(
             f"quantization={asked!r}",
-            f"{shown} is not quantized, and only 'bitsandbytes' rounds a plain checkpoint; leave "
-            f"quantization unset, or use a checkpoint that was saved as {asked}",
+            f"{shown} is not quantized, and only 'bitsandbytes' and 'int8' round a plain "
+            f"checkpoint; leave quantization unset, or use a checkpoint that was saved as {asked}",
         )
     if method in _LIBRARIES:
         require_extra(method, _LIBRARIES[method], f"loading {shown} with {method}")

@@ -294,7 +294,7 @@ def test_gguf_is_refused_by_name(tmp_path):
     [
         (None, "fp8", "is not quantized"),
         ("fp8-block", "bitsandbytes", "already quantized with fp8"),
-        (None, "int8", "no int8 matmuls yet"),
+        ("nf4", "int8", "already quantized with bitsandbytes"),
         (None, "awq", "formats that load are bitsandbytes"),
     ],
 )
