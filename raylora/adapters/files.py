@@ -146,7 +146,7 @@ def check_count(count: int) -> None:
 def check_sizes(sizes: Mapping[str, int]) -> None:
     """Refuses, from a listing alone, files that are too large to read."""
     for path, size in sizes.items():
-        name = PurePosixPath(path).name
+        name = path.rpartition("/")[2]
         if name in (CONFIG_FILE, MODULES_FILE):
             limit = MAX_CONFIG_BYTES
         elif name in WEIGHTS_FILES or name in MODULE_WEIGHTS_FILES:

@@ -3,6 +3,7 @@
 import numbers
 import os
 import re
+import stat
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +15,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from raylora.adapters import files
-from raylora.adapters.sources.local import LocalFolder
+from raylora.adapters.sources.folder import Stamp, tick_left
+from raylora.adapters.sources.local import LocalFolder, stamp_of
 from raylora.adapters.sources.selection import adapter_paths
 from raylora.errors import AdapterError, ConfigError, unknown_name
 from raylora.requests import LoRARequest
@@ -22,6 +24,7 @@ from raylora.storage.uris import Either, LocalPath, is_uri, join, parse, redact
 
 MAX_NAME_LENGTH = 4096
 _LISTED_NAMES = 200
+_REMEMBERED_NAMES = 1 << 15
 # How pandas writes a whole number to text when its column also has nulls.
 _WHOLE_FLOAT = re.compile(r"-?(0|[1-9][0-9]*)\.0")
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]")
@@ -37,6 +40,9 @@ class AdapterNames:
         self._model = os.fspath(model)
         self._root = None if root is None else _checked_root(root)
         self._modules = {} if lora_modules is None else _checked_modules(lora_modules, self._model)
+        # By name, with the stamps of the folders that the name leads through.
+        self._known: dict[str, tuple[list[Stamp], LoRARequest]] = {}
+        self._local_root = None if self._root is None or is_uri(self._root) else self._root
         self.configured = root is not None or lora_modules is not None
 
     def resolve(self, value: object) -> LoRARequest | None:
@@ -52,7 +58,34 @@ class AdapterNames:
                 return _request(name, either)
             if (self.configured and self._root is None) or not os.path.isdir(self._locate(name)):
                 name = name_in(float(name))
-        return _request(name, self._locate(name))
+        known = self._known.get(name)
+        # Following links takes many system calls, and a job asks for a name in every batch.
+        stamps = self._stamps(name)
+        if known is not None and known[0] == stamps:
+            return known[1]
+        request = _request(name, self._locate(name))
+        if stamps is not None and (not stamps or _has_only_files(request.lora_path)):
+            if len(self._known) >= _REMEMBERED_NAMES:
+                self._known.clear()
+            self._known[name] = stamps, request
+        return request
+
+    def _stamps(self, name: str) -> list[Stamp] | None:
+        """Of each folder on a name's way under a local root. None for a link or a new one."""
+        stamps: list[Stamp] = []
+        if (path := self._local_root) is None or name in self._modules:
+            return stamps
+        if name not in self._known and not _stays_inside(name.rstrip("/")):
+            return None
+        for part in name.rstrip("/").split("/"):
+            try:
+                status = os.lstat(path := f"{path}/{part}")
+            except OSError:
+                return None
+            if not stat.S_ISDIR(status.st_mode) or tick_left(status.st_ctime_ns):
+                return None
+            stamps.append(stamp_of(status))
+        return stamps
 
     def _locate(self, name: str) -> str:
         if name in self._modules:
@@ -170,6 +203,16 @@ def _stays_inside(name: str) -> bool:
         if (decoded := unquote(name)) == name:
             return True
         name = decoded
+    return False
+
+
+def _has_only_files(folder: str) -> bool:
+    """Whether all that is read lies in the folder itself, so that a new link changes its stamp."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        return not any(
+            entry.is_symlink() or entry.name in (files.MODULES_FILE, files.TEMPLATES_FOLDER)
+            for entry in entries
+        )
     return False
 
 

@@ -154,28 +154,28 @@ class Engine:
             return
         try:
             self._this_thread.starting = True
-            while bundle := self._next_that_fits():
+            while bundles := self._next_that_fit():
                 try:
-                    self.intake.start(bundle)
+                    self.intake.start(bundles)
                 except Exception as error:
                     failure = RequestError(f"the request could not be started: {error!r}")
-                    self.intake.fail(bundle, failure)
+                    for bundle in bundles:
+                        self.intake.fail(bundle, failure)
         finally:
             self._this_thread.starting = False
 
-    def _next_that_fits(self) -> Bundle | None:
+    def _next_that_fit(self) -> list[Bundle]:
+        bundles: list[Bundle] = []
         with self._lock:
-            room = self.sizes.max_queued_requests - self._active
-            if not self._overflow or room <= 0:
-                return None
-            bundle = self._overflow.popleft()
-            if rest := bundle.requests[room:]:
-                del bundle.requests[room:]
-                self._overflow.appendleft(Bundle(bundle.call, bundle.lora_path, rest))
-            bundle.unfinished = len(bundle.requests)
-            bundle.call.active += bundle.unfinished
-            self._active += bundle.unfinished
-        return bundle
+            while self._overflow and (room := self.sizes.max_queued_requests - self._active) > 0:
+                bundles.append(bundle := self._overflow.popleft())
+                if rest := bundle.requests[room:]:
+                    del bundle.requests[room:]
+                    self._overflow.appendleft(Bundle(bundle.call, bundle.lora_path, rest))
+                bundle.unfinished = len(bundle.requests)
+                bundle.call.active += bundle.unfinished
+                self._active += bundle.unfinished
+        return bundles
 
     def _end(self, ended: list[Ended]) -> None:
         news: dict[Call, list[tuple[int, Any]]] = defaultdict(list)

@@ -4,7 +4,7 @@ import heapq
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
 from functools import partial
@@ -53,16 +53,17 @@ class Intake:
         """`on_end` hears of the requests that never reach the loop."""
         self._on_end = on_end
 
-    def start(self, bundle: Bundle) -> None:
-        if bundle.lora_path is None:
-            self._enqueue(bundle)
-            return
-        source = self._sources.open(bundle.lora_path)
-        claim = self._adapters.acquire(source, len(bundle.requests))
-        bundle.call.claims.append(claim)
-        claim.add_done_callback(partial(self._on_adapter, bundle))
-        if bundle.call.closed:
-            claim.cancel()
+    def start(self, bundles: list[Bundle]) -> None:
+        named = [(bundle, path) for bundle in bundles if (path := bundle.lora_path) is not None]
+        wanted = [(self._sources.open(path), len(bundle.requests)) for bundle, path in named]
+        for (bundle, _), claim in zip(named, self._adapters.acquire_each(wanted), strict=True):
+            bundle.call.claims.append(claim)
+            claim.add_done_callback(partial(self._on_adapter, bundle))
+            if bundle.call.closed:
+                claim.cancel()
+        for bundle in bundles:
+            if bundle.lora_path is None:
+                self._enqueue(bundle)
 
     def fail(self, bundle: Bundle, error: BaseException | None) -> None:
         requests, bundle.requests = bundle.requests, []
@@ -87,12 +88,13 @@ class Intake:
         del self._prepare
 
     def _on_adapter(self, bundle: Bundle, claim: Future[Hold]) -> None:
-        if claim.cancelled():
-            self.fail(bundle, None)
-        elif (error := claim.exception()) is not None:
-            self.fail(bundle, error)
-        else:
+        try:
             bundle.hold = claim.result()
+        except CancelledError:
+            self.fail(bundle, None)
+        except RayLoRAError as error:
+            self.fail(bundle, error.with_traceback(None))
+        else:
             self._enqueue(bundle)
 
     def _enqueue(self, bundle: Bundle) -> None:

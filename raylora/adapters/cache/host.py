@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from raylora.adapters.adapter import Adapter
@@ -49,6 +49,19 @@ class Hold:
         self._cache._release(self)
 
 
+class _Claim(Future[Hold]):
+    """Leaves the queue when it is cancelled."""
+
+    def __init__(self, cache: HostCache) -> None:
+        super().__init__()
+        self._cache = cache
+
+    def cancel(self) -> bool:
+        if cancelled := super().cancel():
+            self._cache._withdraw(self)
+        return cancelled
+
+
 class HostCache:
     def __init__(
         self,
@@ -76,17 +89,22 @@ class HostCache:
     def holds(self) -> int:
         return self._memory.holds
 
-    def acquire(self, source: AdapterSource, rows: int = 1) -> Future[Hold]:
+    def acquire(self, source: AdapterSource) -> Future[Hold]:
         """A hold on the files as they are now or later, or as a trusted check found them."""
-        future: Future[Hold] = Future()
-        future.add_done_callback(self._withdraw_if_cancelled)
+        return self.acquire_each([(source, 1)])[0]
+
+    def acquire_each(self, wanted: Sequence[tuple[AdapterSource, int]]) -> list[Future[Hold]]:
+        """As `acquire`. With each source goes the number of rows that will share its hold."""
+        claims: list[Future[Hold]] = [_Claim(self) for _ in wanted]
         with self._changed:
-            if self._closed:
-                future.set_exception(_closed_error())
-            else:
-                # Nobody else has the future yet, so telling it here runs no callback of theirs.
-                self._record(partial(self._queues.add, future, source, rows))
-        return future
+            # Nobody else has the futures yet, so telling them here runs no callback of theirs.
+            for claim, (source, rows) in zip(claims, wanted, strict=True):
+                if self._closed:
+                    claim.set_exception(_closed_error())
+                else:
+                    self._queues.add(claim, source, rows)
+            self._record()
+        return claims
 
     def settled(self) -> bool:
         """No more will be granted until a hold is released, and every callback so far has run."""
@@ -116,13 +134,13 @@ class HostCache:
                 hold._adapter = None
                 if self._closed:
                     self._memory.evict_idle()
-                self._wake_a_worker()
+                if self._queues.can_advance():
+                    self._wake_a_worker()
 
-    def _withdraw_if_cancelled(self, future: Future[Hold]) -> None:
-        if future.cancelled():
-            with self._changed:
-                self._queues.withdraw(future)
-                self._wake_a_worker()
+    def _withdraw(self, claim: Future[Hold]) -> None:
+        with self._changed:
+            self._queues.withdraw(claim)
+            self._wake_a_worker()
 
     def _has_work(self) -> bool:
         queues = self._queues
@@ -154,7 +172,7 @@ class HostCache:
             elif self._queues.can_load():
                 job = partial(self._read_and_load, self._queues.start_load())
             elif self._queues.can_check():
-                job = partial(self._check, self._queues.start_check())
+                job = partial(self._check, self._queues.start_checks())
             self._busy += 1
             self._wake_a_worker()
         try:
@@ -180,16 +198,20 @@ class HostCache:
                 if self._closed:
                     raise _closed_error()
 
-    def _check(self, group: Group[Future[Hold]]) -> None:
+    def _check(self, groups: list[Group[Future[Hold]]]) -> None:
+        with suppress(EngineDeadError), self._storage():
+            steps = [self._checked(group) for group in groups if not self._closed]
+        if not self._closed:
+            self._record(*steps)
+
+    def _checked(self, group: Group[Future[Hold]]) -> Callable[[], None]:
         queues = self._queues
         try:
-            with self._storage():
-                step = partial(queues.finish_check, group, group.source.version())
+            return partial(queues.finish_check, group, group.source.version())
         except StoreDownError as error:
-            step = partial(queues.give_up_check, group, error.reason or str(error))
+            return partial(queues.give_up_check, group, error.reason or str(error))
         except BaseException as error:
-            step = partial(queues.fail_check, group, _message(group.source, error))
-        self._record(step)
+            return partial(queues.fail_check, group, _message(group.source, error))
 
     def _read_and_load(self, group: Group[Future[Hold]]) -> None:
         queues, files = self._queues, None
@@ -225,9 +247,10 @@ class HostCache:
             )
         return adapter
 
-    def _record(self, step: Callable[[], None]) -> None:
+    def _record(self, *steps: Callable[[], None]) -> None:
         with self._changed:
-            step()
+            for step in steps:
+                step()
             outcomes = self._take_outcomes()
             self._wake_a_worker()
         self._tell_all(outcomes)

@@ -31,6 +31,7 @@ Waiter = TypeVar("Waiter", bound=Hashable)
 # For each store.
 MAX_CHECKS = 6
 MAX_LOADS = 4
+_LOCAL_CHECKS_PER_TURN = 64
 
 MAX_PASSES = 256
 REMEMBERED_SOURCES = 1 << 15
@@ -99,11 +100,15 @@ class HostQueues(Generic[Waiter]):
     def can_check(self) -> bool:
         return self._checks.can_start()
 
-    def start_check(self) -> Group[Waiter]:
-        group = self._checks.start()
-        del self._unchecked[group.source]
-        self._checking.add(group.source)
-        return group
+    def start_checks(self) -> list[Group[Waiter]]:
+        """One worker's turn. Waking a thread costs more than looking at a known local folder."""
+        groups = [self._checks.start()]
+        if groups[0].store is None and self._is_known(groups[0]):
+            groups += self._checks.take_next(None, _LOCAL_CHECKS_PER_TURN - 1, self._is_known)
+        for group in groups:
+            del self._unchecked[group.source]
+            self._checking.add(group.source)
+        return groups
 
     def finish_check(self, group: Group[Waiter], fingerprint: Fingerprint) -> None:
         self._end_check(group, answered=True)
@@ -181,6 +186,9 @@ class HostQueues(Generic[Waiter]):
                 self._grant(group, group.loaded.digest)
             else:
                 self._route(self._held_back.pop(0))
+
+    def _is_known(self, group: Group[Waiter]) -> bool:
+        return group.source in self._digests
 
     def _fits_in_flight(self, group: Group[Waiter]) -> bool:
         # Files being loaded are outside the budget, so a store's large ones go one at a time.

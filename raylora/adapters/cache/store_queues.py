@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
@@ -56,7 +57,7 @@ class StoreQueues(Generic[Job]):
         return list(self._queues[store].waiting) if store in self._queues else []
 
     def can_start(self) -> bool:
-        return any(self._startable())
+        return bool(self._queues) and any(self._startable())
 
     def start(self) -> Job:
         job = min(self._startable(), key=attrgetter("arrival"))
@@ -65,8 +66,17 @@ class StoreQueues(Generic[Job]):
         self.running.add(job)
         return job
 
+    def take_next(self, store: str | None, count: int, may: Callable[[Job], bool]) -> list[Job]:
+        """The oldest waiting jobs, while they `may` share the turn of one that has started."""
+        waiting = self._queues[store].waiting
+        jobs = list(takewhile(may, waiting[:count]))
+        del waiting[: len(jobs)]
+        return jobs
+
     def finish(self, job: Job, *, answered: bool) -> bool:
         """Whether its store has answered any job since this one started."""
+        if job not in self.running:  # It shared another's turn.
+            return answered
         queue = self._queues[job.store]
         if answered:
             queue.running = dict.fromkeys(queue.running, True)

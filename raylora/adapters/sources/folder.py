@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from raylora.errors import AdapterError
@@ -17,8 +16,7 @@ class Entries(NamedTuple):
     folders: frozenset[str]
 
 
-@dataclass(frozen=True, slots=True)
-class Stamp:
+class Stamp(NamedTuple):
     """One version of one file."""
 
     size: int
@@ -51,11 +49,14 @@ class StoreDownError(AdapterError):
 
 def wait_out_tick(stamps: Iterable[Stamp]) -> None:
     """Returns once any further write to these files is sure to get a later time stamp."""
-    now, wait = time.time_ns(), 0
-    for stamp in stamps:
-        if stamp.changed_ns is not None:
-            tick = _FINE_TICK_NS if stamp.changed_ns % 1_000_000_000 else _COARSE_TICK_NS
-            # A file server's clock may run ahead of ours: one tick is enough then too.
-            wait = max(wait, min(tick, stamp.changed_ns + tick - now))
-    if wait:
-        time.sleep(wait / 1e9)
+    waits = [tick_left(stamp.changed_ns) for stamp in stamps if stamp.changed_ns is not None]
+    if any(waits):
+        time.sleep(max(waits) / 1e9)
+
+
+def tick_left(changed_ns: int) -> int:
+    """The nanoseconds in which another change could still get this time stamp."""
+    tick = _FINE_TICK_NS if changed_ns % 1_000_000_000 else _COARSE_TICK_NS
+    left = changed_ns + tick - time.time_ns()
+    # A file server's clock may run ahead of ours: one tick is enough then too.
+    return 0 if left < 0 else min(tick, left)

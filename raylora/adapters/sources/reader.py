@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from cachetools import LRUCache, cached
 
@@ -29,8 +29,7 @@ from raylora.storage.uris import (
 )
 
 
-@dataclass(frozen=True)
-class FolderSource:
+class FolderSource(NamedTuple):
     """An `AdapterSource` on a disk, on the Hub or in an object store."""
 
     location: str
@@ -43,6 +42,8 @@ class FolderSource:
 
     @property
     def store(self) -> str | None:
+        if self.location.startswith("/"):
+            return None
         with suppress(AdapterError):  # Its check says what is wrong.
             match parse(self.location):
                 case StorePath(store):

@@ -1,7 +1,6 @@
 """All that the host cache knows of where an adapter comes from."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from raylora.adapters.files import AdapterFiles
 from raylora.adapters.sources.folder import Stamp
@@ -18,8 +17,7 @@ class AdapterChangedError(AdapterError):
         super().__init__(message)
 
 
-@dataclass(frozen=True)
-class Fingerprint:
+class Fingerprint(NamedTuple):
     """One version of the files at a location, known without reading them."""
 
     stamps: Stamps

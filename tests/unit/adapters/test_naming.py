@@ -1,4 +1,5 @@
 import random
+import time
 from decimal import Decimal
 from pathlib import Path
 
@@ -120,6 +121,17 @@ def test_links_may_not_leave_the_root(root):
     for name, link in {"folder": "its folder", "file": WEIGHTS, "module": "1/config.json"}.items():
         with pytest.raises(AdapterError, match=f"{link} is a link to outside"):
             names.resolve(name)
+
+
+@pytest.mark.parametrize("swapped", ["run", "run/a", f"run/a/{WEIGHTS}"])
+def test_a_link_that_appears_after_a_name_was_resolved_is_noticed(root, tmp_path, swapped):
+    write_folder(root / "run" / "a", adapter_contents())
+    names = AdapterNames("base", root, None)
+    time.sleep(0.03)  # Nothing is remembered of a folder within its clock's tick.
+    assert names.resolve("run/a") == names.resolve("run/a")
+    (root / swapped).symlink_to((root / swapped).rename(tmp_path / "outside"))
+    with pytest.raises(AdapterError, match="link to outside"):
+        names.resolve("run/a")
 
 
 def test_links_within_the_root_and_unread_ones_are_fine(root, tmp_path):

@@ -291,7 +291,7 @@ def test_a_prompt_that_cannot_be_cut_does_not_slow_the_others_for_good():
 
 def test_an_interrupt_while_requests_are_handed_in_leaves_the_engine_usable(requests):
     def interrupt(frame, event, _):
-        if frame.f_code.co_name == "acquire" and frame.f_code.co_filename.endswith("host.py"):
+        if frame.f_code.co_name == "acquire_each" and frame.f_code.co_filename.endswith("host.py"):
             raise KeyboardInterrupt
 
     with LLM(tiny_model(), max_queued_requests=1) as llm:

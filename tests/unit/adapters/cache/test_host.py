@@ -1,6 +1,7 @@
 """The host cache over real folders. An "adapter" here is as large as its weights file."""
 
 import random
+import shutil
 import threading
 import time
 import weakref
@@ -139,6 +140,18 @@ def test_requests_share_a_check_that_starts_after_them_and_a_load(make_rig):
     assert early.result(WAIT_S).adapter.weights.strip() == b"old"
     assert {future.result(WAIT_S).adapter.weights.strip() for future in late} == {b"new"}
     assert (rig.checks, rig.cache.reads, rig.cache.holds) == (3, 2, 51)
+
+
+def test_known_folders_that_are_checked_in_one_turn_each_get_their_own_outcome(make_rig):
+    rig = make_rig()
+    names = ["same", "changed", "deleted", "also the same"]
+    rig.use(*names)
+    rig.write("changed", "new")
+    shutil.rmtree(rig.root / "deleted")
+    claims = rig.cache.acquire_each([(rig.source(name), 1) for name in names])
+    assert "no such folder" in str(claims.pop(2).exception(WAIT_S))
+    weights = [claim.result(WAIT_S).adapter.weights.strip() for claim in claims]
+    assert weights == [b"same", b"new", b"also the same"]
 
 
 def test_equal_content_at_two_locations_is_one_adapter(make_rig):

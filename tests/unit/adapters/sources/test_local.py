@@ -2,6 +2,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 
 import pytest
 
@@ -70,6 +71,17 @@ def test_an_overwrite_of_the_same_size_and_mtime_shows_at_once(sources, tmp_path
         seen.add(sources.open(location).version())
     assert len(seen) == 8
     assert sources.open(location).version() in seen
+
+
+def test_a_file_that_joins_or_leaves_a_known_folder_shows_at_once(sources, tmp_path):
+    source = sources.open(write_folder(tmp_path / "a", adapter_contents()))
+    template = tmp_path / "a" / "chat_template.jinja"
+    for change in (template.touch, template.unlink):
+        time.sleep(0.03)  # Nothing is remembered of a folder within its clock's tick.
+        before = source.version()
+        assert source.version() == before
+        change()
+        assert source.version() != before
 
 
 @pytest.mark.parametrize(
