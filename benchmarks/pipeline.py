@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import psutil
 import pyarrow as pa
@@ -102,8 +103,7 @@ def bare_rate(workload: Workload, folder: Path, rows: list[Row], threads: int) -
     return workload.work(rows) / (time.perf_counter() - began)
 
 
-def run_job(workload: Workload, folder: Path, rows: list[Row], threads: int) -> Run:
-    job = Path(tempfile.mkdtemp(dir=folder))
+def table_of(workload: Workload, rows: list[Row]) -> pa.Table:
     columns = {
         "id": range(len(rows)),
         "model": [row.adapter for row in rows],
@@ -113,18 +113,26 @@ def run_job(workload: Workload, folder: Path, rows: list[Row], threads: int) -> 
         columns["sampling_params"] = [
             {"temperature": 0, "max_tokens": row.new_tokens, "ignore_eos": True} for row in rows
         ]
-    pq.write_table(pa.table(columns), job / "rows.parquet")
+    return pa.table(columns)
 
+
+def stage_arguments(workload: Workload, folder: Path, threads: int) -> dict[str, Any]:
+    return {
+        "model": workload.model,
+        "task_type": workload.task,
+        "lora_modules": {i: workload.adapter_path(folder, i) for i in range(len(workload.ranks))},
+        "engine_kwargs": {**workload.engine_kwargs, "device": "cpu", "num_threads": threads},
+    }
+
+
+def run_job(workload: Workload, folder: Path, rows: list[Row], threads: int) -> Run:
+    job = Path(tempfile.mkdtemp(dir=folder))
+    pq.write_table(table_of(workload, rows), job / "rows.parquet")
     watch = MemoryWatch()
     watch.start()
     began = time.perf_counter()
-    infer(
-        ray.data.read_parquet(str(job / "rows.parquet")),
-        workload.model,
-        task_type=workload.task,
-        lora_modules={i: workload.adapter_path(folder, i) for i in range(len(workload.ranks))},
-        engine_kwargs={**workload.engine_kwargs, "device": "cpu", "num_threads": threads},
-    ).write_parquet(str(job / "results"))
+    ds = ray.data.read_parquet(str(job / "rows.parquet"))
+    infer(ds, **stage_arguments(workload, folder, threads)).write_parquet(str(job / "results"))
     seconds = time.perf_counter() - began
     watch.done.set()
     watch.join()
