@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple
 from pathlib import Path
@@ -18,7 +18,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from benchmarks.cpu import check_out
 from benchmarks.workloads import GENERATOR, Row, Workload
 from raylora.local_only import keep_local
 from raylora.reference import Reference
@@ -36,7 +35,7 @@ _FREE_DECODER = {
 }
 _DECODE_ROWS, _DECODE_ADAPTERS, _DECODE_STEPS = 256, 64, 48
 # Such a run is short, so a repeat takes several.
-_DECODE_RUNS = 5
+_DECODE_RUNS = 7
 _QUERIES, _DOCUMENTS, _SHARED_TOKENS, _DOCUMENT_TOKENS = 2, 16, 200, (32, 129)
 
 # Rows -> the reply of `benchmarks.step_server`.
@@ -75,19 +74,17 @@ def _compare(
     check: Callable[[Ask], None],
     milliseconds: Callable[[Ask, int], float],
 ) -> float:
-    """Before's median time over ours."""
+    """The median of before's time over ours. They take turns, so a slow spell falls on both."""
     with ExitStack() as stack:
         homes = {"raylora": _ROOT, "before": before}
         asks = [stack.enter_context(_contender(home, workload, folder)) for home in homes.values()]
         for ask in asks:
             check(ask)
         times = [[milliseconds(ask, draw) for ask in asks] for draw in range(1, turns + 1)]
-    medians = []
     for name, own in zip(homes, zip(*times, strict=True), strict=True):
-        medians.append(statistics.median(own))
-        spread = f"{min(own):.2f}-{max(own):.2f}"
-        print(f"  {workload.name}, {name:<8}{medians[-1]:8.2f} ms  ({spread})", flush=True)
-    return medians[1] / medians[0]
+        median, spread = statistics.median(own), f"{min(own):.2f}-{max(own):.2f}"
+        print(f"  {workload.name}, {name:<8}{median:8.2f} ms  ({spread})", flush=True)
+    return statistics.median(old / new for new, old in times)
 
 
 def decode(folder: Path, before: Path, repeats: int) -> float:
@@ -175,7 +172,9 @@ _CASES = {
 }
 
 
-def measure(before: Path, repeats: int, cases: Any = _CASES) -> list[tuple[str, float, float]]:
+def measure(
+    before: Path, repeats: int, cases: Iterable[str] = _CASES
+) -> list[tuple[str, float, float]]:
     """What was measured, its ratio, and the least that it should be."""
     results = []
     for compare, what, target in (_CASES[case] for case in cases):
@@ -185,6 +184,9 @@ def measure(before: Path, repeats: int, cases: Any = _CASES) -> list[tuple[str, 
 
 
 def main() -> None:
+    # That module has these figures in its own table.
+    from benchmarks.cpu import check_out
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(_CASES)}; default all")
     parser.add_argument(

@@ -1,6 +1,7 @@
 """Real models' shapes on described cards. tests/gpu holds the described steps to measured ones."""
 
 import logging
+from dataclasses import replace
 from functools import cache, partial
 
 import pytest
@@ -46,14 +47,14 @@ def described(tmp_path_factory):
     return described
 
 
-def sized(model, gigabytes, others=0, host=HOST, can_borrow=True, **settings):
+def sized(model, gigabytes, others=0, host=HOST, can_borrow=True, shares=False, **settings):
     """`others` is what other processes hold of the card."""
     config = EngineConfig(model.source, model.layout.task.name, **settings)
     total, held = CARDS[gigabytes], weight_bytes(model, torch.bfloat16)
     free = total - CONTEXT_BYTES - others
     check_weights_fit(model, torch.bfloat16, free)
     card = Card(total, free - held, held, partial(step_bytes, model))
-    sizes = choose_sizes(config, model, torch.bfloat16, host, card, can_borrow)
+    sizes = choose_sizes(config, model, torch.bfloat16, host, card, can_borrow, shares)
     log_sizes(config, model, sizes)
     return sizes
 
@@ -112,6 +113,17 @@ def test_a_pooling_step_is_as_large_as_fits(described):
     small, large = described("minilm", "embed"), described("8b", "embed")
     assert sized(small, 80).max_num_batched_tokens == 32768
     assert sized(large, 24).max_num_batched_tokens == 8192
+
+
+@pytest.mark.parametrize("gigabytes", [24, 80])
+@pytest.mark.parametrize("name", ["1b", "8b"])
+def test_a_cache_of_pooled_prefixes_takes_nothing_from_the_rest(described, name, gigabytes):
+    model = described(name, "embed")
+    without, sizes = sized(model, gigabytes), sized(model, gigabytes, shares=True)
+    assert replace(sizes, blocks=0, max_idle_blocks=0) == without
+    assert taken(model, sizes) <= 0.9 * CARDS[gigabytes]
+    short = sized(model, gigabytes, shares=True, max_model_len=8192)
+    assert short.blocks * short.block_size >= short.max_num_batched_tokens
 
 
 def test_the_split_follows_what_the_user_asks_for(described):

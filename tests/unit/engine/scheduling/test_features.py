@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from raylora import LLM
+from raylora import LLM, SamplingParams
 from tests.support.parity import assert_exact
 from tests.support.scheduling import EVERY_MIX, describe, greedy, named, run_with, tokens
 from tests.support.tiny import make_adapter, tiny_model
@@ -65,6 +65,38 @@ def test_a_stop_inside_a_run_of_steps_ends_only_that_row(adapters, either_pace):
     assert cut[0].outputs[0].finish_reason == "stop"
     assert cut[1].outputs[0].token_ids == expected[1]
     assert_exact(cut[1], tiny_model(), adapters[1])
+
+
+def test_rows_whose_tokens_nothing_watches_end_as_watched_ones_do(adapters, either_pace):
+    """Without logprobs, a row's tokens gather in an array until one of them may be its last."""
+    paths = [*adapters, None]
+    prompts, requests = ["Hello"] * len(paths), named(paths)
+    with LLM(tiny_model(), block_size=4, num_gpu_blocks_override=32) as llm:
+        watched = llm.generate(prompts, greedy(80), requests)
+        whole = [output.outputs[0].token_ids for output in watched]
+        unused = sorted(set(range(4, 260)) - set(whole[2]))[:20]
+        limits = [
+            {},
+            {"stop_token_ids": [whole[1][20]]},
+            {"stop_token_ids": [*unused, whole[2][30]]},
+            {"max_tokens": 65},
+        ]
+        plain = {"temperature": 0, "max_tokens": 80, "ignore_eos": True}
+        before = llm.stats()
+        outputs = llm.generate(
+            prompts, [SamplingParams(**plain | each) for each in limits], requests
+        )
+        after = llm.stats()
+        history = {"prompt_token_ids": outputs[0].prompt_token_ids + whole[0]}
+        (resumed,) = llm.generate([history], greedy(1), requests[0])
+    lengths = [80, whole[1].index(whole[1][20]) + 1, whole[2].index(whole[2][30]) + 1, 65]
+    for output, expected, length in zip(outputs, whole, lengths, strict=True):
+        assert output.outputs[0].token_ids == expected[:length]
+    assert after.preemptions > before.preemptions
+    assert after.generated_tokens - before.generated_tokens == sum(lengths)
+    assert resumed.num_cached_tokens > len(outputs[0].prompt_token_ids)
+    assert_exact(watched[0], tiny_model(), paths[0])
+    assert_exact(resumed, tiny_model(), paths[0])
 
 
 def test_prompt_logprobs_survive_chunking_and_preemption(adapters, either_pace):

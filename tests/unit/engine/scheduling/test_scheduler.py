@@ -18,9 +18,11 @@ from raylora.engine.plan import Evict, Load, Samples, StepOutput
 from raylora.engine.scheduling.blocks import BlockManager
 from raylora.engine.scheduling.generation import GenerationScheduler
 from raylora.engine.scheduling.limits import StepLimits
+from raylora.engine.scheduling.pooling import PoolingScheduler
 from raylora.engine.scheduling.sequence import Sequence
 from raylora.engine.scheduling.slots import AdapterSlots, SharedArena
 from raylora.kernels.interface import BANK_ALIGNMENT, BASE_SLOT
+from raylora.model.heads.head import Pooling
 from raylora.model.rope import RopeRule
 from tests.support.sampling import completion
 
@@ -244,6 +246,37 @@ def test_a_step_that_ran_on_other_weights_gives_no_result():
     output.digests = [None]
     with pytest.raises(RuntimeError, match="other weights"):
         scheduler.update(output)
+
+
+def test_pooled_prompts_are_cancelled_or_tried_again_wherever_they_are():
+    slots = AdapterSlots(2, BUDGET)
+    scheduler, device = PoolingScheduler(StepLimits(4, 8, False), slots, None, RopeRule()), Device()
+    sequences = [Sequence(VARIANTS[i % 4], [i, i], 2, None, Pooling()) for i in range(16)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+
+    def launch(fails=False):
+        """A prompt's result is its first token."""
+        plan = scheduler.schedule()
+        device.move(plan.moves)
+        digests = [device.loads[s].adapter.digest if s >= 0 else None for s in plan.spans.slots]
+        device.move(plan.prefetches)
+        output = StepOutput(digests, pooled=plan.spans.token_ids[::2].tolist())
+        return StepOutput(out_of_memory="no room") if fails else output
+
+    first, second = launch(), launch(fails=True)
+    cancelled = [sequences[i] for i in (0, 1, 3)]  # In either step, and waiting.
+    for sequence in cancelled:
+        scheduler.finish(sequence)
+    ended = scheduler.update(first) + scheduler.update(second)
+    scheduler.finish(sequences[5])  # It waits to be tried again.
+    while scheduler.has_work:
+        ended += scheduler.update(launch())
+    assert sorted(each.pooled for each in ended) == [2, 4, *range(6, 16)]
+    assert all(
+        (each.pooled, each.digest) == (each.token_ids[0], each.variant.digest) for each in ended
+    )
+    assert (slots.leases, scheduler.stats().prompt_tokens) == (0, 2 * 15)
 
 
 def test_leased_weights_are_never_evicted_and_freed_room_joins_up():
