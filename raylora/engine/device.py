@@ -1,7 +1,7 @@
 """The device that an engine runs on: which one, in what type, and how much memory it has."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from raylora.config import EngineConfig
+from raylora.engine.execution.graphs import graph_tokens
 from raylora.engine.plan import SAMPLING_ROW, SamplingPlan
 from raylora.engine.sampling.sampler import sample
 from raylora.engine.sizing import SMALLER_MODEL, Card, Host
@@ -81,31 +82,46 @@ def refusing_what_does_not_fit(model: str) -> Iterator[None]:
 
 @torch.inference_mode()
 def run_full_step(model: PackedModel, tokens: int, seats: int) -> None:
-    """The largest step of these limits, with the costliest sampling. All its KV goes to block 0."""
-    generates = model.layout.task.generates
-    length = min(-(-tokens // seats), model.description.max_positions)
-    spans = Spans.alike([BASE_SLOT] * seats, [0] * length, 0, paged=False)
-    if generates:
-        spans = replace(spans, block_tables=np.zeros((seats, length), np.int32))
+    """The largest step of these limits, with the costliest sampling."""
+    spans = _full_spans(model, tokens, seats)
     hidden = model.forward(spans)
-    if not generates:
+    if not model.layout.task.generates:
         hidden.float()  # As pooling does.
         return
     params = np.zeros(seats, SAMPLING_ROW)
     params["temperature"], params["top_p"], params["logprobs"] = 1.0, 0.9, 1
     logits = LMHead(model).logits(hidden[:seats], model.runs(spans.slots))
-    sample(logits, SamplingPlan(np.arange(seats), params, np.zeros(seats, np.int64))).read()
+    plan = SamplingPlan(np.arange(seats), params, np.zeros(seats, np.int64))
+    sample(logits, plan, model.kernels.draw).read()
+
+
+def _full_spans(model: PackedModel, tokens: int, seats: int) -> Spans:
+    """All their KV goes to block 0."""
+    length = min(-(-tokens // seats), model.description.max_positions)
+    spans = Spans.alike([BASE_SLOT] * seats, [0] * length, 0, paged=False)
+    if model.layout.task.generates:
+        return replace(spans, block_tables=np.zeros((seats, length), np.int32))
+    return spans
 
 
 def _step_bytes(model: PackedModel, tokens: int, seats: int) -> int:
+    """An eager step's peak, and that of the largest graph, whose memory is its own."""
+    replayed = graph_tokens(model, tokens)
+    spans = _full_spans(model, replayed, min(seats, replayed))
+    buffers = 2 * replayed * model.description.config.hidden_size * model.kernels.dtype.itemsize
+    steps = partial(run_full_step, model, tokens, seats), partial(model.forward, spans)
+    return buffers + sum(_peak_bytes(step, model.kernels.device) for step in steps)
+
+
+@torch.inference_mode()
+def _peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     """As the allocator reserves it, so that its fragments count too."""
-    device = model.kernels.device
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
     try:
         with torch.cuda.device(device):
-            run_full_step(model, tokens, seats)
+            step()
         peak = torch.cuda.max_memory_reserved(device) - before
     except torch.OutOfMemoryError:
         peak = torch.cuda.mem_get_info(device)[1]

@@ -117,6 +117,8 @@ class LayerSizes(NamedTuple):
     block_size: int
     has_sinks: bool = False
     has_bias: bool = False
+    # If it calls `rotary_attention`, and whether with norms.
+    rotary: Literal["plain", "normed"] | None = None
 
 
 class ConvSizes(NamedTuple):
@@ -241,23 +243,72 @@ class StepTables(NamedTuple):
     states: Any = None
 
 
-class Graphs(Protocol):
-    """Steps of one-token spans, padded to a few sizes so that each size can be replayed.
+class GraphLimits(NamedTuple):
+    """The steps that graphs are wanted for."""
 
-    `run(rows)` computes the step in `tables(rows)`, at the same addresses every time.
+    shapes: Sequence[AttentionShape]
+    recurrent: bool
+    # Whether steps of only one-token spans are common enough for graphs of their own.
+    decodes: bool
+    # Of `StepTables.per_token`.
+    fields: int
+    spans: int
+    tokens: int
+    # Of one span, 0 without a KV cache.
+    blocks: int
+    block_size: int
+
+    @property
+    def context(self) -> int:
+        return self.blocks * self.block_size
+
+
+class Bucket(NamedTuple):
+    """The steps that share a graph."""
+
+    tokens: int
+    # Whether a span may have several tokens.
+    prefills: bool
+    adapted: bool
+
+
+class Graphs(Protocol):
+    """Steps padded to a few sizes, so that each size can be replayed.
+
+    `run(bucket)` computes the step in `tables(bucket)`, at the same addresses every time.
     """
 
-    buckets: Sequence[int]
+    # Smallest first.
+    buckets: list[Bucket]
 
-    def tables(self, rows: int) -> StepTables:
+    def tables(self, bucket: Bucket) -> StepTables:
         """What a step of this bucket reads, whichever batch was written last."""
 
-    def capture(self, run: Callable[[int], None]) -> None: ...
+    def capture(self, run: Callable[[Bucket], None]) -> None: ...
 
-    def write(self, per_token: np.ndarray, segments: Segments, sequences: Sequences) -> int | None:
-        """Upload a batch and return its bucket; None if no graph can hold it."""
+    def bucket(self, segments: Segments, sequences: Sequences) -> Bucket | None:
+        """None if no graph can hold this batch."""
 
-    def replay(self, rows: int, run: Callable[[int], None]) -> None: ...
+    def write(
+        self, bucket: Bucket, per_token: np.ndarray, segments: Segments, sequences: Sequences
+    ) -> None: ...
+
+    def replay(self, bucket: Bucket, run: Callable[[Bucket], None]) -> None: ...
+
+
+class Draw(Protocol):
+    """A kernel that does what `engine/sampling/random_sample.py` does."""
+
+    def __call__(
+        self,
+        logits: torch.Tensor,
+        peaks: torch.Tensor,
+        token_ids: torch.Tensor,
+        integers: np.ndarray,
+        reals: np.ndarray,
+    ) -> None:
+        """The tables are int64 [draws, (row, stream, position, top_k or 0)] and float32
+        [draws, (log2(e) / temperature, min_p, top_p)]."""
 
 
 @runtime_checkable
@@ -282,16 +333,16 @@ class Kernels(Protocol):
     dtype: torch.dtype
     # Whether a step is worth launching before the last one's results are read.
     runs_ahead: bool
+    # None leaves sampling to torch.
+    draw: Draw | None
 
     def new_bank(self, slots: int, slices: int, budget_bytes: int) -> AdapterBank: ...
 
     def new_cache(self, shape: AttentionShape, blocks: int, block_size: int) -> Any:
         """One layer's paged KV cache. Unwritten entries may hold anything, NaN included."""
 
-    def new_graphs(
-        self, bank: Any, shapes: Sequence[AttentionShape], fields: int, rows: int, blocks: int
-    ) -> Graphs | None:
-        """For up to `rows` spans of up to `blocks` blocks each. None if the backend has none."""
+    def new_graphs(self, bank: Any, limits: GraphLimits) -> Graphs | None:
+        """None if the backend has none."""
 
     def pack(self, weight: torch.Tensor) -> PackedWeight: ...
 

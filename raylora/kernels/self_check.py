@@ -23,7 +23,9 @@ from raylora.kernels.interface import (
     Kernels,
     KernelUse,
     LayerSizes,
+    LinearCall,
     RelativeBias,
+    Rotary,
     Segments,
     Sequences,
     Site,
@@ -75,6 +77,7 @@ class _Probe:
             yield from self._lora(use)
             yield from self._attention(use)
             yield from self._pointwise(use)
+            yield from self._fused(use)
 
     def _noise(self, *shape: int, scale: float = 1.0, mean: float = 0.0) -> torch.Tensor:
         values = torch.randn(shape, generator=self._generator, device=self._kernels.device)
@@ -105,6 +108,40 @@ class _Probe:
             segments = Segments(_ints(1, 2, longest), _ints(0, BASE_SLOT, 1))
             x, plan = self._noise(3 + longest, depth), kernels.plan_lora(segments, bank)
             yield f"LoRA over {len(x)} rows", packed.linear(x, None, Site(0, widths), plan)
+
+    def _fused(self, layer: LayerSizes) -> Results:
+        kernels, width = self._kernels, layer.hidden_size
+        heads, kv_heads, dim = shape = layer.attention
+        bank = self._bank(width, (width, heads * dim))
+
+        def call(plan: Any, rows: int, *widths: int) -> LinearCall:
+            packed = kernels.pack(self._noise(sum(widths), width, scale=width**-0.5))
+            return LinearCall(packed, self._noise(rows, width), None, Site(0, widths), plan)
+
+        for longest in (17, MAX_SHORT_ROWS):
+            segments = Segments(_ints(1, 2, longest), _ints(0, BASE_SLOT, 1))
+            step, rows = kernels.plan_lora(segments, bank), 3 + longest
+            added = kernels.linear_add(call(step, rows, width), self._noise(rows, width))
+            yield f"LoRA and the residual over {rows} rows", added
+            if not layer.decoder:
+                yield (
+                    f"LoRA and GELU over {rows} rows",
+                    kernels.gelu_linear(call(step, rows, width)),
+                )
+                continue
+            gated = kernels.gated_linear(call(step, rows, width, width), "silu")
+            yield f"LoRA and gating over {rows} rows", gated
+            if layer.rotary is None:
+                continue
+            blocks = rows // max(layer.block_size, 1) + 1
+            cache = kernels.new_cache(shape, blocks, layer.block_size) if layer.block_size else None
+            table = None if cache is None else np.arange(blocks, dtype=np.int32)[None, ::-1].copy()
+            plan = kernels.plan_attention(Sequences(_ints(rows), _ints(0), table), shape)
+            norms = self._noise(2, dim, scale=0.2, mean=1.0) if layer.rotary == "normed" else ()
+            rotary = Rotary(*self._noise(2, rows, dim, scale=0.5), *norms)
+            qkv = call(step, rows, heads * dim, kv_heads * dim, kv_heads * dim)
+            out = kernels.rotary_attention(qkv, shape, rotary, cache, plan, layer.options)
+            yield f"LoRA, RoPE and attention over {rows} rows", out
 
     def _attention(self, layer: LayerSizes) -> Results:
         kernels, options = self._kernels, layer.options

@@ -9,6 +9,7 @@ from raylora.kernels.interface import (
     Activation,
     AttentionOptions,
     AttentionShape,
+    Draw,
     Kernels,
     LinearCall,
     Rotary,
@@ -16,6 +17,8 @@ from raylora.kernels.interface import (
 
 
 class UnfusedKernels:
+    draw: Draw | None = None
+
     def gated_linear(self: Kernels, call: LinearCall, activation: Activation) -> torch.Tensor:
         return self.act_and_mul(call.run(), activation)
 

@@ -1,7 +1,7 @@
 """Attention over packed spans, for transformers' attention modules to call."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -31,6 +31,7 @@ class LayerAttention:
     # What the model last asked of it.
     options: AttentionOptions
     has_sinks = has_bias = False
+    rotary: Literal["plain", "normed"] | None = None
 
     def __init__(
         self,
@@ -65,11 +66,12 @@ class LayerAttention:
         plan, cache = self.context.step.attention[self.shape], (self.source or self).cache
         return self.kernels.attention(q, k, v, cache, plan, options, sinks, bias)
 
-    def rotary(self, qkv: LinearCall, rotary: Rotary, options: AttentionOptions) -> torch.Tensor:
+    def rotating(self, qkv: LinearCall, rotary: Rotary, options: AttentionOptions) -> torch.Tensor:
         heads, kv_heads, dim = self.shape
         if qkv.site.widths != (heads * dim, kv_heads * dim, kv_heads * dim):
             raise ConfigError(f"this model's q, k and v have {qkv.site.widths}, not {self.shape}")
-        self.options, plan = options, self.context.step.attention[self.shape]
+        self.options, self.rotary = options, "plain" if rotary.q_norm is None else "normed"
+        plan = self.context.step.attention[self.shape]
         return self.kernels.rotary_attention(qkv, self.shape, rotary, self.cache, plan, options)
 
 
@@ -107,7 +109,7 @@ class PlainAttention(nn.Module):
             rotary = Rotary(*rotary[:2], q_norm.base["weight"], k_norm.base["weight"], q_norm.eps)
         if patches and not patches.keys().isdisjoint([*self.qkv.columns, *norms]):
             return self._module_by_module(x, rotary).flatten(1)
-        return self.attend.rotary(self.qkv.call(x[0]), rotary, self.options).flatten(1)
+        return self.attend.rotating(self.qkv.call(x[0]), rotary, self.options).flatten(1)
 
     def _module_by_module(self, x: torch.Tensor, rotary: Rotary) -> torch.Tensor:
         heads, kv_heads, dim = self.attend.shape

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from raylora.adapters.adapter import Adapter
-from raylora.kernels.interface import BASE_SLOT, AdapterBank, Arena, Kernels, StepTables
+from raylora.kernels.interface import BASE_SLOT, AdapterBank, Arena, Kernels, Segments, StepTables
 from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
 from raylora.model.loading import load_checkpoint
@@ -19,7 +19,7 @@ from raylora.model.step import (
     SlotWeights,
     Spans,
     Step,
-    segments_of,
+    joined,
     token_table,
 )
 
@@ -32,6 +32,7 @@ class PackedModel:
         self.layout = self.description.layout
         self.kernels = kernels
         self.slots = {BASE_SLOT: SlotWeights(None, self.layout.vocab_size, torch.empty(0), {})}
+        self._patched: set[int] = set()
         self._context = ForwardContext()
         self.layers = ReplacedLayers(task_model, self.description, kernels, self._context)
 
@@ -62,10 +63,13 @@ class PackedModel:
     def load(self, slot: int, offset: int, adapter: Adapter) -> None:
         weights = self.bank.place(slot, offset, adapter.weights, adapter.table)
         self.slots[slot] = SlotWeights(adapter.digest, adapter.vocab_size, weights, adapter.patches)
+        if adapter.patches:
+            self._patched.add(slot)
 
     def evict(self, slot: int) -> None:
         self.bank.clear(slot)
         del self.slots[slot]
+        self._patched.discard(slot)
 
     def base_tensor(self, module: str, parameter: str) -> torch.Tensor:
         """One of the base's own tensors, where it lies: on a GPU, a view."""
@@ -75,10 +79,21 @@ class PackedModel:
 
     def runs(self, slots: np.ndarray, lengths: np.ndarray | None = None) -> list[Run]:
         """Joins neighbours that share a slot. Each has `lengths[i]` rows, or else one."""
-        last = np.flatnonzero(np.diff(slots, append=BASE_SLOT - 1))
-        stops = (last + 1 if lengths is None else np.cumsum(lengths)[last]).tolist()
-        bounds = zip([0, *stops], stops, slots[last].tolist(), strict=False)
+        segments = joined(slots, np.ones(len(slots), np.int32) if lengths is None else lengths)
+        stops = np.cumsum(segments.lengths).tolist()
+        bounds = zip([0, *stops], stops, segments.slots.tolist(), strict=False)
         return [Run(start, stop, slot, self.slots[slot]) for start, stop, slot in bounds]
+
+    def patched_runs(self, segments: Segments) -> list[Run]:
+        """The runs whose adapters have patches. Most have none, and a step may have hundreds."""
+        if self._patched.isdisjoint(segments.slots.tolist()):
+            return []
+        return [run for run in self.runs(segments.slots, segments.lengths) if run.held.patches]
+
+    def token_table(self, spans: Spans) -> np.ndarray:
+        model = self.description
+        follows_pad = model.family.positions_follow_pad
+        return token_table(spans, model.config.pad_token_id if follows_pad else None)
 
     def forward(self, spans: Spans, token_ids: torch.Tensor | None = None) -> torch.Tensor:
         """[tokens, hidden]. `token_ids`, int64 [tokens] on the device, replaces the spans' own."""
@@ -90,11 +105,13 @@ class PackedModel:
     def prepare(self, spans: Spans) -> Step:
         """Derive every table of a step from its spans."""
         model, kernels = self.description, self.kernels
-        runs = self.runs(*spans.pieces())
-        pad_id = model.config.pad_token_id if model.family.positions_follow_pad else None
+        segments = joined(*spans.pieces())
+        runs = (
+            self.runs(*spans.pieces()) if model.family.reads_runs else self.patched_runs(segments)
+        )
         tables = StepTables(
-            upload(token_table(spans, pad_id), kernels.device),
-            kernels.plan_lora(segments_of(runs), self.bank),
+            upload(self.token_table(spans), kernels.device),
+            kernels.plan_lora(segments, self.bank),
             {shape: kernels.plan_attention(spans, shape) for shape in model.attention_shapes},
             kernels.plan_states(spans) if model.states else None,
         )

@@ -77,7 +77,9 @@ class ReplacedLayers:
         """The distinct ones, once the model has run."""
         width, decoder = self._description.config.hidden_size, self._description.family.decoder
         uses: list[KernelUse] = [
-            LayerSizes(width, a.shape, a.options, decoder, block_size, a.has_sinks, a.has_bias)
+            LayerSizes(
+                width, a.shape, a.options, decoder, block_size, a.has_sinks, a.has_bias, a.rotary
+            )
             for a in self.attentions.values()
         ]
         uses += [state.sizes for state in self.states] + [each.sizes for each in self._experts]

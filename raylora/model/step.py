@@ -81,7 +81,7 @@ class Step:
     states: Any
     # By module name, the rows whose adapter patches that module.
     patches: Mapping[str, list[Run]]
-    # Its runs, and the length of its longest span. A graph's step has neither.
+    # Its runs, and the length of its longest span, for a family that `reads_runs`.
     runs: Sequence[Run] = ()
     longest: int = 0
 
@@ -122,6 +122,14 @@ class ForwardContext:
         ]
         lora = self.plan_lora(segments_of(runs))
         return self.to(replace(self.step, lora=lora, patches=patches_of(runs), runs=runs))
+
+
+def joined(slots: np.ndarray, lengths: np.ndarray) -> Segments:
+    """Joins neighbouring pieces that share a slot."""
+    firsts = np.flatnonzero(np.concatenate([[True], slots[1:] != slots[:-1]]))
+    return Segments(
+        np.add.reduceat(lengths, firsts, dtype=np.int32), slots[firsts].astype(np.int32)
+    )
 
 
 def segments_of(runs: Sequence[Run]) -> Segments:

@@ -6,7 +6,7 @@ import torch
 
 from raylora.model.heads.lm import LMHead
 from tests.support import device_cases
-from tests.support.stepper import MAX_ROWS, Stepper, check_bucket_edges, spans_of
+from tests.support.stepper import MAX_ROWS, Stepper, check_bucket_edges, check_mixed_steps, spans_of
 from tests.support.tiny import DECODERS, WITH_EXPERTS, make_adapter, tiny_model
 
 
@@ -51,6 +51,13 @@ def test_a_replay_equals_an_eager_step_at_every_size(tmp_path, dtype):
     check_bucket_edges(Stepper(model, "cuda", dtype), adapters, range(1, MAX_ROWS + 1))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_a_replay_of_a_mixed_step_equals_an_eager_one(tmp_path, family):
+    model = tiny_model(family, max_position_embeddings=2048)
+    adapters = [make_adapter(model, tmp_path / str(rank), r=rank) for rank in (1, 40)]
+    check_mixed_steps(Stepper(model, "cuda"), adapters, (2, 11, 12, 13, 200, 1020, 1021))
+
+
 def test_a_step_never_waits_for_the_device(tmp_path, dtype):
     model = tiny_model("llama")
     stepper = Stepper(model, "cuda", dtype)
@@ -59,7 +66,10 @@ def test_a_step_never_waits_for_the_device(tmp_path, dtype):
     prompt, decodes = spans_of([(slot, [5] * 9, 0, [0])]), stepper.decoding([slot] * 3, [9, 600, 0])
 
     def steps():
-        for hidden in (stepper.model.forward(prompt), stepper.graphs.replay(decodes)):
+        for hidden in (
+            stepper.model.forward(prompt),
+            *map(stepper.graphs.replay, (prompt, decodes)),
+        ):
             LMHead(stepper.model).logits(hidden, stepper.model.runs(np.full(len(hidden), slot)))
 
     steps()

@@ -14,7 +14,7 @@ from raylora.kernels.interface import (
 )
 from raylora.kernels.self_check import kernel_fault
 from raylora.kernels.triton.backend import TritonKernels
-from tests.support import experts_cases, recurrent_cases
+from tests.support import experts_cases, fused_cases, recurrent_cases
 from tests.support import kernel_cases as cases
 from tests.support.recurrent_cases import ConvCase, DeltaRuleCase
 from tests.support.triton_suite import TritonSuite
@@ -38,6 +38,14 @@ class TestCompiled(TritonSuite):
 def test_lora_at_a_real_size(kernels, mix, rows):
     """Aligned sizes compile to vector loads and pipelines, which the odd ones never reach."""
     cases.check_mix(kernels, mix, rows, depth=2048, widths=(2048, 512, 512))
+
+
+@pytest.mark.parametrize("run", [40, 1100])
+def test_fused_operations_at_a_real_size(kernels, run):
+    fused_cases.check_gating(kernels, "silu", (3072, 3072), 1024, run)
+    fused_cases.check_gelu(kernels, 3072, 1024, run)
+    fused_cases.check_residual(kernels, False, 1024, 3072, run)
+    fused_cases.check_rotary_attention(kernels, True, True, (16, 8, 128), 1024, run)
 
 
 def test_gain_and_shift_at_a_real_size(kernels):

@@ -31,6 +31,7 @@ from raylora.kernels.interface import (
 )
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.kernels.triton.lora import MAX_SHORT_ROWS
+from raylora.kernels.triton.sampling import launch_sample
 from raylora.model import packed
 from raylora.model.attention import ATTENTION_NAME
 from raylora.model.description import describe
@@ -42,6 +43,7 @@ from tests.support.stepper import spans_of
 
 MODELS = {"llama-8b": "generate", "qwen3-0.6b": "generate", "bert": "embed"}
 MULTIPLY = {"lora_shrink", "lora_expand", "paged_attention"}
+FUSED = {"lora_expand_act_and_mul", "lora_expand_rope_write_kv"}
 MULTIPLY_IN_LONE_LAYERS = {"expert_matmul", "delta_rule_solve", "delta_rule_scan"}
 # These read only indices.
 ROUTING = {"sort_by_expert", "cut_expert_tiles"}
@@ -54,6 +56,7 @@ GATHERED = {
     "combine_experts": ("weights",),
     "rms_norm": ("weight",),
 }
+REGISTERS = 1 << 16
 CAPABILITIES = (80, 90, 100)
 # sm_86 and sm_89 have the least of any card from Ampere on.
 SHARED_BYTES = 99 << 10
@@ -106,7 +109,7 @@ class ShapesOnly:
             self.model = packed.PackedModel(describe(str(folder), TASKS[task]), kernels)
         self.generates = task == "generate"
         self.model.allocate(64, 1 << 30, 4096 if self.generates else 0, 16)
-        self.graphs = GraphRunner.of(self.model, 256, MAX_BLOCKS) if self.generates else None
+        self.graphs = GraphRunner.of(self.model, 256, 8192, MAX_BLOCKS * self.generates, 16)
         self.slots = {0: BASE_SLOT}
 
     def slot(self, rank):
@@ -131,9 +134,11 @@ class ShapesOnly:
             ]
         )
         hidden = self.model.forward(spans)
+        self.graphs.replay(spans)
         if self.generates:
-            self.graphs.replay(spans)
-            LMHead(self.model).logits(hidden[: len(rows)], self.model.runs(spans.slots))
+            logits = LMHead(self.model).logits(hidden[: len(rows)], self.model.runs(spans.slots))
+            tables = np.zeros((len(rows), 4), np.int64), np.zeros((len(rows), 3), np.float32)
+            launch_sample(self.model.kernels.launch, logits, *logits.max(1), *tables)
 
 
 class LoneLayer:
@@ -237,6 +242,7 @@ def warmed_layer(name, dtype, variants):
 
 def _warmed(model):
     model.step([(16, 5, 0), (16, 1, 3000)])
+    model.step([(0, 5, 0), (0, 1, 3000)])
     model.step([(16, 512, 0)] * (MAX_SHORT_ROWS // 512 + 1))
     return model
 
@@ -251,6 +257,13 @@ def random_steps(count):
             yield list(zip(ranks.tolist(), new.tolist(), cached.tolist(), strict=True))
 
 
+def buffered(compiled):
+    """How many 16-bit operands have two buffers or more, so that one is read while one is used."""
+    return len(
+        re.findall(r"local_alloc : \(\) -> !ttg.memdesc<[2-9]x\d+x\d+xb?f16", compiled.ttgir)
+    )
+
+
 def faults_of(launch, capability):
     kernel, args, named = launch
     name, compiled = kernel.fn.__name__, compile_launch(*launch, capability)
@@ -258,14 +271,23 @@ def faults_of(launch, capability):
     gathers = any(given[argument] is not None for argument in GATHERED.get(name, ()))
     # Hopper's and Blackwell's own instructions take 64 rows at least.
     tall = {90: "wgmma.mma_async", 100: "tcgen05.mma"} if named.get("BLOCK_M") == 64 else {}
+    reads_ahead = name == "lora_shrink" or (named.get("SPLIT") and named["BLOCK_D"] <= 128)
+    # A thread that has one column of each of two blocks reads one gain and one shift for each.
+    lone = 4 * (name.startswith("lora_expand") and named["BLOCK_N"] <= 32 * named["num_warps"])
     checks = {
         f"spills {compiled.spilled_bytes} bytes": compiled.spilled_bytes > 0,
         f"takes {compiled.shared_bytes} shared bytes": compiled.shared_bytes > SHARED_BYTES,
-        "uses no tensor cores": name in MULTIPLY | MULTIPLY_IN_LONE_LAYERS
+        "uses no tensor cores": name in MULTIPLY | FUSED | MULTIPLY_IN_LONE_LAYERS
         and tall.get(capability, "mma.sync") not in compiled.ptx,
-        "loads 16 bits at a time": not gathers and "ld.global.b16" in compiled.ptx,
+        "loads 16 bits at a time": not gathers and compiled.ptx.count("ld.global.b16") > lone,
         "has no 16-byte loads": name not in ROUTING
         and not re.search(r"ld\.global\.v4|cp\.async\.cg", compiled.ptx),
+        "reads nothing ahead": reads_ahead and buffered(compiled) < 2,
+        f"has {compiled.registers} registers, too many for two programs at once": name.startswith(
+            "lora"
+        )
+        and capability == 90
+        and 2 * 32 * named["num_warps"] * compiled.registers > REGISTERS,
         "uses atomics": re.search(r"\b(atom|red)\.global", compiled.ptx),
     }
     return [f"{name} {named} {fault}" for fault, found in checks.items() if found]
@@ -299,7 +321,14 @@ def test_every_variant_compiles_well(folders, dtype, capability):
     for name, task in MODELS.items():
         warmed_up(folders / name, task, dtype, variants)
     names = {name for name, *_ in variants.launches}
-    assert names == {*MULTIPLY, "write_kv", "merge_attn_states", "rms_norm", "act_and_mul", "rope"}
+    assert names == {
+        *MULTIPLY,
+        *FUSED,
+        "merge_attn_states",
+        "rms_norm",
+        "act_and_mul",
+        "random_sample",
+    }
 
     assert_compile_well(variants, capability)
 
@@ -308,7 +337,7 @@ def test_float32_is_never_rounded_to_tf32(folders):
     variants = Variants()
     warmed_up(folders / "qwen3-0.6b", "generate", torch.float32, variants)
     products = [launch for (name, *_), launch in variants.launches.items() if name in MULTIPLY]
-    assert len(products) == 6
+    assert len(products) == 7
     for launch in products:
         compiled = compile_launch(*launch, 90)
         assert "tf32" not in compiled.ptx and compiled.shared_bytes <= SHARED_BYTES

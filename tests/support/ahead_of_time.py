@@ -33,7 +33,7 @@ class Variants:
 
 @dataclass(frozen=True)
 class Compiled:
-    ttir: str
+    ttgir: str
     ptx: str
     shared_bytes: int
     registers: int
@@ -57,7 +57,7 @@ def compile_launch(kernel, args, named, capability) -> Compiled:
     usage = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
     spilled = usage["STACK"] + usage["LOCAL"]
     return Compiled(
-        binary.asm["ttir"], binary.asm["ptx"], binary.metadata.shared, usage["REG"], spilled
+        binary.asm["ttgir"], binary.asm["ptx"], binary.metadata.shared, usage["REG"], spilled
     )
 
 

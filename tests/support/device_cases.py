@@ -86,7 +86,7 @@ def check_generation(folder, device, dtype, family):
         before = llm.stats().graph_replays
         outputs = llm.generate(prompts_of([19, 5, 14]), GREEDY, requests_for(adapters))
         replays = llm.stats().graph_replays - before
-    assert (before, replays) == (1, GREEDY.max_tokens - 1)
+    assert (before, replays) == (2, GREEDY.max_tokens)
     for output, adapter in zip(outputs, adapters, strict=True):
         assert_parity(output, model, adapter, device, dtype)
 
@@ -114,6 +114,7 @@ def check_pooling(folder, device, dtype, family, task):
     ]
     with triton_engine(model, device, dtype, task) as llm:
         outputs = llm.encode(prompts_of([70, 1, 9]), lora_request=requests_for(adapters))
+        assert bool(llm.stats().graph_replays) == (family not in ("mpnet", "deberta-v2"))
     for output, adapter in zip(outputs, adapters, strict=True):
         assert_parity(output, model, adapter, device, dtype, task)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import experts_cases, recurrent_cases
+from tests.support import experts_cases, fused_cases, recurrent_cases
 from tests.support import kernel_cases as cases
 from tests.support.recurrent_cases import ConvCase, DeltaRuleCase
 
@@ -31,6 +31,21 @@ class KernelSuite:
 
     def test_lora_is_an_operation_of_its_own(self, kernels):
         cases.check_lora_after_another_matmul(kernels)
+
+    @pytest.mark.parametrize(("activation", "widths"), [("silu", (37, 37)), ("gelu_tanh", (74,))])
+    def test_gated_linear(self, kernels, activation, widths):
+        fused_cases.check_gating(kernels, activation, widths)
+
+    def test_gelu_linear(self, kernels):
+        fused_cases.check_gelu(kernels)
+
+    @pytest.mark.parametrize("bias", [False, True])
+    def test_linear_add(self, kernels, bias):
+        fused_cases.check_residual(kernels, bias)
+
+    @pytest.mark.parametrize(("normed", "paged"), [(True, True), (False, False)])
+    def test_rotary_attention(self, kernels, normed, paged):
+        fused_cases.check_rotary_attention(kernels, normed, paged)
 
     def test_a_reused_slot_inherits_nothing(self, kernels):
         cases.check_reused_slot(kernels)

@@ -18,6 +18,17 @@ from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.tokenizer import Tokenizer
 from tests.support.tiny import EOS, VOCAB_SIZE, tiny_model
 
+FILTERS = [
+    {"temperature": 0, "logprobs": 5},
+    {"temperature": 0.7},
+    {"top_k": 50, "top_p": 0.9},
+    {"top_p": 0.8, "min_p": 0.01, "logprobs": 0},
+    {"repetition_penalty": 1.3, "logit_bias": {5: 20}, "min_tokens": 3},
+    {"temperature": 5, "top_k": 3},
+    {"temperature": 3, "top_p": 0.1},
+    {"temperature": 2, "top_p": 0.95},
+]
+
 
 @functools.cache
 def tiny_processor(family="llama"):
@@ -75,12 +86,12 @@ def feed(sample, token_ids):
 Token = namedtuple("Token", "token_id peak scores")
 
 
-def launch(logits, samples, positions=None):
+def launch(logits, samples, positions=None, draw=None):
     positions = np.array(positions or [len(sample.token_ids) for sample in samples])
     params = np.array([sample.sampling_row for sample in samples], SAMPLING_ROW)
     special = {row: sample for row, sample in enumerate(samples) if sample.has_logits_processors}
     return sampler.sample(
-        logits, plan_sampling(np.arange(len(samples)), params, positions, special)
+        logits, plan_sampling(np.arange(len(samples)), params, positions, special), draw
     )
 
 

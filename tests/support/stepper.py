@@ -21,6 +21,7 @@ from raylora.tasks import TASKS
 BLOCK_SIZE = 16
 MAX_BLOCKS = 64
 MAX_ROWS = 20
+MAX_TOKENS = 1280
 SLOT_BYTES = 4 << 20
 
 
@@ -36,13 +37,14 @@ def spans_of(rows):
 
 
 class Stepper:
-    def __init__(self, folder, device="cpu", dtype=torch.float32):
-        self.model = PackedModel(describe(folder, TASKS["generate"]), TritonKernels(device, dtype))
-        self.model.allocate(8, 8 * SLOT_BYTES, MAX_ROWS * MAX_BLOCKS, BLOCK_SIZE, MAX_ROWS)
-        for layer in self.model.layers.caching:
+    def __init__(self, folder, device="cpu", dtype=torch.float32, task="generate"):
+        self.model = PackedModel(describe(folder, TASKS[task]), TritonKernels(device, dtype))
+        self._blocks = blocks = MAX_BLOCKS * TASKS[task].generates
+        self.model.allocate(8, 8 * SLOT_BYTES, MAX_ROWS * blocks, BLOCK_SIZE, MAX_ROWS)
+        for layer in self.model.layers.caching if blocks else ():
             layer.cache.keys.normal_()
             layer.cache.values.normal_()
-        self.graphs = GraphRunner.of(self.model, MAX_ROWS, MAX_BLOCKS)
+        self.graphs = GraphRunner.of(self.model, MAX_ROWS, MAX_TOKENS, blocks, BLOCK_SIZE)
         self.graphs.capture()
 
     def slot(self, adapter):
@@ -55,13 +57,15 @@ class Stepper:
         return slot
 
     def decoding(self, slots, cached_lens):
-        """One-token spans, each after a context of random keys and values."""
-        spans = spans_of(
-            [
-                (slot, [5 + row], cached, row * MAX_BLOCKS + np.arange(cached // BLOCK_SIZE + 1))
-                for row, (slot, cached) in enumerate(zip(slots, cached_lens, strict=True))
-            ]
-        )
+        return self.spans(slots, cached_lens, [1] * len(slots))
+
+    def spans(self, slots, cached_lens, query_lens):
+        """Each comes after a context of random keys and values."""
+        rows = []
+        for row, (slot, cached, new) in enumerate(zip(slots, cached_lens, query_lens, strict=True)):
+            blocks = np.arange(self._blocks)[: (cached + new - 1) // BLOCK_SIZE + 1]
+            rows.append((slot, 5 + (row + np.arange(new)) % 50, cached, row * MAX_BLOCKS + blocks))
+        spans = spans_of(rows)
         states = np.full((len(slots), len(StateColumn)), NO_STATE, np.int32)
         states[:, StateColumn.WRITE] = range(len(slots))
         return replace(spans, states=states)
@@ -83,6 +87,14 @@ def check_bucket_edges(stepper, adapters, sizes):
         stepper.check_replay(stepper.decoding(mix, lengths))
 
 
+def check_mixed_steps(stepper, adapters, prompts):
+    """Prompts beside decoding rows, with adapters and without."""
+    base, *slots = (stepper.slot(adapter) for adapter in (None, *adapters))
+    for prompt in sorted(prompts, reverse=True):
+        for mix in ([slots[0], base, slots[-1], slots[-1]], [base] * 4):
+            stepper.check_replay(stepper.spans(mix, [0, 20, 530, 3], [prompt, 2, 1, 1]))
+
+
 class Recording(TorchDispatchMode):
     """Every torch op and kernel launch, with its scalars, grid, shapes, strides and addresses.
 
@@ -93,6 +105,7 @@ class Recording(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
+        self.launches = 0
         self.host_traffic = []
         self._allocations = {}
         # Nothing seen is freed, so no address can mean two things, in this recording or the next.
@@ -100,6 +113,7 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self._note(str(op), (args, kwargs))
+        self.launches += not (op.is_view or "empty" in str(op) or "_unsafe_view" in str(op))
         reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
         if op is torch.ops.aten.index.Tensor:  # Only a mask makes its shape depend on values.
             reads = any(index is not None and index.dtype == torch.bool for index in args[1])
@@ -114,6 +128,7 @@ class Recording(TorchDispatchMode):
         return result
 
     def launch(self, kernel, grid, *args, **named):
+        self.launches += 1
         self._note(kernel.fn.__name__, (grid, args, named))
 
     @contextmanager

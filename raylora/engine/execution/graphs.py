@@ -1,4 +1,4 @@
-"""Runs decode steps through the kernels' graphs, once one replay has matched an eager step."""
+"""Runs steps through the kernels' graphs, once replays have matched eager steps."""
 
 import math
 from dataclasses import replace
@@ -10,29 +10,49 @@ import torch
 from raylora.adapters.adapter import Adapter
 from raylora.adapters.layout import LM_HEAD
 from raylora.engine.sizing import Sizes
-from raylora.kernels.interface import ABSENT, BASE_SLOT, NO_STATE, Column, Graphs
+from raylora.kernels.interface import (
+    ABSENT,
+    BASE_SLOT,
+    NO_STATE,
+    Bucket,
+    Column,
+    GraphLimits,
+    Graphs,
+)
 from raylora.kernels.reference import difference
 from raylora.kernels.select import is_checked, passes_start_up_check
 from raylora.model.packed import PackedModel
-from raylora.model.step import TOKEN_FIELDS, Spans, Step, patches_of, segments_of, token_table
+from raylora.model.step import TOKEN_FIELDS, Spans, Step, joined, patches_of
+
+# Past about this many FLOPs a step keeps the card busier than its launches keep the host, and
+# padding it would only cost.
+_MAX_GRAPH_FLOPS = 4e13
 
 
 class GraphRunner:
-    """The embedding and `lm_head` stay outside the graphs, so adapters may replace either."""
+    """The embedding and the heads stay outside the graphs, so adapters may replace them."""
 
     def __init__(self, model: PackedModel, graphs: Graphs) -> None:
         self._model = model
         self._graphs = graphs
-        self._outside = {model.layout.token_embedding, LM_HEAD}
-        shape = (2, graphs.buckets[-1], model.description.config.hidden_size)
+        heads = (name for name, spec in model.layout.modules.items() if spec.kind == "head")
+        self._outside = {model.layout.token_embedding, LM_HEAD, *heads}
+        shape = (2, graphs.buckets[-1].tokens, model.description.config.hidden_size)
         kernels = model.kernels
         self._embeds, self._hidden = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
-        self._steps = {rows: Step.of(graphs.tables(rows)) for rows in graphs.buckets}
+        self._steps = {bucket: Step.of(graphs.tables(bucket)) for bucket in graphs.buckets}
 
     @classmethod
-    def of(cls, model: PackedModel, rows: int, blocks: int) -> "GraphRunner | None":
-        shapes = model.description.attention_shapes
-        graphs = model.kernels.new_graphs(model.bank, shapes, TOKEN_FIELDS, rows, blocks)
+    def of(
+        cls, model: PackedModel, spans: int, tokens: int, blocks: int, block_size: int
+    ) -> "GraphRunner | None":
+        """For steps within these limits. `blocks` is one span's, and 0 without a KV cache."""
+        description = model.description
+        if description.family.reads_runs:
+            return None
+        kind = description.attention_shapes, bool(description.states), model.layout.task.samples
+        sizes = spans, graph_tokens(model, tokens), blocks, block_size
+        graphs = model.kernels.new_graphs(model.bank, GraphLimits(*kind, TOKEN_FIELDS, *sizes))
         return None if graphs is None else cls(model, graphs)
 
     @torch.no_grad()
@@ -41,33 +61,40 @@ class GraphRunner:
 
     def replay(self, spans: Spans, token_ids: torch.Tensor | None = None) -> torch.Tensor | None:
         """As `PackedModel.forward`, and valid until the next call. None if no graph can hold it."""
-        count = len(spans.slots)
-        if len(spans.token_ids) > count:
+        model, count = self._model, len(spans.token_ids)
+        segments = joined(*spans.pieces())
+        patches = patches_of(model.patched_runs(segments))
+        bucket = self._graphs.bucket(segments, spans)
+        if bucket is None or not patches.keys() <= self._outside:
             return None
-        runs = self._model.runs(*spans.pieces())
-        if not (patches := patches_of(runs)).keys() <= self._outside:
-            return None
-        rows = self._graphs.write(token_table(spans, None), segments_of(runs), spans)
-        if rows is None:
-            return None
-        step = self._steps[rows]
-        ids = step.token_ids[:, :count]
+        self._graphs.write(bucket, model.token_table(spans), segments, spans)
+        step = self._steps[bucket]
         if token_ids is not None:  # Into the graph's own buffer, since some backbones read them.
-            ids.copy_(token_ids)
-        self._embeds[:count] = self._model.embed(replace(step, token_ids=ids, patches=patches))
-        self._graphs.replay(rows, self.run_bucket)
+            step.token_ids[0, :count] = token_ids
+        self._embeds[: bucket.tokens] = model.embed(replace(step, patches=patches))
+        self._graphs.replay(bucket, self.run_bucket)
         return self._hidden[:count]
 
-    def run_bucket(self, rows: int) -> None:
+    def run_bucket(self, bucket: Bucket) -> None:
         """What a graph holds. The result leaves the graphs' memory, which they all share."""
-        self._hidden[:rows] = self._model.run(self._steps[rows], self._embeds[:rows])
+        rows = bucket.tokens
+        self._hidden[:rows] = self._model.run(self._steps[bucket], self._embeds[:rows])
+
+
+def graph_tokens(model: PackedModel, tokens: int) -> int:
+    """The largest step to replay, if a step may have `tokens`."""
+    layout = model.layout
+    # A token passes through few of the experts, so one stands for them.
+    shapes = (layout.modules[name].shape[-2:] for name in layout.slices if name != LM_HEAD)
+    flops = 2 * sum(map(math.prod, shapes))
+    return min(tokens, max(int(_MAX_GRAPH_FLOPS / flops) // 512 * 512, 512))
 
 
 def checked_graphs(model: PackedModel, sizes: Sizes) -> GraphRunner | None:
     """None if steps must be launched eagerly. The bank and the cache must be unused."""
-    if not model.layout.task.samples:
-        return None
-    graphs = GraphRunner.of(model, sizes.max_num_seqs, -(-sizes.max_model_len // sizes.block_size))
+    blocks = -(-sizes.max_model_len // sizes.block_size) if sizes.blocks else 0
+    limits = sizes.max_num_seqs, sizes.max_num_batched_tokens, blocks, sizes.block_size
+    graphs = GraphRunner.of(model, *limits)
     if graphs is None or not is_checked(model.kernels.device):
         return graphs
     check = partial(_replay_fault, graphs, model, sizes)
@@ -77,16 +104,17 @@ def checked_graphs(model: PackedModel, sizes: Sizes) -> GraphRunner | None:
 
 
 def _replay_fault(graphs: GraphRunner, model: PackedModel, sizes: Sizes) -> str | None:
-    """Captures, then compares one decode step of an adapter's row and a base row."""
+    """Captures, then compares a prefill and a decode step, of an adapter's row and a base row."""
     graphs.capture()
     adapter = _random_adapter(model)
     # A bank too small for this one has no room for an adapter of any use.
     slot = 0 if adapter.weights.nbytes <= sizes.lora_device_bytes else BASE_SLOT
-    slots = [slot, BASE_SLOT][: min(sizes.max_num_seqs, sizes.blocks)]
-    cached = min(3, sizes.block_size - 1, sizes.max_model_len - 1)
+    slots = [slot, BASE_SLOT][: min(sizes.max_num_seqs, sizes.blocks or 2)]
+    room = sizes.max_num_batched_tokens // len(slots)
+    cached = min(3, sizes.block_size - 1, sizes.max_model_len - 1, room)
     tokens = [token % model.layout.vocab_size for token in range(5, 6 + cached)]
-    prefill = Spans.alike(slots, tokens[:-1], 0, paged=True)
-    decode = Spans.alike(slots, tokens[-1:], cached, paged=True)
+    prefill = Spans.alike(slots, tokens[:-1], 0, paged=sizes.blocks > 0)
+    decode = Spans.alike(slots, tokens[-1:], cached if sizes.blocks else 0, sizes.blocks > 0)
     if sizes.states:  # The decode keeps no state, so that it can be run twice.
         seats, none = np.arange(len(slots), dtype=np.int32), np.full(len(slots), NO_STATE, np.int32)
         prefill = replace(prefill, states=np.stack([none, seats, none, none], axis=1))
@@ -95,12 +123,13 @@ def _replay_fault(graphs: GraphRunner, model: PackedModel, sizes: Sizes) -> str 
         model.load(slot, sizes.arena_bytes - sizes.lora_device_bytes, adapter)
     try:
         with torch.inference_mode():
-            if cached:
-                model.forward(prefill)
-            # First, so that it cannot lean on keys and values that the eager step wrote.
-            replayed = graphs.replay(decode)
-            assert replayed is not None
-            return difference("a replay", replayed, model.forward(decode), replayed.dtype)
+            for spans in (prefill, decode) if cached else (decode,):
+                # First, so that it cannot lean on keys and values that the eager step wrote.
+                replayed = graphs.replay(spans)
+                assert replayed is not None
+                if fault := difference("a replay", replayed, model.forward(spans), replayed.dtype):
+                    return fault
+        return None
     finally:
         if slot != BASE_SLOT:
             model.evict(slot)

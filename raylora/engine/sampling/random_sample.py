@@ -4,9 +4,6 @@ A draw is an exponential race: each candidate's weight is divided by its own Exp
 largest wins. Rounding in the logits changes the winner only in a near tie, whereas with one
 uniform number and a cumulative sum it shifts every token of the long tail. To spare noise for the
 whole vocabulary, blocks of tokens race first, and then the tokens of the winning block.
-
-The noise is a hash of (stream, position, candidate), so there is no generator state for a
-neighbour, a preemption or padding to disturb.
 """
 
 import math
@@ -15,26 +12,32 @@ import numpy as np
 import torch
 
 from raylora.engine.plan import SamplingPlan
+from raylora.kernels.interface import Draw
+from raylora.kernels.noise import BLOCK, exponential_noise
 from raylora.kernels.transfer import upload
 
-_BLOCK = 256
 # Logits worked on at once: on a CPU, about what its cache holds.
 _CHUNK_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 24}
-# SplitMix64's constants, as signed numbers.
-_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
-_MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
-# Each position has this many numbers of its stream to itself.
-_NOISE_PER_POSITION = 1 << 20
 # Weights are summed as multiples of this, since CUDA's float cumsum is not deterministic.
 _MASS_UNIT = 2.0**-40
 
 
 def random_sample(
-    logits: torch.Tensor, peaks: torch.Tensor, plan: SamplingPlan, token_ids: torch.Tensor
+    logits: torch.Tensor,
+    peaks: torch.Tensor,
+    plan: SamplingPlan,
+    token_ids: torch.Tensor,
+    draw: Draw | None,
 ) -> None:
     """Overwrites `token_ids` for the rows that are not greedy. `peaks` is each row's max."""
     device, width, params = logits.device, logits.shape[1], plan.params
     drawn = np.flatnonzero(params["temperature"])
+    if draw is not None and len(drawn):
+        own = params[drawn]
+        top_k = own["top_k"] * _has_top_k(own, width)
+        integers = np.stack([drawn, own["stream"], plan.positions[drawn], top_k], axis=1)
+        draw(logits, peaks, token_ids, integers, _reals(own))
+        return
     # Rows with the same filters go together, so that none pays for a neighbour's.
     filters = (2 * _has_top_k(params, width) + (params["top_p"] < 1))[drawn]
     size = max(1, _CHUNK_LOGITS[device.type] // width)
@@ -51,6 +54,11 @@ def _has_top_k(params: np.ndarray, width: int) -> np.ndarray:
     return (params["top_k"] > 0) & (params["top_k"] < width)
 
 
+def _reals(params: np.ndarray) -> np.ndarray:
+    scales = math.log2(math.e) / params["temperature"]
+    return np.stack([scales, params["min_p"], params["top_p"]], axis=1).astype(np.float32)
+
+
 def _weights(
     logits: torch.Tensor, peaks: torch.Tensor, rows: torch.Tensor, params: np.ndarray
 ) -> torch.Tensor:
@@ -59,12 +67,9 @@ def _weights(
     Every filter is a floor on the weight, so tokens that tie stay or go together.
     """
     device, width = logits.device, logits.shape[1]
-    table = np.stack(
-        [math.log2(math.e) / params["temperature"], params["min_p"], params["top_p"]], 1
-    )
-    scales, min_p, top_p = upload(table, device, np.float32).split(1, dim=1)
+    scales, min_p, top_p = upload(_reals(params), device, np.float32).split(1, dim=1)
     weights = logits.index_select(0, rows).sub_(peaks[rows][:, None]).mul_(scales).exp2_()
-    if padding := -width % _BLOCK:
+    if padding := -width % BLOCK:
         weights = torch.nn.functional.pad(weights, (0, padding))
     if params["min_p"].any():
         _drop_below(weights, min_p)
@@ -112,27 +117,13 @@ def _nucleus_floor(
 
 
 def _block_weights(weights: torch.Tensor) -> torch.Tensor:
-    return weights.view(len(weights), -1, _BLOCK).sum(2)
+    return weights.view(len(weights), -1, BLOCK).sum(2)
 
 
 def _race(weights: torch.Tensor, streams: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     blocks = _block_weights(weights)
-    noise = _exponential_noise(streams, positions, _BLOCK + blocks.shape[1])
-    block = (blocks / noise[:, _BLOCK:]).argmax(1, keepdim=True)
-    candidates = block * _BLOCK + torch.arange(_BLOCK, device=weights.device)
-    winner = (weights.gather(1, candidates) / noise[:, :_BLOCK]).argmax(1, keepdim=True)
+    noise = exponential_noise(streams, positions, BLOCK + blocks.shape[1])
+    block = (blocks / noise[:, BLOCK:]).argmax(1, keepdim=True)
+    candidates = block * BLOCK + torch.arange(BLOCK, device=weights.device)
+    winner = (weights.gather(1, candidates) / noise[:, :BLOCK]).argmax(1, keepdim=True)
     return candidates.gather(1, winner)[:, 0]
-
-
-def _exponential_noise(streams: torch.Tensor, positions: torch.Tensor, count: int) -> torch.Tensor:
-    """float64 [rows, count], each above zero and finite."""
-    counters = positions[:, None] * _NOISE_PER_POSITION + torch.arange(count, device=streams.device)
-    bits = counters.mul_(_GOLDEN).add_(streams[:, None])
-    for shift, multiplier in _MIXERS:
-        bits = bits.bitwise_xor_(_high_bits(bits, shift)).mul_(multiplier)
-    return _high_bits(bits, 12).double().add_(0.5).mul_(2.0**-52).log_().neg_()
-
-
-def _high_bits(bits: torch.Tensor, shift: int) -> torch.Tensor:
-    # torch has only the shift that copies the sign bit.
-    return (bits >> shift).bitwise_and_((1 << 64 - shift) - 1)

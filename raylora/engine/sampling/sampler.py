@@ -12,6 +12,7 @@ import torch
 from raylora.engine.plan import Samples, SamplingPlan, TokenScores
 from raylora.engine.sampling.logits_processors import process_logits
 from raylora.engine.sampling.random_sample import random_sample
+from raylora.kernels.interface import Draw
 from raylora.kernels.transfer import Download, upload
 
 
@@ -29,7 +30,7 @@ class Sampled(NamedTuple):
 
 
 @torch.inference_mode()
-def sample(logits: torch.Tensor, plan: SamplingPlan) -> Sampled:
+def sample(logits: torch.Tensor, plan: SamplingPlan, draw: Draw | None = None) -> Sampled:
     """`logits` is float32 [rows, V], -inf past a row's own vocabulary, and is overwritten."""
     tops = plan.params["logprobs"]
     rows = np.flatnonzero(tops >= 0)
@@ -39,7 +40,7 @@ def sample(logits: torch.Tensor, plan: SamplingPlan) -> Sampled:
         logprobs = (logits if whole else logits.index_select(0, scored)).log_softmax(1)
     process_logits(logits, plan)
     peaks, token_ids = _row_maxima(logits)
-    random_sample(logits, peaks, plan, token_ids)
+    random_sample(logits, peaks, plan, token_ids, draw)
     # Such a row fails when it is read, and until then it needs an id that is safe to embed.
     token_ids.mul_(peaks.isfinite())
     scores = _score_columns(logprobs, token_ids[scored], int(tops.max())) if len(rows) else []

@@ -16,6 +16,12 @@ from raylora.kernels.triton.upload import Table, columns
 _DECODE_ROWS = 16
 _PREFILL_ROWS = 64
 _WRITE_ROWS = 16
+# Of a block of keys.
+_DECODE_ENTRIES = 8192
+_PREFILL_ENTRIES = 4096
+# Reading a page's address takes up stages. Five leave two buffers each for keys and values.
+_STAGES = 3
+_DECODE_STAGES = 5
 
 # Decoding splits long contexts until about this many programs share the work evenly.
 _PROGRAMS = 1024
@@ -43,7 +49,6 @@ class AttentionPlan(NamedTuple, Generic[Table]):
 
 
 def cut_spans(sequences: Sequences, shape: AttentionShape) -> AttentionPlan[np.ndarray]:
-    heads, kv_heads, dim = shape
     new, cached = sequences.query_lens, sequences.cached_lens
     blocks = sequences.block_tables
     if blocks is None:
@@ -58,13 +63,12 @@ def cut_spans(sequences: Sequences, shape: AttentionShape) -> AttentionPlan[np.n
         place = (first_row[span] + offset, rows, cached[span] + offset)
         return columns(*place, length[span], table_start[span], *split)
 
-    group = heads // kv_heads
-    queries = _tile_rows(False, group, dim) // group
+    single = (new == 1) & (sequences.block_tables is not None)
+    queries = _queries_per_tile(shape)
     # Reversed: a span's last tiles have the most keys, and should not be the last to start.
-    prefill = tiles(*cut(np.where(new > 1, new, 0), queries), 0, 1)[::-1]
+    prefill = tiles(*cut(np.where(single, 0, new), queries), 0, 1)[::-1]
 
-    single = new == 1
-    keys = max(MIN_SPLIT_KEYS, ceil_div(int(length[single].sum()), _shares(kv_heads)))
+    keys = max(MIN_SPLIT_KEYS, ceil_div(int(length[single].sum()), _shares(shape.kv_heads)))
     splits = np.where(single, np.clip(length // keys, 1, MAX_SPLITS), 0)
     span, index = spread(splits)
     decode = tiles(span, 0, new[span], index, splits[span])
@@ -75,10 +79,35 @@ def cut_spans(sequences: Sequences, shape: AttentionShape) -> AttentionPlan[np.n
     return AttentionPlan(prefill, decode, merges, tokens, blocks.astype(np.int32, copy=False))
 
 
-def decode_capacity(rows: int, kv_heads: int) -> tuple[int, int]:
-    """The most decode tiles and merges that `cut_spans` makes for this many one-token spans."""
-    shares = _shares(kv_heads)
-    return min(rows * MAX_SPLITS, rows + shares), min(rows, shares // 2)
+def capacities(shape: AttentionShape, tokens: int, spans: int, context: int) -> tuple[int, ...]:
+    """The most prefill tiles, decode tiles and merges that `cut_spans` makes of such a step.
+
+    `tokens` is 0 if every span has one, and `context` is 0 without a cache.
+    """
+    shares, splits = _shares(shape.kv_heads), min(max(context // MIN_SPLIT_KEYS, 1), MAX_SPLITS)
+    prefill = min(tokens, tokens // _queries_per_tile(shape) + spans)
+    decode = min(spans * splits, spans + shares) if context else 0
+    return prefill, decode, min(spans, shares // 2) if splits > 1 else 0
+
+
+def launch_write_kv(
+    launch: Launch,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cache: PagedCache,
+    plan: AttentionPlan[torch.Tensor],
+) -> None:
+    rows, kv_heads, dim = k.shape
+    launch(
+        write_kv,
+        (ceil_div(rows, _WRITE_ROWS), kv_heads),
+        *(k, v, cache.keys, cache.values, plan.tokens, plan.block_tables, rows, cache.page_rows),
+        *strides(k, v),
+        DIM=dim,
+        PAGE=cache.block_size,
+        BLOCK_M=_WRITE_ROWS,
+        BLOCK_D=max(16, power_of_two_from(dim)),
+    )
 
 
 def launch_attention(
@@ -92,22 +121,13 @@ def launch_attention(
     sinks: torch.Tensor | None,
     bias: RelativeBias | None,
 ) -> torch.Tensor:
-    rows, heads, dim = q.shape
+    """With a cache, k and v must be in it already."""
+    _, heads, dim = q.shape
     kv_heads = k.shape[1]
     group = heads // kv_heads
     block_d = max(16, power_of_two_from(dim))
     page_rows = 0 if cache is None else cache.page_rows
     if cache is not None:
-        launch(
-            write_kv,
-            (ceil_div(rows, _WRITE_ROWS), kv_heads),
-            *(k, v, cache.keys, cache.values, plan.tokens, plan.block_tables, rows, page_rows),
-            *strides(k, v),
-            DIM=dim,
-            PAGE=cache.block_size,
-            BLOCK_M=_WRITE_ROWS,
-            BLOCK_D=block_d,
-        )
         k, v = cache.keys, cache.values
 
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
@@ -154,9 +174,13 @@ def _block_sizes(
     most_keys = 32 if has_terms and not decoding else 64
     return {
         "BLOCK_M": block_m,
-        "BLOCK_N": min(max((8192 if decoding else 4096) // block_d, 32), most_keys) if half else 16,
+        "BLOCK_N": min(
+            max((_DECODE_ENTRIES if decoding else _PREFILL_ENTRIES) // block_d, 32), most_keys
+        )
+        if half
+        else 16,
         "num_warps": 4 if block_m * block_d <= (8192 if half else 2048) else 8,
-        "num_stages": 3 if half else 1,
+        "num_stages": (_DECODE_STAGES if decoding and block_d <= 128 else _STAGES) if half else 1,
     }
 
 
@@ -166,6 +190,11 @@ def _bias_arguments(bias: RelativeBias | None) -> list[torch.Tensor | int | None
     buckets, by_query, by_key = bias
     key_strides = [0, 0] if by_key is None else strides(by_key)
     return [buckets, len(buckets) // 2, by_query, *strides(by_query), by_key, *key_strides]
+
+
+def _queries_per_tile(shape: AttentionShape) -> int:
+    group = shape.heads // shape.kv_heads
+    return _tile_rows(False, group, shape.head_dim) // group
 
 
 def _tile_rows(decoding: bool, group: int, dim: int) -> int:

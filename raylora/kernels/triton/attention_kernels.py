@@ -16,6 +16,23 @@ _TILE_COLUMNS = tl.constexpr(TILE_COLUMNS)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
+@triton.jit
+def cache_rows(
+    tokens: tl.tensor,
+    block_tables: tl.tensor,
+    row: tl.tensor,
+    mask: tl.tensor,
+    page_rows: tl.tensor,
+    PAGE: tl.constexpr,
+) -> tl.tuple:
+    """Where rows go in the cache, and which go at all: not those at a negative position."""
+    position = tl.load(tokens + row * 2, mask, -1)
+    real = position >= 0
+    block_table = block_tables + tl.load(tokens + row * 2 + 1, real, 0)
+    page = tl.load(block_table + position // PAGE, real, 0).to(tl.int64)
+    return page * page_rows + position % PAGE, real
+
+
 @triton.jit(do_not_specialize=["rows", "page_rows"])
 def write_kv(
     k: tl.tensor,
@@ -35,14 +52,10 @@ def write_kv(
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """`tokens` is [rows, (position, block table)]; -1 skips. Grid: (row blocks, key heads)."""
+    """`tokens` is [rows, (position, block table)]. Grid: (row blocks, key heads)."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     head = tl.program_id(1).to(tl.int64)
-    position = tl.load(tokens + row * 2, row < rows, -1)
-    real = position >= 0
-    block_table = block_tables + tl.load(tokens + row * 2 + 1, real, 0)
-    page = tl.load(block_table + position // PAGE, real, 0).to(tl.int64)
-    place = page * page_rows + position % PAGE
+    place, real = cache_rows(tokens, block_tables, row, row < rows, page_rows, PAGE)
     d = tl.arange(0, BLOCK_D)[None, :]
     mask = real[:, None] & (d < DIM)
     target = (place * tl.num_programs(1) + head)[:, None] * DIM + d

@@ -1,6 +1,6 @@
 """The kernel interface on Triton. The base model's dense matrix products are left to torch."""
 
-from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,28 +9,36 @@ from raylora.errors import ConfigError
 from raylora.kernels.interface import (
     AttentionOptions,
     AttentionShape,
-    DenseWeight,
+    Draw,
+    GraphLimits,
     RelativeBias,
     Segments,
     Sequences,
     Site,
 )
-from raylora.kernels.triton.attention import AttentionPlan, PagedCache, cut_spans, launch_attention
+from raylora.kernels.triton.attention import (
+    AttentionPlan,
+    PagedCache,
+    cut_spans,
+    launch_attention,
+    launch_write_kv,
+)
 from raylora.kernels.triton.bank import ArenaBank
 from raylora.kernels.triton.conv import launch_conv
 from raylora.kernels.triton.delta_rule import launch_delta_rule
 from raylora.kernels.triton.experts import Experts, launch_combine
-from raylora.kernels.triton.graphs import DecodeGraphs
+from raylora.kernels.triton.fused import FusedKernels, TritonWeight
+from raylora.kernels.triton.graphs import StepGraphs
 from raylora.kernels.triton.launch import launcher
 from raylora.kernels.triton.lora import LoRAPlan, launch_lora, plan_lora
-from raylora.kernels.triton.pointwise import PointwiseKernels
 from raylora.kernels.triton.routing import Routing, route
+from raylora.kernels.triton.sampling import launch_sample
 from raylora.kernels.triton.states import StatePlan, cut_states
 from raylora.kernels.triton.upload import upload
 from raylora.kernels.unfused import UnfusedKernels
 
 
-class TritonKernels(PointwiseKernels, UnfusedKernels):
+class TritonKernels(FusedKernels, UnfusedKernels):
     name = "triton"
     # On a CPU too, so that the interpreter tests the GPU's way.
     runs_ahead = True
@@ -44,6 +52,7 @@ class TritonKernels(PointwiseKernels, UnfusedKernels):
                 "multiply in bfloat16; use dtype='float32' or 'float16'"
             )
         self.launch = launcher(self.device)
+        self.draw: Draw | None = partial(launch_sample, launcher(self.device))
 
     def new_bank(self, slots: int, slices: int, budget_bytes: int) -> ArenaBank:
         return ArenaBank(slots, slices, budget_bytes, self.device, self.dtype)
@@ -53,13 +62,11 @@ class TritonKernels(PointwiseKernels, UnfusedKernels):
         keys = torch.empty(size, dtype=self.dtype, device=self.device)
         return PagedCache(keys, torch.empty_like(keys), block_size, block_size)
 
-    def new_graphs(
-        self, bank: ArenaBank, shapes: Sequence[AttentionShape], fields: int, rows: int, blocks: int
-    ) -> DecodeGraphs:
-        return DecodeGraphs(bank, shapes, fields, rows, blocks)
+    def new_graphs(self, bank: ArenaBank, limits: GraphLimits) -> StepGraphs:
+        return StepGraphs(bank, limits)
 
-    def pack(self, weight: torch.Tensor) -> DenseWeight:
-        return DenseWeight(weight.to(self.device, self.dtype).contiguous(), self)
+    def pack(self, weight: torch.Tensor) -> TritonWeight:
+        return TritonWeight(weight.to(self.device, self.dtype).contiguous(), self)
 
     def pack_experts(self, weight: torch.Tensor) -> Experts:
         return Experts(weight.to(self.device, self.dtype).contiguous(), self)
@@ -94,6 +101,8 @@ class TritonKernels(PointwiseKernels, UnfusedKernels):
         sinks: torch.Tensor | None = None,
         bias: RelativeBias | None = None,
     ) -> torch.Tensor:
+        if cache is not None:
+            launch_write_kv(self.launch, k, v, cache, plan)
         return launch_attention(self.launch, q, k, v, cache, plan, options, sinks, bias)
 
     def causal_conv(

@@ -69,6 +69,8 @@ def delta_rule_decode(
     """Grid: (spans, blocks of the state's `heads * DV` rows). `states` may be None."""
     entry = decode + tl.program_id(0) * 4
     row = tl.load(entry).to(tl.int64)
+    if row < 0:  # Padding.
+        return
     line = tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)
     real = line < heads * DV
     head = line // DV
@@ -134,6 +136,8 @@ def delta_rule_solve(
     """
     entry = chunks + tl.program_id(0) * 3
     t = tl.arange(0, _CHUNK)
+    if tl.load(entry) < 0:  # Padding.
+        return
     row = tl.load(entry).to(tl.int64) + t
     real = t < tl.load(entry + 1)
     head, heads = tl.program_id(1).to(tl.int64), tl.num_programs(1)

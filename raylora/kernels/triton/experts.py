@@ -6,8 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
+from raylora.kernels.interface import Site
 from raylora.kernels.triton.launch import Launch, ceil_div, power_of_two_from, stride
-from raylora.kernels.triton.lora import ExpertRows, launch_expert_lora
+from raylora.kernels.triton.lora import ExpertRows, launch_lora
 from raylora.kernels.triton.routing import TALL_ROWS, Routing
 
 _COMBINE_ENTRIES = 2048
@@ -118,7 +119,7 @@ class Experts(NamedTuple):
             num_warps=4 if half else 8,
             num_stages=3,
         )
-        launch_expert_lora(launch, x, out, index, routing.lora, rows)
+        launch_lora(launch, x, out, Site(index, (out.shape[1],)), routing.lora, rows)
         return out
 
 

@@ -1,7 +1,7 @@
 """Cuts a step's rows into tiles of one adapter each, and launches shrink and expand over them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,18 +22,21 @@ class Tiling:
     depth: int
     columns: int
     max_splits: int
+    shrink_warps: int
     shrink_stages: int
     expand_warps: int
+    # The most that a launch starts. Each then takes several tiles.
+    programs: int
 
 
 # A decode step has a few rows per adapter and is bound by reading the adapters; a prefill step has
 # long runs and is bound by reading the activations.
-SHORT = Tiling(rows=16, depth=256, columns=256, max_splits=8, shrink_stages=3, expand_warps=4)
-TALL = Tiling(rows=64, depth=64, columns=128, max_splits=4, shrink_stages=5, expand_warps=8)
+SHORT = Tiling(16, 256, 256, 8, shrink_warps=4, shrink_stages=3, expand_warps=4, programs=4096)
+TALL = Tiling(64, 64, 128, 4, shrink_warps=4, shrink_stages=5, expand_warps=8, programs=16384)
 MAX_SHORT_ROWS = 1024
 
-# Several waves of programs on a card of 100 to 150 multiprocessors.
-_PROGRAMS = 2048
+# A few waves of programs on a card of 100 to 150 multiprocessors.
+_SHRINK_PROGRAMS = 512
 _MAX_RANK_LANES = 4
 
 
@@ -49,6 +52,11 @@ class LoRAPlan:
     adapts: list[bool]
     # How many programs share one tile's rank.
     rank_lanes: int
+    # Where shrink runs while the base's matmul does. Forking costs the host, so only a graph does.
+    beside: torch.cuda.Stream | None = None
+
+    def changes(self, site: Site) -> bool:
+        return any(self.adapts[site.first_slice : site.first_slice + len(site.widths)])
 
 
 class ExpertRows(NamedTuple):
@@ -65,14 +73,11 @@ def tiling_for(rows: int) -> Tiling:
 
 
 def cut_tiles(segments: Segments, bank: ArenaBank, tile_rows: int) -> np.ndarray:
-    """int32 [tiles, 3]: (first row, end row, slot), for the rows that have an adapter."""
-    adapted = segments.slots != BASE_SLOT
-    ends = np.cumsum(segments.lengths)[adapted]
-    lengths, slots = segments.lengths[adapted], segments.slots[adapted]
-    if not bank.filled[slots].all():
-        raise ValueError(f"a step names empty adapter slots: {slots[~bank.filled[slots]].tolist()}")
+    """int32 [tiles, 3]: (first row, end row, slot). What is launched next may read those slots."""
+    lengths, slots = segments.lengths, segments.slots
+    bank.use(slots[slots != BASE_SLOT])
     run, within, rows = cut(lengths, tile_rows)
-    first_row = (ends - lengths)[run] + within
+    first_row = (np.cumsum(lengths) - lengths)[run] + within
     return columns(first_row, first_row + rows, slots[run])
 
 
@@ -83,7 +88,7 @@ def slot_of_each_row(segments: Segments) -> np.ndarray:
 def plan_lora(segments: Segments, bank: ArenaBank) -> LoRAPlan:
     tiling = tiling_for(int(segments.lengths.sum()))
     tiles = cut_tiles(segments, bank, tiling.rows)
-    slots = np.unique(tiles[:, 2])
+    slots = segments.slots[segments.slots != BASE_SLOT]
     max_rank = int(bank.max_rank[slots].max(initial=1))
     tables = [np.array([len(tiles)], np.int32), tiles, slot_of_each_row(segments)]
     count, on_device, by_row = upload(tables, bank.table.device)
@@ -92,69 +97,93 @@ def plan_lora(segments: Segments, bank: ArenaBank) -> LoRAPlan:
     return LoRAPlan(bank, tiling, count, on_device, by_row, max_rank, adapts, rank_lanes)
 
 
+class Update:
+    """What the adapters add to one site of at most MAX_PARTS parts: `shrink`, then an expand."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        x: torch.Tensor,
+        site: Site,
+        plan: LoRAPlan,
+        experts: ExpertRows | None = None,
+    ) -> None:
+        self._launch, self._x, self._site, self._plan = launch, x, site, plan
+        self._experts = experts or (None, None, 0)
+        tiling, bank, parts, depth = plan.tiling, plan.bank, len(site.widths), x.shape[1]
+        rows = len(x if experts is None else experts.tokens)
+        # float32 multiplies without tensor cores, which takes many more registers per entry.
+        self._block_k = tiling.depth if x.itemsize == 2 else tiling.depth // 4
+        # A kernel that holds two blocks of them at once takes half as many.
+        self.columns = tiling.columns if x.itemsize == 2 else tiling.columns // 2
+        self._max_splits = tiling.max_splits if depth > self._block_k else 1
+        # Split the input's width until even the fewest tiles that these rows make fill the card.
+        wanted = ceil_div(_SHRINK_PROGRAMS, ceil_div(rows, tiling.rows) * parts)
+        self._splits = min(self._max_splits, ceil_div(depth, self._block_k), wanted)
+        shape = (ceil_div(plan.max_rank, RANK_STEP), self._splits, parts, rows, RANK_STEP)
+        low = torch.empty(shape, dtype=torch.float32, device=x.device)
+        self._shared = (
+            *(low, bank.weights, bank.table, plan.count, plan.tiles),
+            *(rows, self._splits, parts, site.first_slice, bank.table.shape[1]),
+        )
+
+    def shrink(self) -> None:
+        plan, x = self._plan, self._x
+        if plan.changes(self._site):
+            lanes = len(self._site.widths) * plan.rank_lanes
+            self._launch(
+                lora_shrink,
+                (lanes, self._splits, self._tile_lanes(lanes * self._splits)),
+                *(x, *self._shared, *self._experts, stride(x, 0), x.shape[1]),
+                BLOCK_M=plan.tiling.rows,
+                BLOCK_K=self._block_k,
+                num_warps=plan.tiling.shrink_warps,
+                num_stages=plan.tiling.shrink_stages,
+            )
+
+    def expand(
+        self, y: torch.Tensor, residual: torch.Tensor | None = None, gelu: bool = False
+    ) -> None:
+        widths, block_n = self._site.widths, self.columns // (1 if residual is None else 2)
+        self.run(
+            lora_expand,
+            sum(ceil_div(width, block_n) for width in widths),
+            y,
+            *(self._experts[0], residual, stride(y, 0), *(*widths, 0, 0)[:MAX_PARTS]),
+            GELU=gelu,
+            BLOCK_N=block_n,
+        )
+
+    def run(self, kernel: Any, blocks: int, y: torch.Tensor, *args: Any, **named: Any) -> None:
+        """Launch a kernel that expands, over `blocks` blocks of columns."""
+        tiling = self._plan.tiling
+        self._launch(
+            kernel,
+            (blocks, self._tile_lanes(blocks)),
+            *(y, *self._shared, *args),
+            **named,
+            BLOCK_M=tiling.rows,
+            MAX_SPLITS=self._max_splits,
+            num_warps=tiling.expand_warps,
+            num_stages=1,
+        )
+
+    def _tile_lanes(self, programs_per_tile: int) -> int:
+        return min(len(self._plan.tiles), ceil_div(self._plan.tiling.programs, programs_per_tile))
+
+
 def launch_lora(
-    launch: Launch, x: torch.Tensor, out: torch.Tensor, site: Site, plan: LoRAPlan
-) -> None:
-    """Turn the base's output for `x` into each row's own adapter's, in place."""
-    for first in range(0, len(site.widths), MAX_PARTS):
-        widths = site.widths[first : first + MAX_PARTS]
-        first_slice = site.first_slice + first
-        if any(plan.adapts[first_slice : first_slice + len(widths)]):
-            part = out[:, sum(site.widths[:first]) :] if first else out
-            _apply(launch, x, part, first_slice, widths, plan)
-
-
-def launch_expert_lora(
-    launch: Launch, x: torch.Tensor, out: torch.Tensor, index: int, plan: LoRAPlan, rows: ExpertRows
-) -> None:
-    """As `launch_lora`, for a slice of experts."""
-    if plan.adapts[index]:
-        _apply(launch, x, out, index, (out.shape[1],), plan, rows)
-
-
-def _apply(
     launch: Launch,
     x: torch.Tensor,
     out: torch.Tensor,
-    first_slice: int,
-    widths: tuple[int, ...],
+    site: Site,
     plan: LoRAPlan,
-    expert_rows: ExpertRows | None = None,
+    experts: ExpertRows | None = None,
 ) -> None:
-    experts, tokens, by_token = expert_rows or (None, None, 0)
-    rows, depth = len(out), x.shape[1]
-    tiling, bank, parts, tiles = plan.tiling, plan.bank, len(widths), len(plan.tiles)
-    # float32 multiplies without tensor cores, which takes many more registers per entry.
-    block_k = tiling.depth if x.itemsize == 2 else tiling.depth // 4
-    block_n = tiling.columns if x.itemsize == 2 else tiling.columns // 2
-    max_splits = tiling.max_splits if depth > block_k else 1
-    # Split the input's width until even the fewest tiles that these rows can make fill the card.
-    wanted = ceil_div(_PROGRAMS // 4, ceil_div(rows, tiling.rows) * parts)
-    splits = min(max_splits, ceil_div(depth, block_k), wanted)
-
-    shape = (ceil_div(plan.max_rank, RANK_STEP), splits, parts, rows, RANK_STEP)
-    low = torch.empty(shape, dtype=torch.float32, device=x.device)
-    shared = (low, bank.weights, bank.table, plan.count, plan.tiles, experts)
-    sizes = (rows, splits, parts, first_slice, bank.table.shape[1])
-
-    lanes = parts * plan.rank_lanes
-    launch(
-        lora_shrink,
-        (lanes, splits, min(tiles, ceil_div(_PROGRAMS, lanes * splits))),
-        *(x, *shared, *sizes, tokens, by_token, stride(x, 0), depth),
-        BLOCK_M=tiling.rows,
-        BLOCK_K=block_k,
-        num_warps=4,
-        num_stages=tiling.shrink_stages,
-    )
-    blocks = sum(ceil_div(width, block_n) for width in widths)
-    launch(
-        lora_expand,
-        (blocks, min(tiles, ceil_div(_PROGRAMS, blocks))),
-        *(out, *shared, *sizes, stride(out, 0), *widths, *(0,) * (MAX_PARTS - parts)),
-        BLOCK_M=tiling.rows,
-        BLOCK_N=block_n,
-        MAX_SPLITS=max_splits,
-        num_warps=tiling.expand_warps,
-        num_stages=1,
-    )
+    """Turn the base's output for `x` into each row's own adapter's, in place."""
+    for first in range(0, len(site.widths), MAX_PARTS):
+        some = Site(site.first_slice + first, site.widths[first : first + MAX_PARTS])
+        if plan.changes(some):
+            update = Update(launch, x, some, plan, experts)
+            update.shrink()
+            update.expand(out[:, sum(site.widths[:first]) :] if first else out)

@@ -1,14 +1,16 @@
 """Shrink and expand: the two halves of every adapter's update to one site, a launch each.
 
-A tile is (first row, end row, slot): consecutive rows with one adapter. `count` holds how many
-there are. Each program strides over them, so the grid says nothing about the batch and a CUDA graph
-can keep it. Ranks come from the bank's table, RANK_STEP at a time.
+A tile is (first row, end row, slot): consecutive rows with one adapter, or with none. `count` holds
+how many there are. Each program strides over them, so the grid says nothing about the batch and a
+CUDA graph can keep it. Ranks come from the bank's table, RANK_STEP at a time.
 
 `experts`, `tokens` and `by_token` are an `ExpertRows`. A tile's rows then share an expert too.
 
 `low` carries x @ A.T between the two, in float32, as [rank steps, splits, parts, rows, RANK_STEP].
-Each split covers a share of the input's width; expand adds them in order, so nothing is atomic.
+Each split covers a share of the input's width; expand adds them up, so nothing is atomic.
 """
+
+import math
 
 import triton
 import triton.language as tl
@@ -17,16 +19,24 @@ from raylora.kernels.interface import Column
 
 RANK_STEP = 16
 MAX_PARTS = 3
+# Triton would otherwise compile again whenever one of these became 1 or a multiple of 16.
+VARYING = ["rows", "splits", "parts", "first_slice", "slices"]
 
 _STEP = tl.constexpr(RANK_STEP)
 _COLUMNS = tl.constexpr(len(Column))
 _RANK, _A, _B, _GAIN, _SHIFT = (tl.constexpr(int(column)) for column in Column)
-
-# Triton would otherwise compile again whenever one of these became 1 or a multiple of 16.
-_VARYING = ["rows", "splits", "parts", "first_slice", "slices"]
+_ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "by_token"])
+@triton.jit
+def read_tile(tiles: tl.tensor, tile: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tuple:
+    """Its rows and which of them are real, as columns, and its slot."""
+    row = tl.load(tiles + tile * 3) + tl.arange(0, BLOCK_M)[:, None]
+    in_tile = row < tl.load(tiles + tile * 3 + 1)
+    return row.to(tl.int64), in_tile, tl.load(tiles + tile * 3 + 2).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=[*VARYING, "by_token"])
 def lora_shrink(
     x: tl.tensor,
     low: tl.tensor,
@@ -34,12 +44,12 @@ def lora_shrink(
     table: tl.tensor,
     count: tl.tensor,
     tiles: tl.tensor,
-    experts: tl.tensor,
     rows: tl.tensor,
     splits: tl.tensor,
     parts: tl.tensor,
     first_slice: tl.tensor,
     slices: tl.tensor,
+    experts: tl.tensor,
     tokens: tl.tensor,
     by_token: tl.tensor,
     x_stride: tl.tensor,
@@ -55,40 +65,78 @@ def lora_shrink(
     blocks = tl.cdiv(depth, BLOCK_K)
     first_block = split * blocks // splits
     end_block = (split + 1) * blocks // splits
-    m = tl.arange(0, BLOCK_M)
-    r = tl.arange(0, _STEP)
+    r = tl.arange(0, _STEP)[None, :]
     k = tl.arange(0, BLOCK_K)
 
     for tile in range(tl.program_id(2), tl.load(count), tl.num_programs(2)):
-        first_row = tl.load(tiles + tile * 3)
-        row = first_row.to(tl.int64) + m
-        in_tile = m < tl.load(tiles + tile * 3 + 1) - first_row
-        slot = tl.load(tiles + tile * 3 + 2).to(tl.int64)
+        row, in_tile, slot = read_tile(tiles, tile, BLOCK_M)
         entry = table + (slot * slices + first_slice + part) * _COLUMNS
-        rank = tl.load(entry + _RANK).to(tl.int32)
-        a = weights + tl.multiple_of(tl.load(entry + _A), 16)
+        rank = tl.load(entry + _RANK, slot >= 0, 0).to(tl.int32)
+        a = weights + tl.multiple_of(tl.load(entry + _A, slot >= 0, 0), 16)
         source = row
         if experts is not None:
-            a += tl.load(experts + first_row).to(tl.int64) * rank * depth
+            a += tl.load(experts + tl.load(tiles + tile * 3)).to(tl.int64) * rank * depth
             if by_token:
                 source = tl.load(tokens + row, in_tile, 0).to(tl.int64)
-        x_rows = x + source[:, None] * x_stride
+        x_rows = x + source * x_stride
 
         for step in range(first_step, tl.cdiv(rank, _STEP), rank_lanes):
             ranks = step * _STEP + r
-            a_rows = a + ranks.to(tl.int64)[None, :] * depth
+            a_rows = a + ranks.to(tl.int64) * depth
             total = tl.full((BLOCK_M, _STEP), 0, tl.float32)
             for block in range(first_block, end_block):
                 at = block * BLOCK_K + k
                 inside = at < depth
-                inputs = tl.load(x_rows + at[None, :], in_tile[:, None] & inside[None, :], 0.0)
-                down = tl.load(a_rows + at[:, None], inside[:, None] & (ranks < rank)[None, :], 0.0)
+                inputs = tl.load(x_rows + at[None, :], in_tile & inside[None, :], 0.0)
+                down = tl.load(a_rows + at[:, None], inside[:, None] & (ranks < rank), 0.0)
                 total = tl.dot(inputs, down, total, input_precision="ieee")
             plane = ((step * splits + split) * parts + part).to(tl.int64) * rows
-            tl.store(low + (plane + row)[:, None] * _STEP + r[None, :], total, in_tile[:, None])
+            tl.store(low + (plane + row) * _STEP + r, total, in_tile)
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit
+def expanded(
+    base: tl.tensor,
+    update: tl.tuple,
+    tile: tl.tuple,
+    part: tl.tensor,
+    width: tl.tensor,
+    column: tl.tensor,
+    in_part: tl.tensor,
+    expert: tl.tensor,
+    MAX_SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """float32 v + v * gain + shift, where v = base + low @ B, at some columns of one part."""
+    low, weights, table, rows, splits, parts, first_slice, slices = update
+    row, in_tile, slot = tile
+    entry = table + (slot * slices + first_slice + part) * _COLUMNS
+    rank = tl.load(entry + _RANK, slot >= 0, 0).to(tl.int32)
+    b = weights + tl.multiple_of(tl.load(entry + _B, slot >= 0, 0), 16)
+    if expert is not None:
+        b += expert.to(tl.int64) * rank * width
+    gain = tl.load(entry + _GAIN, slot >= 0, -1)
+    shift = tl.load(entry + _SHIFT, slot >= 0, -1)
+    r = tl.arange(0, _STEP)
+    split = tl.arange(0, MAX_SPLITS)[:, None, None]
+    later, written = split * parts * rows * _STEP, (split < splits) & in_tile[None, :, :]
+    value = tl.full(base.shape, 0, tl.float32)
+    for step in range(tl.cdiv(rank, _STEP)):
+        ranks = r[:, None] + step * _STEP
+        up = tl.load(b + ranks.to(tl.int64) * width + column, (ranks < rank) & in_part, 0.0)
+        first = low + ((step * splits * parts + part).to(tl.int64) * rows + row) * _STEP
+        # One load, so that all the splits are in flight together.
+        pieces = tl.load(first[None, :, :] + later + r[None, None, :], written, 0.0)
+        value = tl.dot(tl.sum(pieces, 0).to(up.dtype), up, value, input_precision="ieee")
+    value += base.to(tl.float32)
+    # The rounding changes nothing, but lets the compiler see that these are aligned.
+    if gain >= 0:
+        value += value * tl.load(weights + gain // 16 * 16 + column, in_part, 0.0).to(tl.float32)
+    if shift >= 0:
+        value += tl.load(weights + shift // 16 * 16 + column, in_part, 0.0).to(tl.float32)
+    return value
+
+
+@triton.jit(do_not_specialize=VARYING)
 def lora_expand(
     out: tl.tensor,
     low: tl.tensor,
@@ -96,21 +144,24 @@ def lora_expand(
     table: tl.tensor,
     count: tl.tensor,
     tiles: tl.tensor,
-    experts: tl.tensor,
     rows: tl.tensor,
     splits: tl.tensor,
     parts: tl.tensor,
     first_slice: tl.tensor,
     slices: tl.tensor,
+    experts: tl.tensor,
+    residual: tl.tensor,
     out_stride: tl.tensor,
     width_0: tl.tensor,
     width_1: tl.tensor,
     width_2: tl.tensor,
+    GELU: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """v = out + low @ B; out = v + v * gain + shift. Grid: (column blocks, tile lanes)."""
+    """`out` in place, then GELU or a `residual` laid out alike. Grid: (column blocks, lanes)."""
+    update = (low, weights, table, rows, splits, parts, first_slice, slices)
     block = tl.program_id(0)
     blocks_0 = tl.cdiv(width_0, BLOCK_N)
     blocks_1 = tl.cdiv(width_1, BLOCK_N)
@@ -120,47 +171,25 @@ def lora_expand(
     width = tl.where(past_1, width_2, tl.where(past_0, width_1, width_0))
     before = tl.where(past_1, width_0 + width_1, tl.where(past_0, width_0, 0))
     first_block = tl.where(past_1, blocks_0 + blocks_1, tl.where(past_0, blocks_0, 0))
-    column = (block - first_block) * BLOCK_N + tl.arange(0, BLOCK_N)
-    in_part = (column < width)[None, :]
-    m = tl.arange(0, BLOCK_M)
-    r = tl.arange(0, _STEP)
+    column = ((block - first_block) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+    in_part = column < width
 
-    for tile in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
-        first_row = tl.load(tiles + tile * 3)
-        row = first_row.to(tl.int64) + m
-        in_tile = (m < tl.load(tiles + tile * 3 + 1) - first_row)[:, None]
-        slot = tl.load(tiles + tile * 3 + 2).to(tl.int64)
-        entry = table + (slot * slices + first_slice + part) * _COLUMNS
-        rank = tl.load(entry + _RANK).to(tl.int32)
-        b = weights + tl.multiple_of(tl.load(entry + _B), 16)
+    for index in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
+        tile = read_tile(tiles, index, BLOCK_M)
+        row, in_tile, slot = tile
+        mask = in_tile & in_part
+        if residual is None and not GELU:
+            mask = mask & (slot >= 0)
+        expert = None
         if experts is not None:
-            b += tl.load(experts + first_row).to(tl.int64) * rank * width
-        gain = tl.load(entry + _GAIN)
-        shift = tl.load(entry + _SHIFT)
-
-        if (rank > 0) | (gain >= 0) | (shift >= 0):
-            targets = out + row[:, None] * out_stride + (before + column)[None, :]
-            base = tl.load(targets, in_tile & in_part, 0.0)
-            row_splits = tl.where(in_tile, splits, 0)
-            value = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
-            for step in range(tl.cdiv(rank, _STEP)):
-                ranks = step * _STEP + r
-                b_rows = b + ranks.to(tl.int64)[:, None] * width
-                up = tl.load(b_rows + column[None, :], (ranks < rank)[:, None] & in_part, 0.0)
-                shrunk = tl.full((BLOCK_M, _STEP), 0, tl.float32)
-                # Unrolled and masked, so that all the loads are in flight together.
-                for split in tl.static_range(MAX_SPLITS):
-                    plane = ((step * splits + split) * parts + part).to(tl.int64) * rows
-                    pieces = low + (plane + row)[:, None] * _STEP + r[None, :]
-                    shrunk += tl.load(pieces, row_splits > split, 0.0)
-                value = tl.dot(shrunk.to(up.dtype), up, value, input_precision="ieee")
-            value += base.to(tl.float32)
-            # The rounding changes nothing, but lets the compiler see that these are aligned.
-            if gain >= 0:
-                gains = tl.load(weights + gain // 16 * 16 + column[None, :], in_part, 0.0)
-                value += value * gains.to(tl.float32)
-            if shift >= 0:
-                value += tl.load(weights + shift // 16 * 16 + column[None, :], in_part, 0.0).to(
-                    tl.float32
-                )
-            tl.store(targets, value.to(base.dtype), in_tile & in_part)
+            expert = tl.load(experts + tl.load(tiles + index * 3))
+        at = row * out_stride + (before + column)
+        base = tl.load(out + at, mask, 0.0)
+        if residual is not None:
+            earlier = tl.load(residual + at, mask, 0.0)
+        value = expanded(base, update, tile, part, width, column, in_part, expert, MAX_SPLITS)
+        if residual is not None:
+            value += earlier.to(tl.float32)
+        if GELU:
+            value *= 0.5 + 0.5 * tl.erf(value * _ROOT_HALF)
+        tl.store(out + at, value.to(base.dtype), mask)

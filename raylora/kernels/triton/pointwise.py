@@ -38,6 +38,15 @@ def rms_norm(
     tl.store(out + row * width + column, (value * gain).to(out.dtype.element_ty), mask)
 
 
+@triton.jit
+def activated(value: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    # Both are value * sigmoid(inner), since 1 + tanh(u) = 2 * sigmoid(2u).
+    inner = value
+    if GELU:
+        inner = (value + 0.044715 * value * value * value) * _TWICE_GELU_SCALE
+    return value / (1 + tl.exp(-inner))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def act_and_mul(
     x: tl.tensor,
@@ -54,11 +63,7 @@ def act_and_mul(
     mask = (row < rows) & (column < width)
     value = tl.load(x + row * x_stride + column, mask, 0.0).to(tl.float32)
     up = tl.load(x + row * x_stride + width + column, mask, 0.0).to(tl.float32)
-    # Both are value * sigmoid(inner), since 1 + tanh(u) = 2 * sigmoid(2u).
-    inner = value
-    if GELU:
-        inner = (value + 0.044715 * value * value * value) * _TWICE_GELU_SCALE
-    value = value / (1 + tl.exp(-inner)) * up
+    value = activated(value, GELU) * up
     tl.store(out + row * width + column, value.to(out.dtype.element_ty), mask)
 
 

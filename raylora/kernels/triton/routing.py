@@ -126,7 +126,7 @@ def route(launch: Launch, expert_ids: torch.Tensor, experts: int, plan: LoRAPlan
     lora = replace(plan, tiling=SHORT, count=table(1), tiles=table(pairs, 3))
     launch(
         cut_expert_tiles,
-        (2 if len(plan.tiles) else 1,),
+        (2 if any(plan.adapts) else 1,),
         *(tokens, owners, starts, plan.slots, count, tiles, lora.count, lora.tiles),
         *(pairs, tile_rows),
         LORA_ROWS=SHORT.rows,

@@ -10,7 +10,7 @@ from raylora.kernels.transfer import staged
 
 # Triton compiles again for a pointer that is not a multiple of this.
 _ALIGN_BYTES = 16
-_TORCH_TYPES = {"int32": torch.int32, "int64": torch.int64}
+_TORCH_TYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
 
 Table = TypeVar("Table", np.ndarray, torch.Tensor)
 

@@ -82,6 +82,7 @@ def _distances(
 
 DEBERTA = Family(
     decoder=False,
+    reads_runs=True,
     classifier=(HeadLayer("pooler.dense", "gelu"), HeadLayer("classifier")),
     token_classifier=(HeadLayer("classifier"),),
     token_types=True,

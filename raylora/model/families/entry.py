@@ -72,6 +72,8 @@ class Family:
     # Norms whose input is [1, heads, tokens, dim] and not [1, tokens, ...].
     heads_first_norms: tuple[str, ...] = ()
     token_types: bool = False
+    # Whether its layers compute something for each run of a step, which no graph can repeat.
+    reads_runs: bool = False
     positions_follow_pad: bool = False
     # Config fields that checkpoints carry and the model's class never reads.
     unread_fields: tuple[str, ...] = ()

@@ -51,6 +51,7 @@ def _position_bias(
 
 MPNET = Family(
     decoder=False,
+    reads_runs=True,
     classifier=(HeadLayer("classifier.dense", "tanh"), HeadLayer("classifier.out_proj")),
     token_classifier=(HeadLayer("classifier"),),
     positions_follow_pad=True,

@@ -1,15 +1,15 @@
-"""Decode steps on fixed buffers: that they are exact, and that a replay of one would be valid."""
+"""Steps on fixed buffers: that they are exact, and that a replay of one would be valid."""
 
 from itertools import pairwise
 
 import pytest
 import torch
 
-from raylora.kernels.triton.graphs import MAX_FIXED_RANK, bucket_sizes
+from raylora.kernels.triton.graphs import MAX_FIXED_RANK, decode_sizes, prefill_sizes
 from tests.support import device_cases
 from tests.support.device_cases import GREEDY, prompts_of, requests_for, triton_engine
 from tests.support.parity import assert_exact
-from tests.support.stepper import Recording, Stepper, check_bucket_edges
+from tests.support.stepper import Recording, Stepper, check_bucket_edges, check_mixed_steps
 from tests.support.tiny import DECODERS, make_adapter, tiny_model
 
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -62,14 +62,23 @@ def test_a_padded_step_equals_an_eager_one(tmp_path):
     check_bucket_edges(Stepper(model), [make_adapter(model, tmp_path)], sizes=(2, 3, 5))
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_padded_mixed_step_equals_an_eager_one(tmp_path, family):
+    model = tiny_model(family, **ONE_LAYER if family == "llama" else {})
+    prompts = (11, 12, 13) if family == "llama" else (13,)
+    check_mixed_steps(Stepper(model), [make_adapter(model, tmp_path)], prompts)
+
+
 def test_padding_leaves_the_cache_alone():
     stepper = Stepper(tiny_model("llama", **ONE_LAYER))
     cache = stepper.model.layers.caching[0].cache
     before = cache.keys.clone()
     spans = stepper.decoding([stepper.slot(None)] * 3, [1, 2, 3])
     stepper.graphs.replay(spans)
+    stepper.graphs.replay(stepper.spans([stepper.slot(None)], [2], [2]))
     written = (cache.keys != before).flatten(1).any(1).nonzero().flatten().tolist()
-    assert written == (spans.block_tables[:, 0] * cache.block_size + spans.cached_lens).tolist()
+    decoded = spans.block_tables[:, 0] * cache.block_size + spans.cached_lens
+    assert written == sorted([2, 3, *decoded.tolist()])
 
 
 @pytest.mark.parametrize(
@@ -105,9 +114,9 @@ def recorded(stepper, spans, monkeypatch):
     """What a graph would hold for this batch."""
     recording, run_bucket = Recording(), stepper.graphs.run_bucket
 
-    def record(rows):
+    def record(bucket):
         with recording.of(stepper.model.kernels, monkeypatch):
-            run_bucket(rows)
+            run_bucket(bucket)
 
     with monkeypatch.context() as patch, torch.no_grad():
         patch.setattr(stepper.graphs, "run_bucket", record)
@@ -124,19 +133,46 @@ def test_batches_in_one_bucket_launch_exactly_the_same(tmp_path, monkeypatch, fa
     model = tiny_model(family, max_position_embeddings=1024, **config)
     stepper = Stepper(model)
     base = stepper.slot(None)
-    first = recorded(stepper, stepper.decoding([base] * 5, [0] * 5), monkeypatch)
-
     plain = stepper.slot(make_adapter(model, tmp_path / "plain", r=40))
     dora = stepper.slot(make_adapter(model, tmp_path / "dora", use_dora=True))
     slots = [plain, plain, dora, base, dora, plain, base, base]
-    spans = stepper.decoding(slots, [1000, 3, 16, 15, 700, 0, 31, 32])
-    second = recorded(stepper, spans, monkeypatch)
+    cached = [1000, 3, 16, 15, 700, 0, 31, 32]
+    decodes = stepper.decoding([dora] * 5, [0] * 5), stepper.decoding(slots, cached)
+    mixed = stepper.spans([dora], [0], [33]), stepper.spans(slots, cached, [1, 2, 40, 1] + [5] * 4)
+    for pair in (decodes, mixed):
+        first, second = (recorded(stepper, spans, monkeypatch) for spans in pair)
+        launched = {name for name, _ in first.calls}
+        assert {"lora_shrink", "lora_expand", "paged_attention", "merge_attn_states"} <= launched
+        assert first.calls == second.calls
+        assert first.host_traffic == []
 
-    assert {"lora_shrink", "lora_expand", "write_kv", "paged_attention", "merge_attn_states"} <= {
-        name for name, _ in first.calls
-    }
-    assert first.calls == second.calls
-    assert first.host_traffic == []
+
+@pytest.mark.parametrize(
+    "family", ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert", "qwen3", "lfm2"]
+)
+def test_pooling_steps_in_one_bucket_launch_exactly_the_same(tmp_path, monkeypatch, family):
+    model = tiny_model(family)
+    stepper = Stepper(model, task="embed")
+    base, slot = stepper.slot(None), stepper.slot(make_adapter(model, tmp_path, task="embed"))
+    pair = stepper.spans([slot], [0], [33]), stepper.spans([base, slot, base], [0] * 3, [1, 60, 3])
+    first, second = (recorded(stepper, spans, monkeypatch) for spans in pair)
+    assert {"lora_shrink", "paged_attention"} <= {name for name, _ in first.calls}
+    assert first.calls == second.calls and first.host_traffic == []
+
+
+@pytest.mark.parametrize(("adapted", "launches"), [(True, 16), (False, 10)])
+def test_what_a_layer_launches(tmp_path, monkeypatch, adapted, launches):
+    """Four matmuls, two norms, RoPE with the KV write, attention and its merge, and the gating.
+    Adapters add four shrinks and two expands, and no other pass over the activations."""
+    counts = []
+    for layers in (1, 2):
+        model = tiny_model("qwen3", num_hidden_layers=layers, max_position_embeddings=1024)
+        stepper = Stepper(model)
+        slot = stepper.slot(make_adapter(model, tmp_path / str(layers)) if adapted else None)
+        recording = recorded(stepper, stepper.decoding([slot], [3]), monkeypatch)
+        counts.append(recording.launches)
+        assert any(name == "lora_shrink" for name, _ in recording.calls) == adapted
+    assert counts[1] - counts[0] == launches
 
 
 def test_the_recording_notices_what_would_break_a_replay(monkeypatch):
@@ -156,7 +192,10 @@ def test_the_recording_notices_what_would_break_a_replay(monkeypatch):
 
 @pytest.mark.parametrize("max_rows", [1, 3, 16, 100, 256, 300, 5000])
 def test_buckets_cover_every_size_with_little_padding(max_rows):
-    sizes = bucket_sizes(max_rows)
-    assert sizes == sorted(set(sizes)) and sizes[0] == 1 and sizes[-1] == min(max_rows, 1024)
-    for smaller, larger in pairwise(sizes):
-        assert larger - smaller <= max(16, smaller // 4)
+    for sizes, most, least_step in (
+        (decode_sizes(max_rows), min(max_rows, 1024), 16),
+        (prefill_sizes(max_rows), max_rows, 128),
+    ):
+        assert sizes == sorted(set(sizes)) and sizes[-1] == most
+        for smaller, larger in pairwise([0, *sizes]):
+            assert larger - smaller <= max(least_step, smaller // 4)

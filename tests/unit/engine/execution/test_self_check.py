@@ -20,14 +20,20 @@ from raylora.kernels.interface import (
 )
 from raylora.kernels.self_check import kernel_fault
 from raylora.kernels.triton import backend as triton_backend
-from raylora.kernels.triton.graphs import DecodeGraphs
+from raylora.kernels.triton.graphs import StepGraphs
 from raylora.kernels.triton.interpreter import interpret
 from tests.support.device_cases import GREEDY, SMALL, prompts_of, requests_for
 from tests.support.parity import assert_exact
 from tests.support.tiny import make_adapter, tiny_model
 
 # Left as it was allocated, the `out` of these might hold an earlier run's right answer.
-WRITE_OUT = ("merge_attn_states", "delta_rule_decode", "delta_rule_scan", "combine_experts")
+WRITE_OUT = (
+    "merge_attn_states",
+    "delta_rule_decode",
+    "delta_rule_scan",
+    "combine_experts",
+    "lora_expand_act_and_mul",
+)
 
 
 def skipping(name):
@@ -86,7 +92,7 @@ def run_checked(tmp_path, monkeypatch, caplog):
 
 
 def test_sound_kernels_pass_in_silence(run_checked):
-    assert run_checked() == ("", GREEDY.max_tokens - 1)
+    assert run_checked() == ("", GREEDY.max_tokens)
 
 
 def test_a_wrong_kernel_gives_way_to_plain_torch(run_checked, monkeypatch):
@@ -105,24 +111,33 @@ def test_a_kernel_that_cannot_compile_gives_way_to_plain_torch(run_checked, monk
 
 
 def test_a_replay_that_drops_adapters_gives_way_to_eager_steps(run_checked, monkeypatch):
-    write = DecodeGraphs.write
+    write = StepGraphs.write
 
-    def without_adapters(self, per_token, segments, sequences):
-        return write(self, per_token, Segments(segments.lengths, segments.slots * 0 - 1), sequences)
+    def without_adapters(self, bucket, per_token, segments, sequences):
+        write(
+            self, bucket, per_token, Segments(segments.lengths, segments.slots * 0 - 1), sequences
+        )
 
-    monkeypatch.setattr(DecodeGraphs, "write", without_adapters)
+    monkeypatch.setattr(StepGraphs, "write", without_adapters)
     monkeypatch.setattr("raylora.kernels.self_check.kernel_fault", lambda *_: None)
     warning, replays = run_checked()
     assert "a replay is off by" in warning and "eagerly" in warning and not replays
 
 
 @pytest.mark.parametrize(
-    ("kernel", "named"), [("merge_attn_states", "decode attention"), ("rope", "RoPE")]
+    ("kernel", "named"),
+    [
+        ("lora_expand_act_and_mul", "LoRA and gating over 20 rows"),
+        ("lora_expand_rope_write_kv", "LoRA, RoPE and attention over 20 rows"),
+        ("merge_attn_states", "decode attention"),
+        ("rope", "RoPE"),
+    ],
 )
 def test_the_check_reaches_the_later_kernels(kernel, named):
     kernels = triton_backend.TritonKernels("cpu", torch.float16)
     kernels.launch = skipping(kernel)
-    assert kernel_fault(kernels, layer_with()).startswith(f"{named} is off by")
+    layer = layer_with()._replace(rotary="normed" if "rope_write" in kernel else None)
+    assert kernel_fault(kernels, layer).startswith(f"{named} is off by")
 
 
 @pytest.mark.parametrize(
