@@ -8,8 +8,11 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import Counter
+from collections.abc import Callable
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import count
@@ -19,15 +22,17 @@ from statistics import median
 import torch
 
 from benchmarks.gpu_kernels import KernelTimer, measure_rates
-from benchmarks.gpu_models import config_of, on_disk
+from benchmarks.gpu_models import auto_class, on_disk, task_of
 from benchmarks.gpu_peers import Peft, vllm_rates
-from benchmarks.gpu_workload import FULL, TOY, Row, make_rows, roofline_seconds
+from benchmarks.gpu_steps import card_time
+from benchmarks.gpu_workload import FULL, TOY, Case, Row, make_rows, roofline_seconds
 from raylora import LLM, LoRARequest, SamplingParams
 from raylora.local_only import keep_local
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The shares of our own adapter-free rate that we aim for, by the number of adapters.
-TARGETS = {64: 0.92, 1000: 0.85}
+TARGETS = {64: 0.95, 1000: 0.85}
+_COUNTS = ("steps", "graph_replays", "preemptions", "adapter_reads", "adapter_loads")
 
 
 class Benchmark:
@@ -60,24 +65,25 @@ class Benchmark:
             self._files(name)
 
     def _files(self, name: str) -> tuple[str, list[str]]:
-        most = max(adapters for adapters, _ in self._scale.mixes)
+        most = max(case.adapters for case in self._scale.cases)
         return on_disk(name, self._folder, most, self._device, self._dtype)
 
     def run(self) -> None:
         self._rates = measure_rates(self._scale, self._device, self._dtype)
         self.report["card"] = asdict(self._rates)
-        names = self._names
-        for name in names:
-            result = self.report["models"][name] = {"cases": {}}
-            with self._section(f"{name} kernels"):
-                timer = KernelTimer(name, self._scale, self._rates, self._device, self._dtype)
-                result["kernels"] = timer.run()
-        for index, name in enumerate(names):
-            # The largest model goes first, and leaves a third of the time to the rest.
-            share = 1 if index == len(names) - 1 else 2 / 3
-            stop = time.monotonic() + share * (self._deadline - time.monotonic())
+        for index, name in enumerate(self._names, 1):
+            self.report["models"][name] = {"cases": {}}
+            # The largest model goes last, and has at least half the time.
+            share = 1 if index == len(self._names) else 1 / 2
             with self._section(name):
-                self._model(name, stop)
+                self._model(name, time.monotonic() + share * (self._deadline - time.monotonic()))
+        for name in self._names:
+            if task_of(name) == "generate" and self._has_time(
+                f"{name} kernels", 20, self._deadline
+            ):
+                with self._section(f"{name} kernels"):
+                    timer = KernelTimer(name, self._scale, self._rates, self._device, self._dtype)
+                    self.report["models"][name]["kernels"] = timer.run()
 
     @contextmanager
     def _section(self, name: str):
@@ -104,23 +110,14 @@ class Benchmark:
     def _model(self, name: str, stop: float) -> None:
         scale, result = self._scale, self.report["models"][name]
         model, paths = self._files(name)
-        vocab_size = config_of(name).vocab_size
-        runs = {
-            f"{adapters} {mix}": [
-                make_rows(scale, vocab_size, paths[:adapters], mix, next(self._seeds))
-                for _ in range(self._args.repeats)
-            ]
-            for adapters, mix in scale.mixes
-        }
-        probes = make_rows(scale, vocab_size, paths[:3], "uniform", seed=0)[:4]
+        probes = make_rows(scale, name, paths[:3], Case(3), seed=0)[:4]
         peft_seconds = self._args.peft_seconds
-        probed = self._raylora(name, model, runs, probes, stop - 4 * peft_seconds)
-        runs = {case: runs[case] for case in result["cases"]}
+        probed, runs = self._raylora(name, probes, stop - 4 * peft_seconds)
 
         with self._section(f"{name} PEFT"):
-            peft = Peft(model, self._device, self._dtype)
+            peft = Peft(auto_class(name), model, self._device, self._dtype)
             result["check"] = peft.distances(probed, probes[0].adapter)
-            for case, (rows, *_) in runs.items():
+            for case, (rows, *_) in runs.items() if peft_seconds else ():
                 if self._has_time(f"{name} PEFT {case}", 2 * peft_seconds, stop):
                     self._add_peer(result["cases"][case], "peft", peft.rate(rows, peft_seconds))
                     self._save()
@@ -129,81 +126,115 @@ class Benchmark:
         ours = sum(sum(case["seconds"]) for case in result["cases"].values())
         if not python:
             self.report["skipped"].append(f"{name} vLLM: not installed")
-        elif self._has_time(f"{name} vLLM", 120 + 2 * ours, stop):
-            for case, rates in vllm_rates(python, model, runs, scale.seats, self._folder).items():
-                self._add_peer(result["cases"][case], "vllm", {"tokens_per_second": median(rates)})
+        elif self._has_time(f"{name} vLLM", 480 + 6 * ours, stop):
+            rates = vllm_rates(python, model, task_of(name), runs, scale.seats, self._folder)
+            for case, each in rates.items():
+                best = {"tokens_per_second": max(each.values()), "by_setting": each}
+                self._add_peer(result["cases"][case], "vllm", best)
 
     @staticmethod
     def _add_peer(case: dict, peer: str, measured: dict) -> None:
         case[peer] = measured | {"ratio": case["tokens_per_second"] / measured["tokens_per_second"]}
 
-    def _raylora(self, name: str, model: str, runs: dict, probes: list[Row], stop: float):
-        """Times every case, and returns the first probe's output for PEFT to check."""
+    def _raylora(self, name: str, probes: list[Row], stop: float) -> tuple[object, dict]:
+        """Times every case. Returns the first probe's output, and each case's rows, for peers."""
         scale, result = self._scale, self.report["models"][name]
-        start = time.perf_counter()
-        with LLM(
-            model,
-            device=self._device.type,
-            dtype=self._dtype,
-            kernel_backend="triton",
-            max_num_seqs=scale.seats,
-            max_model_len=scale.prompt_tokens[1] + scale.output_tokens[1] + 1,
-            lora_device_bytes=1 << 20 if self._args.toy else None,
-        ) as llm:
+        (model, paths), embeds = self._files(name), task_of(name) == "embed"
+        settings = {"lora_device_bytes": 1 << 20} if self._args.toy else {}
+        if not embeds:
+            length = scale.prompt_tokens[1] + scale.output_tokens[1] + 1
+            settings |= {"max_num_seqs": scale.seats, "max_model_len": length}
+        device = {"device": self._device.type, "dtype": self._dtype, "kernel_backend": "triton"}
+        start, runs, longest = time.perf_counter(), {}, 0.0
+        with LLM(model, task_of(name), **device, **settings) as llm:
             result["startup_seconds"] = time.perf_counter() - start
-            probed = _generate(llm, probes, logprobs=5)[0]
+            probed = _call(llm, probes, logprobs=5)()[0]
             if not llm.stats().graph_replays:
                 self.report["errors"].append(f"{name}: a start-up check failed; see the log")
-            longest = 0.0
-            for (adapters, _), (case, repeats) in zip(scale.mixes, runs.items(), strict=True):
-                if result["cases"] and not self._has_time(f"{name} {case}", longest, stop):
+            pool = _AdapterPool(llm, paths, embeds)
+            result["reading_seconds"] = pool.read(make_rows(scale, name, paths, Case(0), 0))
+            for case in scale.cases[: self._args.cases]:
+                if embeds and case.sampled:
                     continue
-                measured = result["cases"][case] = self._case(llm, name, repeats)
-                adapter_free = next(iter(result["cases"].values()))["tokens_per_second"]
-                measured["share_of_adapter_free"] = measured["tokens_per_second"] / adapter_free
-                measured["target"] = TARGETS.get(adapters)
+                if runs and not self._has_time(f"{name} {case}", longest, stop):
+                    continue
+                measured, runs[str(case)] = self._case(llm, name, case, pool)
+                result["cases"][str(case)] = measured
+                adapter_free = result["cases"][str(Case(0, sampled=case.sampled))]
+                share = measured["tokens_per_second"] / adapter_free["tokens_per_second"]
+                measured["share_of_adapter_free"] = share
+                measured["target"] = None if embeds else TARGETS.get(case.adapters)
                 longest = max(longest, sum(measured["seconds"]))
                 self._save()
-        return probed
+        return probed, runs
 
-    def _case(self, llm: LLM, name: str, repeats: list[list[Row]]) -> dict:
-        rows = repeats[0]
-        start = time.perf_counter()
-        # Untimed: brings each adapter from disk to host memory. Uploads stay in the timed part.
-        _generate(llm, [Row([0], 1, adapter) for adapter in {row.adapter for row in rows}])
-        reading_seconds = time.perf_counter() - start
-        before, seconds = asdict(llm.stats()), []
-        for each in repeats:
-            start = time.perf_counter()
-            outputs = _generate(llm, each)
+    def _case(self, llm: LLM, name: str, case: Case, pool: "_AdapterPool") -> tuple[dict, list]:
+        def fresh_rows() -> list[Row]:
+            rows = make_rows(self._scale, name, pool.take(case.adapters), case, next(self._seeds))
+            pool.read(rows)
+            return rows
+
+        if not case.adapters:  # So that the baseline pays for no warming up.
+            rows = fresh_rows()
+            _call(
+                llm,
+                [
+                    replace(row, output_tokens=min(row.output_tokens, 3))
+                    for row in rows[: len(rows) // 8 + 1]
+                ],
+            )()
+        repeats, seconds, counts = [], [], Counter()
+        for _ in range(self._args.repeats):
+            repeats.append(rows := fresh_rows())
+            call, before, start = _call(llm, rows), asdict(llm.stats()), time.perf_counter()
+            call()
             seconds.append(time.perf_counter() - start)
-        tokens = sum(len(output.outputs[0].token_ids) for output in outputs)
-        roofline = roofline_seconds(
-            name, rows, self._scale.seats, self._rates, self._dtype.itemsize
-        )
-        after = asdict(llm.stats())
-        counts = ("steps", "graph_replays", "preemptions", "adapter_reads", "adapter_loads")
-        return {
-            "tokens_per_second": tokens / median(seconds),
+            after = asdict(llm.stats())
+            counts.update({key: after[key] - before[key] for key in _COUNTS})
+        itemsize = self._dtype.itemsize
+        roofline = roofline_seconds(name, rows, self._scale.seats, self._rates, itemsize)
+        measured = {
+            "tokens_per_second": sum(row.counted_tokens for row in rows) / median(seconds),
+            "rows_per_second": len(rows) / median(seconds),
             "share_of_roofline": roofline / median(seconds),
             "seconds": seconds,
-            "reading_seconds": reading_seconds,
             "adapters_used": len({row.adapter for row in rows} - {None}),
-            **{key: after[key] - before[key] for key in counts},
+            **counts,
         }
+        if self._args.profile or task_of(name) == "embed":
+            measured |= card_time(_call(llm, fresh_rows()), self._device)
+        return measured, repeats
 
 
-def _generate(llm: LLM, rows: list[Row], logprobs: int | None = None) -> list:
-    return llm.generate(
-        [{"prompt_token_ids": row.prompt} for row in rows],
-        [
-            SamplingParams(
-                temperature=0, max_tokens=row.output_tokens, ignore_eos=True, logprobs=logprobs
-            )
-            for row in rows
-        ],
-        [row.adapter and LoRARequest(row.adapter, 1, row.adapter) for row in rows],
-    )
+class _AdapterPool:
+    """Keeps reading from disk out of the timed runs, and uploads to the card in them."""
+
+    def __init__(self, llm: LLM, paths: list[str], embeds: bool) -> None:
+        self._llm, self._paths, self._embeds = llm, paths, embeds
+        self._by_last_use: dict[str, None] = {}
+
+    def take(self, count: int) -> list[str]:
+        """Those that were read and have been idle longest, since they have left the card."""
+        idle = list(self._by_last_use)
+        return (
+            idle[:count] if count <= len(idle) and count < len(self._paths) else self._paths[:count]
+        )
+
+    def read(self, rows: list[Row]) -> float:
+        used, start = dict.fromkeys(row.adapter for row in rows if row.adapter), time.perf_counter()
+        if new := [path for path in used if path not in self._by_last_use]:
+            _call(self._llm, [Row([0], int(not self._embeds), path) for path in new])()
+        self._by_last_use = {p: None for p in self._by_last_use if p not in used} | used
+        return time.perf_counter() - start
+
+
+def _call(llm: LLM, rows: list[Row], logprobs: int | None = None) -> Callable[[], list]:
+    prompts = [{"prompt_token_ids": row.prompt} for row in rows]
+    adapters = [row.adapter and LoRARequest(row.adapter, 1, row.adapter) for row in rows]
+    if not rows[0].output_tokens:
+        return partial(llm.encode, prompts, lora_request=adapters)
+    params = [SamplingParams(**row.sampling, logprobs=logprobs) for row in rows]
+    return partial(llm.generate, prompts, params, adapters)
 
 
 def passed(report: dict) -> bool:
@@ -212,16 +243,17 @@ def passed(report: dict) -> bool:
 
 
 def table(report: dict) -> str:
-    header = ("model", "adapters", "tokens/s", "of no adapters", "of roofline", "x PEFT", "x vLLM")
-    lines = [header]
+    shares = {"of no adapters": "share_of_adapter_free", "target": "target"}
+    shares |= {"of roofline": "share_of_roofline", "card busy": "busy"}
+    lines = [("model", "adapters", "tokens/s", *shares, "x PEFT", "x vLLM")]
     for name, model in report["models"].items():
         for case, figures in model["cases"].items():
-            shares = [f"{figures[f'share_of_{of}']:.0%}" for of in ("adapter_free", "roofline")]
-            peers = [
+            cells = [f"{figures[key]:.0%}" if figures.get(key) else "-" for key in shares.values()]
+            cells += [
                 f"{figures[p]['ratio']:.2f}" if p in figures else "-" for p in ("peft", "vllm")
             ]
-            lines.append((name, case, f"{figures['tokens_per_second']:,.0f}", *shares, *peers))
-    rows = ["".join(f"{cell:>16}" for cell in line) for line in lines]
+            lines.append((name, case, f"{figures['tokens_per_second']:,.0f}", *cells))
+    rows = ["".join(f"{cell:>15}" for cell in line) for line in lines]
     return "\n".join([report["device"], *rows, *report["skipped"], *report["errors"]])
 
 
@@ -230,6 +262,8 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("gpu-benchmark.json"))
     parser.add_argument("--models", nargs="+", choices=FULL.models)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cases", type=int, help="run only the first few")
+    parser.add_argument("--profile", action="store_true", help="run each case again, profiled")
     parser.add_argument("--seconds", type=float, default=math.inf, help="skip what will not fit")
     parser.add_argument("--peft-seconds", type=float, default=30, help="PEFT's time per case")
     parser.add_argument("--vllm-python", help="an interpreter that has vLLM")

@@ -13,16 +13,21 @@ from pathlib import Path
 from benchmarks import gpu_results
 from raylora.local_only import keep_local
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ROOT = Path(__file__).parent.parent
 # The tests' time goes on compiling, which takes one core. Each test matches exactly one of these.
 SHARDS = [
     ("tests/gpu", f"{file} and {dtype}")
-    for file in ("test_kernels", "not test_kernels")
+    for file in (
+        "TestCompiled",
+        "test_kernels and not TestCompiled",
+        "test_generation",
+        "not test_kernels and not test_generation",
+    )
     for dtype in ("bf16", "fp16", "not bf16 and not fp16")
 ]
 # When the benchmark runs too.
-_TESTS_SHARE = 0.4
+_TESTS_SHARE = 0.35
 # For the benchmark to start, and to end the case that it has begun.
 _SLACK_SECONDS = 30
 
@@ -65,20 +70,16 @@ def run_tests(shards: list[tuple[str, str]], folder: Path, deadline: float) -> d
     return gpu_results.read_results(sorted(folder.glob("*.jsonl"))) | {"processes": processes}
 
 
-def run_benchmark(options: list[object], folder: Path, deadline: float) -> dict:
-    output, seconds = folder / "benchmark.json", deadline - time.monotonic() - _SLACK_SECONDS
-    child = Child(
-        folder / "benchmark.log",
-        *("benchmarks.gpu", "--output", output, "--repeats", 1, "--seconds", seconds),
-        *options,
-    )
+def run_module(name: str, options: list[object], folder: Path, deadline: float) -> dict:
+    output = folder / f"{name}.json"
+    child = Child(folder / f"{name}.log", f"benchmarks.{name}", "--output", output, *options)
     process = child.finish(deadline)
     return process | (json.loads(output.read_text()) if output.exists() else {})
 
 
 def run_parts(args: argparse.Namespace, folder: Path, start: float) -> Iterator[tuple[str, dict]]:
     options = ["--folder", folder / "models", "--peft-seconds", 0.1 if args.toy else 4]
-    options += ["--toy"] if args.toy else []
+    options += (toy := ["--toy"] if args.toy else [])
     shards, deadline = [("tests/gpu", "")] if args.toy else SHARDS, start + args.seconds
     if args.only == "tests":
         yield "tests", run_tests(shards, folder, deadline)
@@ -88,7 +89,10 @@ def run_parts(args: argparse.Namespace, folder: Path, start: float) -> Iterator[
     if args.only is None:
         yield "tests", run_tests(shards, folder, start + _TESTS_SHARE * args.seconds)
     writer.finish(deadline)
-    yield "benchmark", run_benchmark(options, folder, deadline)
+    yield "steps", run_module("gpu_steps", toy, folder, deadline)
+    seconds = deadline - time.monotonic() - _SLACK_SECONDS
+    options += ["--repeats", 1, "--seconds", seconds]
+    yield "benchmark", run_module("gpu", options, folder, deadline)
 
 
 def summary(tests: dict) -> str:
@@ -104,7 +108,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("tests", "benchmark"))
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--seconds", type=float, default=465, help="the limit for the whole run")
+    parser.add_argument("--seconds", type=float, default=570, help="the limit for the whole run")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, on a CPU: tests this code")
     args = parser.parse_args()
     keep_local()

@@ -44,6 +44,14 @@ SHAPES = {
         "num_key_value_heads": 1,
         "max_position_embeddings": 256,
     },
+    "toy-bert": {
+        "model_type": "bert",
+        "vocab_size": 128,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    },
 }
 RANK = 16
 _SHARD_BYTES = 2 << 30
@@ -53,18 +61,26 @@ def config_of(name, **overrides):
     return transformers.AutoConfig.for_model(**SHAPES[name] | overrides)
 
 
-def skeleton(name):
+def task_of(name):
+    return "embed" if SHAPES[name]["model_type"] == "bert" else "generate"
+
+
+def auto_class(name):
+    return transformers.AutoModel if task_of(name) == "embed" else transformers.AutoModelForCausalLM
+
+
+def skeleton(name, **overrides):
     """The model's modules and shapes, with no weights."""
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config_of(name))
+        return auto_class(name).from_config(config_of(name, **overrides))
 
 
 def block_linears(model):
-    """[out, in] of every linear layer but `lm_head`, by name."""
+    """[out, in] of every linear layer in the blocks, by name."""
     return {
         name: tuple(module.weight.shape)
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) and name != "lm_head"
+        if isinstance(module, torch.nn.Linear) and "layer" in name
     }
 
 
@@ -73,15 +89,15 @@ def on_disk(name, root: Path, adapters, device, dtype) -> tuple[str, list[str]]:
     folder = root / name
     if not folder.exists():
         staging = Path(tempfile.mkdtemp(dir=root))
-        _write_model(name, staging / "model", device, dtype)
+        write_model(name, staging / "model", device, dtype)
         _write_adapters(name, staging, adapters, device, dtype)
         staging.rename(folder)
     return str(folder / "model"), [str(folder / str(index)) for index in range(adapters)]
 
 
-def _write_model(name, folder: Path, device, dtype) -> None:
+def write_model(name, folder: Path, device, dtype, **overrides) -> None:
     """A shard at a time, drawn on `device`: a CPU takes a minute over 8 billion numbers."""
-    model = skeleton(name)
+    model = skeleton(name, **overrides)
     model.config.dtype = dtype
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
@@ -92,8 +108,8 @@ def _write_model(name, folder: Path, device, dtype) -> None:
             shards.append({})
         shards[-1][key] = parameter.shape
 
-    def draw(shape):
-        if len(shape) == 1:
+    def draw(key, shape):
+        if len(shape) == 1 and not key.endswith("bias"):
             return torch.ones(shape, dtype=dtype)
         weight = torch.empty(shape, dtype=dtype, device=device)
         return weight.normal_(std=0.02, generator=generator).cpu()
@@ -101,7 +117,7 @@ def _write_model(name, folder: Path, device, dtype) -> None:
     files = {}
     for index, shard in enumerate(shards):
         file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
-        tensors = {key: draw(shape) for key, shape in shard.items()}
+        tensors = {key: draw(key, shape) for key, shape in shard.items()}
         save_file(tensors, folder / file, metadata={"format": "pt"})
         files |= dict.fromkeys(shard, file)
     index = {"metadata": {}, "weight_map": files}
@@ -135,9 +151,9 @@ def _write_adapters(name, root: Path, count, device, dtype, files=8) -> None:
             os.link(folders[index % files] / weights.name, weights)
         config = {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": "CAUSAL_LM" if task_of(name) == "generate" else "FEATURE_EXTRACTION",
             "r": RANK,
             "lora_alpha": RANK + index // files,
-            "target_modules": sorted({module.rpartition(".")[2] for module in linears}),
+            "target_modules": sorted({".".join(module.split(".")[-2:]) for module in linears}),
         }
         (folder / "adapter_config.json").write_text(json.dumps(config))

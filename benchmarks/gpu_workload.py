@@ -1,10 +1,23 @@
 """The GPU benchmark's rows, and the time that the card's measured rates would allow for them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.gpu_models import RANK, block_linears, skeleton
+from benchmarks.gpu_models import RANK, block_linears, config_of, skeleton, task_of
+
+
+class Case(NamedTuple):
+    adapters: int
+    # How rows pick one.
+    mix: str = "uniform"
+    sampled: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"{self.adapters}" + f" {self.mix}" * (self.mix != "uniform") + " top-p" * self.sampled
+        )
 
 
 @dataclass(frozen=True)
@@ -13,27 +26,27 @@ class Scale:
     rows: int
     prompt_tokens: tuple[int, int]
     output_tokens: tuple[int, int]
-    # (adapters, how rows pick one). The most telling first, in case time runs out.
-    mixes: tuple[tuple[int, str], ...]
+    embedded_rows: int
+    embedded_tokens: tuple[int, int]
+    # The most telling first, in case time runs out. Each comes after its adapter-free baseline.
+    cases: tuple[Case, ...]
     seats: int
-    # For the card's rates and the kernels timed alone.
+    # For the card's rates, and the steps and kernels timed alone.
     matmul_size: int
     copy_bytes: int
     prefill_tokens: int
 
 
 FULL = Scale(
-    models=("llama-8b", "qwen3-0.6b"),
+    models=("bert", "qwen3-0.6b", "llama-8b"),
     rows=1024,
     prompt_tokens=(128, 1024),
     output_tokens=(32, 256),
-    mixes=(
-        (0, "uniform"),
-        (64, "uniform"),
-        (1000, "uniform"),
-        (1000, "zipf"),
-        (64, "zipf"),
-        (1, "uniform"),
+    embedded_rows=32768,
+    embedded_tokens=(32, 256),
+    cases=(
+        *(Case(0), Case(64), Case(1000), Case(0, sampled=True), Case(64, sampled=True)),
+        *(Case(1000, "zipf"), Case(1)),
     ),
     seats=256,
     matmul_size=8192,
@@ -41,11 +54,13 @@ FULL = Scale(
     prefill_tokens=8192,
 )
 TOY = Scale(
-    models=("toy",),
+    models=("toy-bert", "toy"),
     rows=4,
     prompt_tokens=(3, 9),
     output_tokens=(2, 4),
-    mixes=((0, "uniform"), (3, "uniform"), (9, "zipf")),
+    embedded_rows=4,
+    embedded_tokens=(3, 9),
+    cases=(Case(0), Case(2), Case(9, "zipf"), Case(0, sampled=True)),
     seats=4,
     matmul_size=64,
     copy_bytes=1 << 20,
@@ -56,8 +71,20 @@ TOY = Scale(
 @dataclass(frozen=True)
 class Row:
     prompt: list[int]
+    # 0 for a row to embed.
     output_tokens: int
     adapter: str | None
+    sampled: bool = False
+
+    @property
+    def counted_tokens(self) -> int:
+        return self.output_tokens or len(self.prompt)
+
+    @property
+    def sampling(self) -> dict:
+        """The same keywords for raylora and for vLLM."""
+        drawn = {"temperature": 0.8, "top_p": 0.95} if self.sampled else {"temperature": 0}
+        return drawn | {"max_tokens": self.output_tokens, "ignore_eos": True}
 
 
 @dataclass(frozen=True)
@@ -69,18 +96,22 @@ class Rates:
         return max(moved_bytes / self.bytes_per_second, flops / self.flops_per_second)
 
 
-def make_rows(scale: Scale, vocab_size: int, adapters: list[str], mix: str, seed: int) -> list[Row]:
+def make_rows(scale: Scale, model: str, adapters: list[str], case: Case, seed: int) -> list[Row]:
     """Only the token ids depend on `seed`: each run is the same work, and none is cached."""
-    rng = np.random.default_rng(0)
-    prompts = rng.integers(*scale.prompt_tokens, scale.rows, endpoint=True)
-    outputs = rng.integers(*scale.output_tokens, scale.rows, endpoint=True)
+    rng, embeds = np.random.default_rng(0), task_of(model) == "embed"
+    count = scale.embedded_rows if embeds else scale.rows
+    lengths = scale.embedded_tokens if embeds else scale.prompt_tokens
+    prompts = rng.integers(*lengths, count, endpoint=True)
+    outputs = rng.integers(*scale.output_tokens, count, endpoint=True) * (not embeds)
     choices = adapters or [None]
-    odds = 1 / np.arange(1, len(choices) + 1) if mix == "zipf" else np.ones(len(choices))
-    picks = rng.choice(len(choices), scale.rows, p=odds / odds.sum())
-    ids = np.random.default_rng(seed)
+    odds = 1 / np.arange(1, len(choices) + 1) if case.mix == "zipf" else np.ones(len(choices))
+    picks = rng.choice(len(choices), count, p=odds / odds.sum())
+    ids = np.random.default_rng(seed).integers(0, config_of(model).vocab_size, prompts.sum())
     return [
-        Row(ids.integers(0, vocab_size, prompt).tolist(), int(output), choices[pick])
-        for prompt, output, pick in zip(prompts, outputs, picks, strict=True)
+        Row(prompt.tolist(), int(output), choices[pick], case.sampled)
+        for prompt, output, pick in zip(
+            np.split(ids, prompts.cumsum()[:-1]), outputs, picks, strict=True
+        )
     ]
 
 
@@ -92,9 +123,12 @@ def roofline_seconds(model: str, rows: list[Row], seats: int, rates: Rates, item
     head = config.vocab_size * config.hidden_size
     used = len({row.adapter for row in rows} - {None})
     adapter = sum(RANK * (width + depth) for width, depth in linears) if used else 0
-    per_head = 2 * config.num_hidden_layers * config.head_dim
-
     prompts = np.array([len(row.prompt) for row in rows], float)
+    if task_of(model) == "embed":
+        attention = 4 * config.num_hidden_layers * config.hidden_size * (prompts**2).sum()
+        return rates.seconds(0, 2 * (weights + adapter) * prompts.sum() + attention)
+
+    per_head = 2 * config.num_hidden_layers * config.head_dim
     decoded = np.array([row.output_tokens - 1 for row in rows], float)
     prefill_flops = 2 * (weights + adapter) * prompts.sum() + 2 * head * len(rows)
     prefill_flops += per_head * config.num_attention_heads * (prompts**2).sum()

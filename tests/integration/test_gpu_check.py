@@ -9,6 +9,7 @@ import time
 import pytest
 
 from benchmarks.gpu_check import ROOT, Child, run_tests
+from benchmarks.gpu_steps import CHOICES
 
 NOT_NEEDED = ("ray", "pydantic", "numba", "llguidance", "openai", "sentence_transformers", "trl")
 
@@ -30,13 +31,18 @@ def test_the_check_writes_a_whole_report(tmp_path):
     report = check(tmp_path)
     assert report["passed"], report
     assert report["tests"]["skipped"] > 100 and not report["tests"]["unfinished"]
-    model = report["benchmark"]["models"]["toy"]
-    assert model["check"]["from_peft"] < 1e-4 < model["check"]["from_base"]
-    assert list(model["cases"]) == ["0 uniform", "3 uniform", "9 zipf"]
-    for case in model["cases"].values():
-        assert case["graph_replays"] > 0 and case["share_of_roofline"] > 0
-        assert case["peft"]["rows_timed"] > 0
-    timed = {entry["kernel"] for entry in model["kernels"]}
+    models = report["benchmark"]["models"]
+    assert list(models["toy-bert"]["cases"]) == ["0", "2", "9 zipf"]
+    assert list(models["toy"]["cases"]) == ["0", "2", "9 zipf", "0 top-p"]
+    for name, model in models.items():
+        assert model["check"]["from_peft"] < 1e-4 < model["check"]["from_base"]
+        for case in model["cases"].values():
+            assert case["graph_replays"] > 0 and case["share_of_roofline"] > 0
+            assert case["peft"]["rows_timed"] > 0
+        choices = report["steps"]["models"][name]
+        assert list(choices) == list(CHOICES)
+        assert all(min(each["microseconds"].values()) > 0 for each in choices.values())
+    timed = {entry["kernel"] for entry in models["toy"]["kernels"]}
     assert timed >= {
         "lora_shrink",
         "lora_expand",
