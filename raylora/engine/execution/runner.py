@@ -88,7 +88,8 @@ class Runner:
         if len(plan.sampling.spans) < len(hidden):
             last_rows = np.cumsum(spans.query_lens)[plan.sampling.spans] - 1
             hidden = hidden[upload(last_rows, hidden.device)]
-        sampled = sample(self._logits(hidden, spans.slots[plan.sampling.spans]), plan.sampling)
+        logits = self._logits(hidden, spans.slots[plan.sampling.spans])
+        sampled = sample(logits, plan.sampling, self.model.kernels.draw)
         self._last_sampled = sampled.token_ids
         return lambda: replace(output, samples=sampled.read())
 

@@ -12,7 +12,7 @@ from raylora.adapters.adapter import Adapter
 from raylora.errors import RequestError
 from raylora.model.description import ModelDescription
 from raylora.model.heads.head import PoolingHead, Prompts, pool
-from raylora.model.heads.own_layers import joined, neighbours
+from raylora.model.heads.own_layers import concatenated, neighbours
 from raylora.model.heads.sentence_recipe import SentenceRecipe
 from raylora.model.heads.text_recipe import TextRecipe
 from raylora.model.loading import read_model_file
@@ -64,14 +64,14 @@ class EmbeddingHead(PoolingHead):
 
     def vectors(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:
         modes, skipped = self.modules.modes, prompts.pooling.skipped
-        pooled = joined([pool(hidden, prompts, mode, skipped) for mode in modes], dim=1)
+        pooled = concatenated([pool(hidden, prompts, mode, skipped) for mode in modes], dim=1)
         each, counts = neighbours([head.modules.stages for head in prompts.heads])
         parts = []
         for stages, part in zip(each, pooled.split(counts), strict=True):
             for stage in stages:
                 part = stage(part)
             parts.append(part)
-        return joined(parts)
+        return concatenated(parts)
 
     def outputs(self, vectors: np.ndarray, prompts: Prompts) -> list[PoolingOutput]:
         values = vectors[:, : prompts.pooling.dimensions or self.modules.dimensions]

@@ -25,7 +25,7 @@ def neighbours(items: Sequence[T]) -> tuple[list[T], list[int]]:
     return [same[0] for same in stretches], [len(same) for same in stretches]
 
 
-def joined(parts: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
+def concatenated(parts: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
@@ -52,7 +52,7 @@ def linears(x: torch.Tensor, each: list[Tensors], rows: np.ndarray) -> torch.Ten
         y = torch.bmm(x[upload(padded, x.device)], weights.mT)
         y = y if biases is None else y + biases[:, None]
         parts.append(y.flatten(0, 1)[upload(owners * padded.shape[1] + within, x.device)])
-    return joined(parts)
+    return concatenated(parts)
 
 
 def _batches(rows: list[int], width: int, depth: int) -> Iterator[slice]:

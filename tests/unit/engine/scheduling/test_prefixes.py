@@ -111,6 +111,12 @@ def test_a_small_cache_refuses_no_prompt(embedder, either_pace):
         assert encode_exactly(llm, tiny_model(), prompts, paths) == 2 * 2 * 32
 
 
+def test_a_prompt_that_is_longer_than_the_cache_runs_beside_the_graphs(embedder):
+    with LLM(tiny_model(), "embed", kernel_backend="triton", num_gpu_blocks_override=3) as llm:
+        assert encode_exactly(llm, tiny_model(), after_shared(1, 2, 20), [embedder] * 3) == 32
+        assert llm.stats().graph_replays == llm.stats().steps - 1
+
+
 def test_prompts_with_nothing_in_common_leave_the_cache_alone(embedder):
     rng = random.Random(3)
     prompts = [tokens(rng, 40) for _ in range(3)]

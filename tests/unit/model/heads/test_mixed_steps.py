@@ -28,7 +28,7 @@ def test_adapters_with_heads_of_their_own_share_a_step(family, tmp_path):
     texts = [f"row {'ab' * row}" for row in range(len(paths) + 2)]
     params = [PoolingParams()] * (len(paths) + 1) + [PoolingParams(use_activation=False)]
     requests = named([*paths, save_adapter(broken, tmp_path / "broken"), first])
-    with LLM(model, "classify") as llm:
+    with LLM(model, "classify", enable_prefix_caching=False) as llm:
         *outputs, error, raw = llm.encode(texts, params, requests, return_exceptions=True)
         assert llm.stats().steps == 1
     for output, path in zip(outputs, paths, strict=True):
