@@ -20,7 +20,7 @@ from raylora.kernels.cpu.simd import (
     transpose,
 )
 from raylora.kernels.cpu.softmax import mask_scores, softmax_numerators
-from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker
+from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker, num_threads
 from raylora.kernels.cpu.tiles import LINE_FLOATS, PANEL, TILE_ROWS, multiply
 
 # How many (token, query head) pairs have their scores in hand at once.
@@ -82,6 +82,8 @@ class _Context(NamedTuple):
     block_stride: int
     value_stride: int
     length: int
+    # From a block's keys to those of the head that this thread takes next, or 0.
+    next_head: int
 
 
 class _Rule(NamedTuple):
@@ -200,7 +202,9 @@ def _attend(
         offset = table[block] * kv.block_stride + (low - block * size) * kv.value_stride
         start, start_stride = (zeros, 0) if low == base else (q, dim)
         weights = (scratch + 4 * (low - base), stride, kv.values + 4 * offset, kv.value_stride)
-        rest = (rows, dim, high - low, (q, 0), (q, 0))
+        next_keys = kv.keys + 4 * (table[block] * kv.block_stride + kv.next_head)
+        half = kv.next_head // 2
+        rest = (rows, dim, high - low, (next_keys, half), (next_keys + 4 * half, half))
         multiply(q, dim, start, start_stride, *(weights + rest))
     for row in range(rows):
         output = q + 4 * row * dim
@@ -237,7 +241,9 @@ def paged_attention(launch: int) -> None:
     scratch = call.scratch + call.scratch_bytes * next_worker(launch)
     rule = _Rule(heads // kv_heads, dim, call.causal, call.window, call.scale, call.softcap)
     tile_tokens = max(1, QUERY_ROWS // rule.group)
-    task = next_task(launch)
+    # With pieces to spare, a thread takes all heads of one, and so knows what it will read next.
+    together = kv_heads if call.piece_count >= 8 * num_threads(launch) else 1
+    task = together * next_task(launch)
     while task < call.piece_count * kv_heads:
         piece, head = integers(call.pieces + 40 * (task // kv_heads)), task % kv_heads
         first_row, rows, position, length = piece[0], piece[1], piece[2], piece[3]
@@ -245,7 +251,8 @@ def paged_attention(launch: int) -> None:
         if call.block_size:
             size = call.block_size * dim
             keys, values = call.keys + 4 * head * size, call.values + 4 * head * size
-            kv = _Context(keys, values, piece[4], call.block_size, kv_heads * size, dim, length)
+            stride, next_head = kv_heads * size, size if (task + 1) % together else 0
+            kv = _Context(keys, values, piece[4], call.block_size, stride, dim, length, next_head)
         else:
             # With no cache the sequence is one block, whose keys are transposed here.
             row = first_row - position
@@ -258,7 +265,7 @@ def paged_attention(launch: int) -> None:
                 for i in range(0, dim, LANES):
                     key, target = keys + 4 * (token * call.k_stride + i), scratch + 4 * i * padded
                     transpose(target + 4 * token, padded, key, call.k_stride, count, dim - i)
-            kv = _Context(scratch, values, call.zeros, padded, 0, call.v_stride, length)
+            kv = _Context(scratch, values, call.zeros, padded, 0, call.v_stride, length, 0)
             queries += 4 * dim * padded
         scores = queries + 4 * tile_tokens * rule.group * dim
         for done in range(0, rows, tile_tokens):
@@ -275,7 +282,7 @@ def paged_attention(launch: int) -> None:
             for i in range(tokens):
                 target = call.out + 4 * ((first_row + done + i) * heads * dim + head * width)
                 _copy(target, queries + 4 * i * width, width, np.float32(1.0))
-        task = next_task(launch)
+        task = task + 1 if (task + 1) % together else together * next_task(launch)
 
 
 @kernel
@@ -288,6 +295,10 @@ def write_kv(launch: int) -> None:
         for token in range(first, min(call.tokens, first + _WRITTEN_TOKENS)):
             block, within = divmod(integers(call.places)[token], size)
             offset = 4 * (block * call.kv_heads + head) * size * dim
+            if token == first or integers(call.places)[token - 1] // size != block:
+                # A key touches every line of its block, and stores would wait for them one by one.
+                _prefetch_rows(call.keys + offset + 4 * within, size, dim, 1)
+                _prefetch_rows(call.values + offset + 4 * within * dim, dim, 1, dim)
             key = floats(call.k + 4 * (token * call.k_stride + head * call.k_head))
             column = floats(call.keys + offset)
             for i in range(dim):

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from raylora.kernels.cpu import attention, linear, pointwise
+from raylora.kernels.cpu import attention, epilogues, pointwise
 from raylora.kernels.cpu.bank import InPlaceBank
+from raylora.kernels.cpu.epilogues import Epilogue
 from raylora.kernels.cpu.float_panels import narrowest_floats
 from raylora.kernels.cpu.int8_panels import Int8Panels
 from raylora.kernels.cpu.memory import HugePageSlabs
@@ -19,7 +20,7 @@ from raylora.kernels.cpu.plans import AttentionPlan, LoRAPlan, cut_spans, tile_r
 from raylora.kernels.cpu.routing import Routing, sort_pairs
 from raylora.kernels.cpu.spans import StatePlan
 from raylora.kernels.cpu.tiles import PANEL
-from raylora.kernels.cpu.weights import Epilogue, PanelExperts, PanelWeight, launch_linear
+from raylora.kernels.cpu.weights import PanelExperts, PanelWeight, launch_linear
 from raylora.kernels.cpu.workspace import Workspace, empty, require_floats, threads_for
 from raylora.kernels.interface import (
     Activation,
@@ -27,6 +28,7 @@ from raylora.kernels.interface import (
     AttentionShape,
     LinearCall,
     RelativeBias,
+    Rotary,
     Segments,
     Sequences,
     Site,
@@ -89,21 +91,31 @@ class CPUKernels(UnfusedKernels):
         return F.embedding_bag(routing.places, y, mode="sum", per_sample_weights=weights.float())
 
     def add_lora(self, y: torch.Tensor, x: torch.Tensor, site: Site, plan: LoRAPlan) -> None:
-        launch_linear(self._work, y, x, site, plan)
+        launch_linear(self._work, y.data_ptr(), x, (y.shape[1], x.shape[1]), site, plan)
 
     def gated_linear(self, call: LinearCall, activation: Activation) -> torch.Tensor:
-        out = self._work.output(call.x.shape[0], sum(call.site.widths) // 2)
-        _fused(call, Epilogue(linear.GATE, out.data_ptr(), *_GATES[activation]))
+        out = self._work.output(call.plan.rows, sum(call.site.widths) // 2)
+        self._unseen(call, Epilogue(epilogues.GATE, out.data_ptr(), *_GATES[activation]))
         return out
 
     def gelu_linear(self, call: LinearCall) -> torch.Tensor:
-        return _fused(call, Epilogue(linear.GELU))
+        assert isinstance(call.weight, PanelWeight)
+        return call.weight.linear(*call[1:], Epilogue(epilogues.GELU))
 
     def linear_add(self, call: LinearCall, residual: torch.Tensor) -> torch.Tensor:
-        fits = residual.shape == (call.x.shape[0], sum(call.site.widths))
+        fits = residual.shape == (call.plan.rows, sum(call.site.widths))
         if not (fits and residual.dtype == torch.float32 and residual.is_contiguous()):
             raise ValueError(f"linear_add cannot add {residual.dtype} {residual.shape}")
-        return _fused(call, Epilogue(linear.ADD, residual.data_ptr()))
+        self._unseen(call, Epilogue(epilogues.ADD, residual.data_ptr()))
+        return residual
+
+    def _unseen(self, call: LinearCall, epilogue: Epilogue) -> int:
+        """Runs a linear whose output needs no tensor, and gives its address."""
+        weight, x, bias, site, plan = call
+        assert isinstance(weight, PanelWeight)
+        y = self._work.unseen_for(plan.rows * weight.width)
+        weight.linear_into(y, x, bias, site, plan, epilogue)
+        return y
 
     def attention(
         self,
@@ -117,13 +129,8 @@ class CPUKernels(UnfusedKernels):
         bias: RelativeBias | None = None,
     ) -> torch.Tensor:
         (tokens, heads, dim), kv_heads = q.shape, k.shape[1]
-        if not q.stride(2) == k.stride(2) == v.stride(2) == 1 or tokens != len(plan.spans):
-            raise ValueError("attention needs contiguous heads, and as many tokens as planned")
-        threads, out, paged = torch.get_num_threads(), self._work.output(*q.shape), (0, 0, 0, 0)
-        if cache is not None:
-            size = cache[0].shape[3]
-            paged = (cache[0].data_ptr(), cache[1].data_ptr(), size, plan.locate(size))
-        floats = attention.scratch_floats(plan.longest, heads // kv_heads, dim, cache is not None)
+        if not q.stride(2) == k.stride(2) == v.stride(2) == 1:
+            raise ValueError("attention needs contiguous heads")
         relative: tuple[int, ...] = (0,) * 7
         if bias is not None:
             buckets, reach = bias.buckets.long().contiguous(), len(bias.buckets) // 2
@@ -134,21 +141,62 @@ class CPUKernels(UnfusedKernels):
             relative = (buckets[reach:].data_ptr(), *_strided(bias.by_query), *by_key)
         if sinks is not None:
             sinks = sinks.float().contiguous()
-        call = attention.AttentionCall(
-            *(out.data_ptr(), *_strided(q), *_strided(k), *_strided(v)),
-            *(tokens, heads, kv_heads, dim, *paged, plan.pieces.data_ptr(), plan.pieces.shape[0]),
-            self._work.zeros_for(plan.longest + dim + 2 * PANEL),
-            *self._work.scratch_for(threads, floats),
-            options.scale,
-            options.causal,
-            options.window,
-            options.softcap,
-            0 if sinks is None else sinks.data_ptr(),
-            *relative,
-        )
+        qkv, sizes = (*_strided(q), *_strided(k), *_strided(v)), (tokens, heads, kv_heads, dim)
+        terms = (0 if sinks is None else sinks.data_ptr(), *relative)
+        return self._attend(qkv, sizes, cache, plan, options, terms)
+
+    def rotary_attention(
+        self,
+        call: LinearCall,
+        shape: AttentionShape,
+        rotary: Rotary,
+        cache: tuple[torch.Tensor, torch.Tensor] | None,
+        plan: AttentionPlan,
+        options: AttentionOptions,
+    ) -> torch.Tensor:
+        (heads, kv_heads, dim), (cos, sin, q_norm, k_norm, eps) = shape, rotary
+        tokens, width, norms = plan.tokens, (heads + 2 * kv_heads) * dim, (0, 0)
+        fits = sum(call.site.widths) == width and call.plan.rows == tokens
+        if not fits or cos.shape != (tokens, dim) or not cos.is_contiguous():
+            raise ValueError(f"rope cannot turn {tokens} tokens of {shape} by {cos.shape}")
+        if q_norm is not None and k_norm is not None:
+            norms = (q_norm.data_ptr(), k_norm.data_ptr())
+        angles = (cos.data_ptr(), sin.data_ptr())
+        q = self._unseen(call, Epilogue(epilogues.ROTATE, 0, 0, 0, *shape, *angles, *norms, eps))
+        k = q + 4 * heads * dim
+        qkv = (q, width, dim, k, width, dim, k + 4 * kv_heads * dim, width, dim)
+        return self._attend(qkv, (tokens, *shape), cache, plan, options, (0,) * 8)
+
+    def _attend(
+        self,
+        qkv: tuple[int, ...],
+        sizes: tuple[int, int, int, int],
+        cache: tuple[torch.Tensor, torch.Tensor] | None,
+        plan: AttentionPlan,
+        options: AttentionOptions,
+        terms: tuple[int, ...],
+    ) -> torch.Tensor:
+        """`qkv`, `sizes` and `terms` are runs of the fields of `AttentionCall`."""
+        (tokens, heads, kv_heads, dim), work = sizes, self._work
+        if tokens != plan.tokens:
+            raise ValueError(f"attention was given {tokens} tokens, and {plan.tokens} were planned")
+        threads, out, paged = torch.get_num_threads(), work.output(tokens, heads, dim), (0, 0, 0, 0)
         if cache is not None:
-            self._work.run(attention.write_kv, threads if tokens * kv_heads > 16 else 1, call)
-        self._work.run(attention.paged_attention, threads, call)
+            size = cache[0].shape[3]
+            paged = (cache[0].data_ptr(), cache[1].data_ptr(), size, plan.locate(size))
+        floats = attention.scratch_floats(plan.longest, heads // kv_heads, dim, cache is not None)
+        fields = (
+            *(out.data_ptr(), *qkv, *sizes, *paged, *plan.tasks),
+            work.zeros_for(plan.longest + dim + 2 * PANEL),
+            *work.scratch_for(threads, floats),
+            *(options.scale, options.causal, options.window, options.softcap, *terms),
+        )
+        call = attention.AttentionCall._make(fields)
+        if cache is None:
+            work.run(attention.paged_attention, threads, call)
+        else:
+            work.run(attention.write_kv, threads if tokens * kv_heads > 16 else 1, call)
+            work.again(attention.paged_attention, threads)
         return out
 
     def causal_conv(
@@ -240,11 +288,6 @@ class CPUKernels(UnfusedKernels):
         rows, width = y.shape
         call = pointwise.RowsCall(y.data_ptr(), x.data_ptr(), x.stride(0), rows, width, **own)
         self._work.run(kernel, threads_for(rows * width), call)
-
-
-def _fused(call: LinearCall, epilogue: Epilogue) -> torch.Tensor:
-    assert isinstance(call.weight, PanelWeight)
-    return call.weight.linear(call.x, call.bias, call.site, call.plan, epilogue)
 
 
 def _strided(heads: torch.Tensor) -> tuple[int, int, int]:

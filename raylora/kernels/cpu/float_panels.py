@@ -3,17 +3,30 @@
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
 
 from raylora.kernels.cpu.panels import GROUP, Layout, TileCall, emit_tile
-from raylora.kernels.cpu.simd import FEATURES, FLOAT, INT, LANES, VECTOR, WORDS, Emitter
-from raylora.kernels.cpu.threads import emitted
+from raylora.kernels.cpu.simd import (
+    FEATURES,
+    FLOAT,
+    INT,
+    LANES,
+    VECTOR,
+    WORDS,
+    Emitter,
+    integers,
+    prefetch,
+    shorts,
+)
+from raylora.kernels.cpu.threads import emitted, kernel
 from raylora.kernels.cpu.tiles import LINE_FLOATS, PANEL, TILE_ROWS, pitch
 
 # Without F16C, LLVM would call a library for each float16.
 _NARROW_TYPES = (torch.bfloat16, torch.float16) if "f16c" in FEATURES else (torch.bfloat16,)
+_GATHER_LEAD = 32
 _COMPARED_AT_ONCE = 1 << 20
 
 
@@ -32,14 +45,34 @@ class FloatPanels(NamedTuple):
         self._by_column(panels).copy_(weights.unflatten(1, (2, LANES)))
 
     def rows(self, panels: torch.Tensor, indices: torch.Tensor, depth: int) -> torch.Tensor:
-        rows = self._by_column(panels)[indices // PANEL, indices // LANES % 2, indices % LANES]
-        return rows.float().contiguous()
+        # A row has one element in each of its panel's lines, and torch would wait for each.
+        columns = self._by_column(panels)
+        wanted = indices.numpy()
+        place = np.unravel_index(wanted, columns.shape[:3])  # It refuses one out of bounds.
+        starts = np.dot(columns.stride()[:3], place) * self.dtype.itemsize + panels.data_ptr()
+        rows = torch.empty(len(wanted), depth, dtype=self.dtype, device="cpu")
+        call = (rows.data_ptr(), starts.ctypes.data, len(wanted), depth, self.dtype.itemsize // 2)
+        fields = np.array(call, np.int64)
+        _gather.ctypes(fields.ctypes.data)
+        return rows.float()
 
     def _by_column(self, panels: torch.Tensor) -> torch.Tensor:
         """A view as [panels, 2, LANES, in]."""
         if self.dtype == torch.bfloat16:
             return panels.view(self.dtype).unflatten(1, (-1, LANES, 2)).permute(0, 3, 2, 1)
         return panels.view(self.dtype).unflatten(1, (-1, 2, LANES)).permute(0, 2, 3, 1)
+
+
+@kernel
+def _gather(fields: int) -> None:
+    """Copies columns of panels, from their addresses, to rows. An element is 1 or 2 shorts."""
+    given = integers(fields)
+    target, starts, depth, size = shorts(given[0]), integers(given[1]), given[3], given[4]
+    for row in range(given[2]):
+        for k in range(depth):
+            prefetch(starts[row] + 2 * size * PANEL * (k + _GATHER_LEAD))
+            for i in range(size):
+                target[(row * depth + k) * size + i] = shorts(starts[row])[k * size * PANEL + i]
 
 
 def narrowest_floats(weights: torch.Tensor) -> FloatPanels:

@@ -6,6 +6,7 @@ any batch. int8 needs that: the next layer's rounding would magnify the last bit
 
 from typing import NamedTuple
 
+from raylora.kernels.cpu.epilogues import Epilogue, run_epilogue
 from raylora.kernels.cpu.lora import (
     RANK,
     A,
@@ -15,7 +16,6 @@ from raylora.kernels.cpu.lora import (
     slice_entry,
 )
 from raylora.kernels.cpu.panels import DEPTH_CHUNK, GROUP, Layout, multiply_panel, stage_row
-from raylora.kernels.cpu.pointwise import add_row, gate_row, gelu_row
 from raylora.kernels.cpu.simd import compiled, integers
 from raylora.kernels.cpu.threads import (
     arguments,
@@ -29,17 +29,17 @@ from raylora.kernels.cpu.tiles import PANEL, TILE_ROWS
 
 # The rows of x that pass over a panel together should stay in L2 beside it.
 _BLOCK_BYTES = 512 << 10
-MOST_BLOCK_ROWS = 192
+_MOST_BLOCK_ROWS = 192
 _LEAST_BLOCK_ROWS = 24
 # With this many rows for each thread, reading all of W costs a thread little.
 ROWS_WORTH_A_THREAD = 8 * TILE_ROWS
 
-# What follows the linear, while its rows are still in the cache.
-NOTHING, GELU, GATE, ADD = range(4)
+# Of a small step's panels, one in this many goes to whichever thread is free first.
+_UNASSIGNED = 4
 
 
 class LinearCall(NamedTuple):
-    """The arguments of all three kernels. The weight's `Layout` follows them."""
+    """The arguments of all three kernels. The weight's `Layout` and an `Epilogue` follow them."""
 
     y: int
     x: int
@@ -66,21 +66,17 @@ class LinearCall(NamedTuple):
     widened: int
     # [rows, width] for x @ A.T @ B. In a large step: where one tile's lies in a thread's scratch.
     updates: int
-    epilogue: int
-    # GATE's output, or ADD's residual. Both are contiguous.
-    other: int
-    # As `gate_row` takes them.
-    linear: float
-    cubic: float
+    # The most rows that pass over a panel together.
+    block_rows: int
 
 
 _LAYOUT_AT = 8 * len(LinearCall._fields)
+_EPILOGUE_AT = _LAYOUT_AT + 8 * len(Layout._fields)
 
 
-@compiled
-def _block_rows(depth: int, row_group_bytes: int) -> int:
-    fitting = _BLOCK_BYTES * GROUP // (min(depth, DEPTH_CHUNK) * row_group_bytes)
-    return min(MOST_BLOCK_ROWS, fitting // TILE_ROWS * TILE_ROWS)
+def block_rows(depth: int, layout: Layout) -> int:
+    fitting = _BLOCK_BYTES * GROUP // (min(depth, DEPTH_CHUNK) * layout.row_group_bytes)
+    return min(_MOST_BLOCK_ROWS, fitting // TILE_ROWS * TILE_ROWS)
 
 
 @compiled
@@ -141,20 +137,17 @@ def _update(call: LinearCall, row: int, rows: int, table: int, updates: int, h: 
 
 
 @compiled
-def _finish(call: LinearCall, row: int, rows: int, table: int, updates: int) -> None:
-    width, half = call.width, call.width // 2
+def _finish(
+    call: LinearCall, then: Epilogue, row: int, rows: int, table: int, updates: int
+) -> None:
+    width = call.width
     for i in range(rows):
         y, column = call.y + 4 * (row + i) * width, 0
         for index in range(call.slices if table else 0):
             own, entry = integers(call.widths)[index], slice_entry(table, call.first_slice + index)
             adapt_row(y + 4 * column, updates + 4 * (i * width + column), own, entry)
             column += own
-        if call.epilogue == GELU:
-            gelu_row(y, width)
-        elif call.epilogue == GATE:
-            gate_row(call.other + 4 * (row + i) * half, y, half, call.linear, call.cubic)
-        elif call.epilogue == ADD:
-            add_row(y, call.other + 4 * (row + i) * width, width)
+        run_epilogue(then, y, row + i, width)
 
 
 @compiled
@@ -178,22 +171,29 @@ def linear_by_rows(launch: int) -> None:
     """A large step, a block of rows at a time. Blocks shrink, so the threads finish together."""
     call, layout = arguments(launch, LinearCall), arguments(launch + _LAYOUT_AT, Layout)
     scratch = call.scratch + call.scratch_bytes * next_worker(launch)
+    then = arguments(launch + _EPILOGUE_AT, Epilogue)
     updates, panels = scratch + call.updates, (call.width + PANEL - 1) // PANEL
-    most_rows, threads = _block_rows(call.depth, layout.row_group_bytes), num_threads(launch)
+    most_rows, threads = call.block_rows, num_threads(launch)
     row, block, index, task = 0, 0, 0, next_task(launch)
     while row < call.rows:
         share = (call.rows - row) // (2 * threads - 1) // TILE_ROWS * TILE_ROWS
         stop = min(call.rows, row + min(most_rows, max(_LEAST_BLOCK_ROWS, share)))
         if block == task:
             x = _block(call, layout, row, stop - row, scratch)
-            _, table, index = _run_at(call, row, stop, index)
-            beside = _matrices(call, table) if table else (call.y, 0)
-            _base(call, layout, (0, panels), (row, stop), x, beside, scratch)
+            # Each run's adapter is prefetched during its share of the panels.
+            at, ahead, done, fetched = row, index, 0, 0
+            while at < stop:
+                rows, table, ahead = _run_at(call, at, stop, ahead)
+                at += rows
+                due = (panels * (at - row) + stop - row - 1) // (stop - row)
+                beside = _matrices(call, table) if table and table != fetched else (call.y, 0)
+                _base(call, layout, (done, due), (row, stop), x, beside, scratch)
+                done, fetched = due, table
             while row < stop:
                 rows, table, index = _run_at(call, row, stop, index)
                 if table:
                     _update(call, row, rows, table, updates, scratch)
-                _finish(call, row, rows, table, updates)
+                _finish(call, then, row, rows, table, updates)
                 row += rows
             task = next_task(launch)
         row, block = stop, block + 1
@@ -207,16 +207,23 @@ def linear_by_panels(launch: int) -> None:
     """
     call, layout = arguments(launch, LinearCall), arguments(launch + _LAYOUT_AT, Layout)
     scratch = call.scratch + call.scratch_bytes * next_worker(launch)
-    most_rows, threads = _block_rows(call.depth, layout.row_group_bytes), num_threads(launch)
+    most_rows, threads = call.block_rows, num_threads(launch)
     panels, count = (call.width + PANEL - 1) // PANEL if call.weight else 0, call.tile_count
     h = scratch + (layout.pitch * min(most_rows, call.rows) if call.staged else 0)
-    share = next_task(launch)
-    while share < threads:
-        low, high = share * panels // threads, (share + 1) * panels // threads
-        first, stop = share * count // threads, (share + 1) * count // threads
+    # With several blocks, each further task would stage them all again.
+    assigned = panels if call.rows > most_rows else panels - panels // _UNASSIGNED
+    each = max(1, (panels - assigned) // (8 * threads))
+    task, x, x_row = next_task(launch), (0, 0), -1
+    while task < threads + (panels - assigned + each - 1) // each:
+        low, high = task * assigned // threads, (task + 1) * assigned // threads
+        first, stop = task * count // threads, (task + 1) * count // threads
+        if task >= threads:
+            low = assigned + (task - threads) * each
+            high, stop = min(panels, low + each), first
         for row in range(0, call.rows, most_rows):
             rows = (row, min(call.rows, row + most_rows))
-            x = _block(call, layout, row, rows[1] - row if high > low else 0, scratch)
+            if high > low and row != x_row:
+                x, x_row = _block(call, layout, row, rows[1] - row, scratch), row
             turns, done = 0 if row else stop - first, low
             for turn in range(turns):
                 tile = integers(call.tiles + 24 * (first + turn))
@@ -225,14 +232,14 @@ def linear_by_panels(launch: int) -> None:
                 _update(call, tile[0], tile[1], tile[2], call.updates + 4 * tile[0] * call.width, h)
                 done = due
             _base(call, layout, (done, high), rows, x, (call.y, 0), scratch)
-        share = next_task(launch)
+        task = next_task(launch)
 
 
 @kernel
 def finish_rows(launch: int) -> None:
-    call, index = arguments(launch, LinearCall), 0
+    call, then, index = arguments(launch, LinearCall), arguments(launch + _EPILOGUE_AT, Epilogue), 0
     row, stop = next_rows(launch, call.rows)
     while row < stop:
         rows, table, index = _run_at(call, row, stop, index)
-        _finish(call, row, rows, table, call.updates + 4 * row * call.width)
+        _finish(call, then, row, rows, table, call.updates + 4 * row * call.width)
         row, stop = (row + rows, stop) if row + rows < stop else next_rows(launch, call.rows)

@@ -1,17 +1,26 @@
-"""Memory for packed weights, which stream faster from huge pages, and for activations."""
+"""Memory for packed weights and for activations. Both are read faster from huge pages."""
 
 import math
 import mmap
 import weakref
-from bisect import bisect_left
+from bisect import insort
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
 
 _SLAB_BYTES = 64 << 20
 _LINE_BYTES = 64
+_HUGE_PAGE_BYTES = 2 << 20
 _POOLED_BYTES = 128 << 10
+
+
+def _huge_pages(size: int) -> mmap.mmap:
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Not Linux, or no huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
 
 class HugePageSlabs:
@@ -24,10 +33,7 @@ class HugePageSlabs:
     def zeros(self, count: int) -> torch.Tensor:
         size = -(-count // _LINE_BYTES) * _LINE_BYTES
         if self._slab is None or self._used + size > len(self._slab):
-            self._slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            self._used = 0
-            with suppress(AttributeError, OSError):  # Not Linux, or no huge pages.
-                self._slab.madvise(mmap.MADV_HUGEPAGE)
+            self._slab, self._used = _huge_pages(max(size, _SLAB_BYTES)), 0
         offset, self._used = self._used, self._used + size
         return torch.frombuffer(self._slab, dtype=torch.uint8, count=count, offset=offset)
 
@@ -36,17 +42,22 @@ class ActivationPool:
     """Reuses large buffers, which glibc would scatter over its heaps or fault in at every step."""
 
     def __init__(self) -> None:
-        self._free: list[mmap.mmap] = []
+        # Smallest first, each with a weak reference to the array that it was last lent as.
+        self._buffers: list[list[Any]] = []
 
     def empty(self, *shape: int) -> torch.Tensor:
-        size, free = 4 * math.prod(shape), self._free
+        size, idle = 4 * math.prod(shape), None
         if size < _POOLED_BYTES:
             return torch.empty(shape, dtype=torch.float32, device="cpu")
-        # The smallest that fits. If none does, the largest makes way for a new one.
-        free.sort(key=len)
-        buffer = free.pop(bisect_left(free, size, hi=len(free) - 1, key=len)) if free else None
-        if buffer is None or len(buffer) < size:
-            buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        lent = np.ndarray(shape, np.float32, buffer)
-        weakref.finalize(lent, free.append, buffer)
+        for entry in self._buffers:
+            if entry[1]() is None:
+                idle = entry
+                if len(entry[0]) >= size:
+                    break
+        else:  # The largest idle one makes way for a new one.
+            self._buffers = [entry for entry in self._buffers if entry is not idle]
+            entry = [_huge_pages(size + -size % _HUGE_PAGE_BYTES), None]
+            insort(self._buffers, entry, key=lambda entry: len(entry[0]))
+        lent = np.ndarray(shape, np.float32, entry[0])
+        entry[1] = weakref.ref(lent)
         return torch.from_numpy(lent)

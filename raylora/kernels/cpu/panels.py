@@ -11,7 +11,14 @@ import torch
 
 from raylora.kernels.cpu.simd import INT, LANES, Emitter, compiled, copy
 from raylora.kernels.cpu.threads import call_kernel
-from raylora.kernels.cpu.tiles import PANEL, TILE_ROWS, accumulate, for_each_count, pace
+from raylora.kernels.cpu.tiles import (
+    LINE_FLOATS,
+    PANEL,
+    TILE_ROWS,
+    accumulate,
+    for_each_count,
+    pace,
+)
 
 # A weight's depth is cut only at multiples of this many inputs.
 GROUP = 64
@@ -98,6 +105,9 @@ def emit_tile(most_rows: int, step_inputs: int, step: TileStep, builder: Any, fi
 
     for rows in for_each_count(builder, call.rows, most_rows):
         cells = [(row, v) for row in range(rows) for v in range(2)]
+        # Or the stores at the end would fill the processor's queue while they wait for memory.
+        for row, v in cells[:: LINE_FLOATS // LANES]:
+            emit.prefetch(at(call.c, call.c_stride, row, v))
         sums = [emit.load(at(call.start, call.start_stride, r, v), masks[v]) for r, v in cells]
         sums = accumulate(builder, steps, sums, lambda k, sums: step(emit, call, k, sums))
         # Masked stores are slow without AVX-512.

@@ -42,6 +42,15 @@ class AttentionPlan:
     block_tables: np.ndarray | None
     places: dict[int, torch.Tensor]
 
+    @property
+    def tokens(self) -> int:
+        return len(self.spans)
+
+    @cached_property
+    def tasks(self) -> tuple[int, int]:
+        """The pieces' address and count."""
+        return self.pieces.data_ptr(), len(self.pieces)
+
     def locate(self, block_size: int) -> int:
         """The address of each token's place in the cache."""
         if block_size not in self.places:

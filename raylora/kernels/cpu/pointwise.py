@@ -37,22 +37,26 @@ class RopeCall(NamedTuple):
     dim: int
 
 
+@compiled
+def rms_row(y: int, x: int, width: int, weight: int, eps: float, offset: float) -> None:
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        v = load(x, i, width - i, 0.0)
+        squares = squares + v * v
+    factor = splat(1.0 / np.sqrt(total(squares) / width + eps))
+    for i in range(0, width, LANES):
+        v = load(x, i, width - i, 0.0) * factor
+        store(y, i, width - i, v * (splat(offset) + load(weight, i, width - i, 0.0)))
+
+
 @kernel
 def rms_norm(launch: int) -> None:
     call = arguments(launch, RowsCall)
-    x, width, offset = call.x, call.width, splat(call.offset)
     first, stop = next_rows(launch, call.rows)
     while first < stop:
         for row in range(first, stop):
-            squares = splat(0.0)
-            for i in range(0, width, LANES):
-                v = load(x, row * call.x_stride + i, width - i, 0.0)
-                squares = squares + v * v
-            factor = splat(1.0 / np.sqrt(total(squares) / width + call.eps))
-            for i in range(0, width, LANES):
-                v = load(x, row * call.x_stride + i, width - i, 0.0) * factor
-                gain = offset + load(call.weight, i, width - i, 0.0)
-                store(call.y, row * width + i, width - i, v * gain)
+            y, x = call.y + 4 * row * call.width, call.x + 4 * row * call.x_stride
+            rms_row(y, x, call.width, call.weight, call.eps, call.offset)
         first, stop = next_rows(launch, call.rows)
 
 
@@ -130,20 +134,26 @@ def gelu(launch: int) -> None:
         first, stop = next_rows(launch, call.rows)
 
 
+@compiled
+def rope_row(x: int, head_stride: int, heads: int, dim: int, cos: int, sin: int) -> None:
+    half = dim // 2
+    for i in range(0, half, LANES):
+        count = half - i
+        cos_low, cos_high = load(cos, i, count, 0.0), load(cos, i + half, count, 0.0)
+        sin_low, sin_high = load(sin, i, count, 0.0), load(sin, i + half, count, 0.0)
+        for head in range(heads):
+            at = head * head_stride + i
+            low, high = load(x, at, count, 0.0), load(x, at + half, count, 0.0)
+            store(x, at, count, low * cos_low - high * sin_low)
+            store(x, at + half, count, high * cos_high + low * sin_high)
+
+
 @kernel
 def rope(launch: int) -> None:
     call = arguments(launch, RopeCall)
-    x, cos, sin, half = call.x, call.cos, call.sin, call.dim // 2
     first, stop = next_rows(launch, call.rows)
     while first < stop:
         for row in range(first, stop):
-            for i in range(0, half, LANES):
-                count, at = half - i, row * call.dim + i
-                cos_low, cos_high = load(cos, at, count, 0.0), load(cos, at + half, count, 0.0)
-                sin_low, sin_high = load(sin, at, count, 0.0), load(sin, at + half, count, 0.0)
-                for head in range(call.heads):
-                    at = row * call.x_stride + head * call.head_stride + i
-                    low, high = load(x, at, count, 0.0), load(x, at + half, count, 0.0)
-                    store(x, at, count, low * cos_low - high * sin_low)
-                    store(x, at + half, count, high * cos_high + low * sin_high)
+            x, at = call.x + 4 * row * call.x_stride, 4 * row * call.dim
+            rope_row(x, call.head_stride, call.heads, call.dim, call.cos + at, call.sin + at)
         first, stop = next_rows(launch, call.rows)

@@ -196,6 +196,11 @@ def floats(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, FLOAT.as_pointer())
 
 
+@primitive(types.CPointer(types.int16)(_int))
+def shorts(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.IntType(16).as_pointer())
+
+
 @primitive(types.CPointer(_int)(_int))
 def integers(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, INT.as_pointer())

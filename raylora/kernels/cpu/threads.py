@@ -4,8 +4,8 @@ The threads are torch's own OpenMP team where it has one. A second pool would sp
 that the first one needs, between every torch op and the kernel after it.
 
 Every thread calls `kernel(launch)`. At that address lie two shared counters, the number of
-threads, and then the kernel's arguments: the fields of a NamedTuple, 8 bytes each. A second
-NamedTuple may follow the first.
+threads, and then the kernel's arguments: the fields of a NamedTuple, 8 bytes each. Further
+NamedTuples may follow the first.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import cfunc, types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -72,6 +72,22 @@ def call_kernel(context: Any, address: Any, given: Any) -> Any:
     return types.void(types.int64, types.UniTuple(types.int64, len(given))), generate
 
 
+def linked(function: Callable[[int], None]) -> Any:
+    """Compiles a `kernel` for others to call. They get its address by calling the result.
+
+    Numba would compile a plain function anew into each of its callers, and each of theirs.
+    """
+    name, kept = f"raylora_{function.__name__}_{_SOURCES}", kernel(function)
+    binding.add_symbol(name, kept.address)
+
+    @primitive(types.int64())
+    def address(builder: Any, kept: Any = kept) -> Any:
+        shape = ir.FunctionType(ir.VoidType(), [INT])
+        return builder.ptrtoint(cgutils.get_or_insert_function(builder.module, shape, name), INT)
+
+    return address
+
+
 @intrinsic
 def arguments(context: Any, launch: Any, kind: Any) -> Any:
     """The launch's arguments as a `kind`, whose fields are int64 or float32."""
@@ -121,9 +137,9 @@ def _floats(kind: type) -> list[bool]:
 
 @cache
 def _writer(*kinds: type) -> Callable[..., None]:
-    floats = [is_float for kind in kinds if kind is not tuple for is_float in _floats(kind)]
+    floats = [is_float for kind in kinds for is_float in _floats(kind)]
     fields = "".join("f4x" if is_float else "q" for is_float in floats)
-    return struct.Struct(f"=3q{fields}").pack_into
+    return struct.Struct(f"={fields}").pack_into
 
 
 class Team:
@@ -135,10 +151,14 @@ class Team:
         self._launch = (ctypes.c_int64 * (_LAUNCH_BYTES // 8))()
         self._address = ctypes.addressof(self._launch)
 
-    def run(
-        self, function: Any, threads: int, call: tuple[float, ...], more: tuple[float, ...] = ()
-    ) -> None:
-        _writer(type(call), type(more))(self._launch, 0, 0, 0, threads, *call, *more)
+    def run(self, function: Any, threads: int, call: tuple[float, ...], *more: Any) -> None:
+        """`more` are further NamedTuples."""
+        _writer(type(call), *map(type, more))(self._launch, _HEADER_BYTES, *sum(more, call))
+        self.again(function, threads)
+
+    def again(self, function: Any, threads: int) -> None:
+        """Runs another kernel on the last one's arguments."""
+        self._launch[:3] = 0, 0, threads
         if threads == 1:
             function.ctypes(self._address)
         elif self._pool is None:

@@ -7,7 +7,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from raylora.kernels.cpu.simd import INT, LANES, VECTOR, Emitter, compiled, primitive
+from raylora.kernels.cpu.simd import INT, LANES, VECTOR, Emitter, compiled, integers, primitive
+from raylora.kernels.cpu.threads import call_kernel, linked
 
 # Two vectors by this many rows leave just enough registers (32 or 16) for the operands.
 TILE_ROWS = 12 if LANES == 16 else 6
@@ -106,27 +107,13 @@ def pace(amount: int, steps: int, most: int) -> int:
     return min(most, (amount + steps - 1) // steps) if amount else 0
 
 
-@compiled
-def multiply(
-    c: int,
-    c_stride: int,
-    start: int,
-    start_stride: int,
-    x: int,
-    x_stride: int,
-    w: int,
-    w_stride: int,
-    rows: int,
-    columns: int,
-    depth: int,
-    ahead: tuple[int, int],
-    beside: tuple[int, int],
-) -> None:
-    """c = start + x @ w, for any sizes. A `start_stride` of 0 repeats one row: a bias, or zeros.
-
-    Meanwhile it prefetches `ahead` and `beside`, each an address and a count of floats, so that
-    memory is busy while the multipliers are.
-    """
+@linked
+def _multiply(fields: int) -> None:
+    given = integers(fields)
+    c, c_stride, start, start_stride = given[0], given[1], given[2], given[3]
+    x, x_stride, w, w_stride = given[4], given[5], given[6], given[7]
+    rows, columns, depth = given[8], given[9], given[10]
+    ahead, beside = (given[11], given[12]), (given[13], given[14])
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     steps = tiles * depth * ((columns + PANEL - 1) // PANEL)
     ahead_at, ahead_pace = ahead[0], pace(ahead[1], steps, LINE_FLOATS)
@@ -152,6 +139,31 @@ def multiply(
             ahead_at += 4 * ahead_pace * depth
             beside_at += 4 * beside_pace * depth
         row += height
+
+
+@compiled
+def multiply(
+    c: int,
+    c_stride: int,
+    start: int,
+    start_stride: int,
+    x: int,
+    x_stride: int,
+    w: int,
+    w_stride: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    ahead: tuple[int, int],
+    beside: tuple[int, int],
+) -> None:
+    """c = start + x @ w, for any sizes. A `start_stride` of 0 repeats one row: a bias, or zeros.
+
+    Meanwhile it prefetches `ahead` and `beside`, each an address and a count of floats, so that
+    memory is busy while the multipliers are.
+    """
+    matrices = (c, c_stride, start, start_stride, x, x_stride, w, w_stride)
+    call_kernel(_multiply(), (*matrices, rows, columns, depth, *ahead, *beside))
 
 
 @primitive(types.void(*[types.int64] * 9))

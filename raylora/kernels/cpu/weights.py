@@ -1,12 +1,12 @@
 """Weights packed into panels, and the launches that multiply by them and add the adapters."""
 
 from functools import cache
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from raylora.kernels.cpu import linear
+from raylora.kernels.cpu.epilogues import Epilogue
 from raylora.kernels.cpu.lora import LORA_TILE_ROWS, shrunk_floats
 from raylora.kernels.cpu.memory import HugePageSlabs
 from raylora.kernels.cpu.panels import Format, Layout, widened_floats
@@ -21,15 +21,6 @@ _PIECE = 1 << 20
 # Rows that lie a multiple of this apart all fall in one set of L1, which holds this many.
 _L1_SET_FLOATS, _L1_WAYS = 1024, 8
 _NO_PANELS = Layout(0, 0, 0, 0, 1, 0, 0, 0)
-
-
-class Epilogue(NamedTuple):
-    """The last fields of `LinearCall`."""
-
-    kind: int = linear.NOTHING
-    other: int = 0
-    linear: float = 0.0
-    cubic: float = 0.0
 
 
 _NOTHING = Epilogue()
@@ -51,9 +42,11 @@ class PanelWeight:
     def __init__(
         self, weight: torch.Tensor, form: Format, slabs: HugePageSlabs, work: Workspace
     ) -> None:
-        self.width, self._depth = weight.shape
+        self.width, depth = weight.shape
+        self._shape = (self.width, depth)
         self.panels = to_panels(weight[None], form, slabs)[0]
-        self._format, self._layout, self._work = form, form.layout(self._depth), work
+        self._address = self.panels.data_ptr()
+        self._format, self._layout, self._work = form, form.layout(depth), work
 
     def linear(
         self,
@@ -63,16 +56,24 @@ class PanelWeight:
         plan: LoRAPlan,
         epilogue: Epilogue = _NOTHING,
     ) -> torch.Tensor:
-        rows, depth = x.shape
-        if depth != self._depth:
-            raise ValueError(f"linear cannot multiply {x.shape} by {self._depth} inputs")
-        y = self._work.output(rows, self.width)
-        base = (self.panels.data_ptr(), 0 if bias is None else bias.data_ptr())
-        launch_linear(self._work, y, x, site, plan, base, self._layout, epilogue)
+        y = self._work.output(plan.rows, self.width)
+        self.linear_into(y.data_ptr(), x, bias, site, plan, epilogue)
         return y
 
+    def linear_into(
+        self,
+        y: int,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        site: Site,
+        plan: LoRAPlan,
+        epilogue: Epilogue,
+    ) -> None:
+        base = (self._address, 0 if bias is None else bias.data_ptr())
+        launch_linear(self._work, y, x, self._shape, site, plan, base, self._layout, epilogue)
+
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        return self._format.rows(self.panels, indices, self._depth)
+        return self._format.rows(self.panels, indices, self._shape[1])
 
 
 class PanelExperts:
@@ -118,8 +119,9 @@ class PanelExperts:
 
 def launch_linear(
     work: Workspace,
-    y: torch.Tensor,
+    y: int,
     x: torch.Tensor,
+    shape: tuple[int, int],
     site: Site,
     plan: LoRAPlan,
     base: tuple[int, int] = (0, 0),
@@ -127,35 +129,38 @@ def launch_linear(
     epilogue: Epilogue = _NOTHING,
 ) -> None:
     """`base` has the addresses of the panels and the bias. Without panels, y holds their part."""
-    (rows, depth), width, (x_stride, step) = x.shape, y.shape[1], x.stride()
-    if x.dtype != torch.float32 or rows != plan.rows or step != 1:
-        raise ValueError(f"linear cannot read {x.dtype} {x.shape} with strides {x.stride()}")
+    rows, (width, depth), (x_stride, step) = plan.rows, shape, x.stride()
+    if x.dtype != torch.float32 or x.shape != (rows, depth) or (step != 1 and depth > 1):
+        raise ValueError(
+            f"linear needs float32 [{rows}, {depth}], and cannot read {x.dtype} {x.shape} with "
+            f"strides {x.stride()}"
+        )
     threads, zeros, (weight, bias) = torch.get_num_threads(), work.zeros_for(width), base
+    block_rows = linear.block_rows(depth, layout)
     by_rows = weight and rows >= threads * linear.ROWS_WORTH_A_THREAD
     staged = bool(layout.convert) or (x_stride % _L1_SET_FLOATS == 0 and rows > _L1_WAYS)
     floats = -(-shrunk_floats(plan.max_rank) // LINE_FLOATS) * LINE_FLOATS
     if staged:
-        floats += min(rows, linear.MOST_BLOCK_ROWS) * layout.pitch // 4
+        floats += min(rows, block_rows) * layout.pitch // 4
     widened, updates = 4 * floats, 0
     floats += widened_floats(layout, rows, depth)
     if plan.count and by_rows:
         updates, floats = 4 * floats, floats + LORA_TILE_ROWS * width
     elif plan.count:
-        updates = work.shared_for(rows * width)
+        updates = work.updates_for(rows * width)
     call = linear.LinearCall(
-        *(y.data_ptr(), x.data_ptr(), x_stride, staged, weight, bias or zeros, zeros),
+        *(y, x.data_ptr(), x_stride, staged, weight, bias or zeros, zeros),
         *(rows, width, depth, plan.tiles.data_ptr(), plan.count),
         *(site.first_slice, len(site.widths), _widths(site.widths)[0]),
         *work.scratch_for(threads, floats),
-        *(widened, updates),
-        *epilogue,
+        *(widened, updates, block_rows),
     )
     if by_rows:
-        work.run(linear.linear_by_rows, threads, call, layout)
+        work.run(linear.linear_by_rows, threads, call, layout, epilogue)
         return
-    work.run(linear.linear_by_panels, threads, call, layout)
+    work.run(linear.linear_by_panels, threads, call, layout, epilogue)
     if plan.count or epilogue.kind:
-        work.run(linear.finish_rows, threads_for(rows * width), call)
+        work.again(linear.finish_rows, threads_for(rows * width))
 
 
 @cache

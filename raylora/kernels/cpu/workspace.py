@@ -4,41 +4,46 @@ from functools import partial
 
 import torch
 
-from raylora.kernels.cpu.memory import ActivationPool
+from raylora.kernels.cpu.memory import ActivationPool, HugePageSlabs
 from raylora.kernels.cpu.threads import Team
 
 # Below this many floats, waking other threads costs more than it saves.
 _THREADED_FLOATS = 1 << 14
 # The kernels write float32 through raw addresses, and any thread may change torch's default type.
 empty = partial(torch.empty, dtype=torch.float32, device="cpu")
-_zeros = partial(torch.zeros, dtype=torch.float32, device="cpu")
+
+
+class _Buffer:
+    """It grows as needed, and is all zeros when it has."""
+
+    def __init__(self) -> None:
+        self._floats = self._address = 0
+
+    def address_for(self, floats: int) -> int:
+        if self._floats < max(1, floats):
+            self._floats = 2 * max(1, floats)
+            self._kept = HugePageSlabs().zeros(4 * self._floats)
+            self._address = self._kept.data_ptr()
+        return self._address
 
 
 class Workspace:
     def __init__(self, openmp: bool) -> None:
-        self.run = Team(openmp).run
+        team = Team(openmp)
+        self.run, self.again = team.run, team.again
         self.output = ActivationPool().empty
-        self._scratch = empty(0)
-        self._shared = empty(0)
-        self._zeros = _zeros(0)
+        self._scratch = _Buffer()
+        # Each takes a count of floats and gives an address, for less than a tensor would cost.
+        self.zeros_for = _Buffer().address_for
+        # The adapters' part of a small step's linear.
+        self.updates_for = _Buffer().address_for
+        # A linear's output, where only the same operation reads it.
+        self.unseen_for = _Buffer().address_for
 
     def scratch_for(self, threads: int, floats: int) -> tuple[int, int]:
         """The address of the threads' scratch space, and the bytes that each one has."""
         floats = -(-floats // 16) * 16
-        if self._scratch.shape[0] < threads * floats:
-            self._scratch = empty(2 * threads * floats)
-        return self._scratch.data_ptr(), 4 * floats
-
-    def shared_for(self, floats: int) -> int:
-        """The address of scratch space that one kernel leaves to the next."""
-        if self._shared.shape[0] < floats:
-            self._shared = empty(2 * floats)
-        return self._shared.data_ptr()
-
-    def zeros_for(self, floats: int) -> int:
-        if self._zeros.shape[0] < floats:
-            self._zeros = _zeros(2 * floats)
-        return self._zeros.data_ptr()
+        return self._scratch.address_for(threads * floats), 4 * floats
 
 
 def threads_for(floats: int) -> int:
