@@ -1,9 +1,8 @@
 """Run sampled rows through the engine, through the reference, and through the base."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -13,12 +12,14 @@ from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.audit.differences import cautions, differences, furthest_value
 from raylora.audit.folders import adapter_folder, base_folder
 from raylora.audit.probes import Probe, Values, run_probes
+from raylora.audit.rounding import Rounding, gaps, rounding_of
 from raylora.audit.samples import Sample
 from raylora.config import EngineConfig
 from raylora.engine.build import choose_kernels
 from raylora.model.description import describe
 from raylora.reference import Prompt, Reference
 from raylora.stage.settings import StageSettings
+from raylora.vllm_arguments import INT8
 
 # In float32: for logprobs and a head's logits, and for an embedding of values up to one.
 LOGIT_TOLERANCE = 1e-3
@@ -41,16 +42,21 @@ class Comparison:
     distance_from_base: float | None = None
     tolerance: float | None = None
     notes: list[str] = field(default_factory=list)
+    # Under quantization="int8". All of the above is then of the same engine without it.
+    int8: Rounding | None = None
 
 
 @dataclass
 class _Expected:
     """What the reference makes of one sample's rows."""
 
+    probes: Sequence[Probe]
     prompts: list[Prompt]
     values: list[Values]
     # The tolerance in float32.
     exact: float
+    # The same for the rows as they ran in int8, where a greedy continuation may differ.
+    int8: "_Expected | None" = None
 
 
 def verify(
@@ -62,19 +68,25 @@ def verify(
 ) -> list[Comparison]:
     """One comparison per sample. The engine and the references take turns, to share memory."""
     probes = run_probes(samples, settings, max_tokens)
+    rounded: list[list[Probe]] = [[] for _ in samples]
+    if settings.engine_config().quantization == INT8:
+        # No tolerance that allows for int8 would catch a small fault, so the exact engine runs too.
+        exact = {**(settings.engine_kwargs or {}), "quantization": None}
+        settings = replace(settings, engine_kwargs=exact)
+        probes, rounded = run_probes(samples, settings, max_tokens), probes
     judge = _Judge(settings.engine_config(), reference_device)
     comparisons, measured = [], []
-    for sample, own in zip(samples, probes, strict=True):
+    for sample, own, in_int8 in zip(samples, probes, rounded, strict=True):
         result = Comparison(sample.name, rows=len(own), notes=list(sample.errors))
         comparisons.append(result)
-        if own and (expected := judge.compare(sample, own, result)):
-            measured.append((own, expected, result))
+        if own and (expected := judge.compare(sample, own, in_int8, result)):
+            measured.append((expected, result))
         on_progress(len(comparisons))
     # Last, since the base is given each adapter's own tokens.
     base = judge.base() if measured else None
-    for own, expected, result in measured:
+    for expected, result in measured:
         if base is not None:
-            _compare_with_base(base, own, expected, result)
+            _compare_with_base(base, expected, result)
     for result in comparisons:
         result.notes = list(dict.fromkeys(result.notes))
     return comparisons
@@ -103,13 +115,14 @@ class _Judge:
         return None if headless else base
 
     def compare(
-        self, sample: Sample, probes: Sequence[Probe], result: Comparison
+        self, sample: Sample, probes: Sequence[Probe], in_int8: Sequence[Probe], result: Comparison
     ) -> _Expected | None:
         """Fills in all of `result` that does not depend on the base."""
         result.digest = probes[0].digest
         try:
             with self._snapshot(sample) as (folder, digest):
-                prompts, values, faults = self._examine(probes, folder, result)
+                expected, faults = self._examine(probes, in_int8, folder, result)
+                prompts, values = expected.prompts, expected.values
                 rounded = values
                 if self._dtype != torch.float32:
                     rounded = _measure(self._reference(folder, self._dtype), probes, prompts)
@@ -117,14 +130,10 @@ class _Judge:
             result.notes.append(f"the reference cannot run it: {type(error).__name__}: {error}")
             return None
 
-        exact = LOGIT_TOLERANCE
-        if self._config.task.head == "embedding":
-            exact = EMBEDDING_TOLERANCE * max(
-                1, *(float(row["data"].abs().max()) for row in values)
-            )
-        result.tolerance = max(exact, ROUNDING_ALLOWANCE * (_distance(rounded, values) or 0))
+        allowed = ROUNDING_ALLOWANCE * (_distance(rounded, values) or 0)
+        result.tolerance = max(expected.exact, allowed)
         result.distance_from_reference = _distance([probe.values for probe in probes], values)
-        if any(probe.digest != digest for probe in probes):
+        if any(probe.digest != digest for probe in (*probes, *in_int8)):
             faults.append(f"its files have the digest {digest}, which the engine did not use")
         far = (
             furthest_value(self._config.task_type, probe.values, own, result.tolerance)
@@ -132,21 +141,38 @@ class _Judge:
         )
         if note := next(filter(None, far), None):
             faults.append(note)
+        if expected.int8:
+            embeds = self._config.task.head == "embedding"
+            result.int8 = rounding_of(in_int8, expected.int8.values, embeds)
+            if result.int8 is None:
+                faults.append("in int8 its values are not finite, or have another shape")
 
         result.notes += faults
         result.verdict = "mismatch" if faults else "failed" if sample.errors else "ok"
-        return _Expected(prompts, values, exact)
+        return expected
 
     def _examine(
-        self, probes: Sequence[Probe], folder: str | None, result: Comparison
-    ) -> tuple[list[Prompt], list[Values], list[str]]:
-        """The reference's prompts and values, and the faults that no rounding could explain."""
+        self,
+        probes: Sequence[Probe],
+        in_int8: Sequence[Probe],
+        folder: str | None,
+        result: Comparison,
+    ) -> tuple[_Expected, list[str]]:
+        """What the reference expects, and the faults that no rounding could explain."""
         reference = self._reference(folder, torch.float32)
-        prompts = [reference.encode(probe.row, self._config.max_model_len) for probe in probes]
-        values = _measure(reference, probes, prompts)
+        expected = self._expect(reference, probes)
+        expected.int8 = self._expect(reference, in_int8) if in_int8 else None
         result.notes += cautions(probes, reference)
-        rows = zip(probes, prompts, values, strict=True)
-        return prompts, values, [fault for row in rows for fault in differences(*row, reference)]
+        rows = zip(probes, expected.prompts, expected.values, strict=True)
+        return expected, [fault for row in rows for fault in differences(*row, reference)]
+
+    def _expect(self, reference: Reference, probes: Sequence[Probe]) -> _Expected:
+        prompts = [reference.encode(probe.row, self._config.max_model_len) for probe in probes]
+        values, exact = _measure(reference, probes, prompts), LOGIT_TOLERANCE
+        if self._config.task.head == "embedding":
+            largest = max(float(row["data"].abs().max()) for row in values)
+            exact = EMBEDDING_TOLERANCE * max(1, largest)
+        return _Expected(probes, prompts, values, exact)
 
     def _reference(self, folder: str | None, dtype: torch.dtype) -> Reference:
         config = self._config
@@ -173,14 +199,10 @@ class _Judge:
             yield folder, files.digest
 
 
-def _compare_with_base(
-    base: Reference, probes: Sequence[Probe], expected: _Expected, result: Comparison
-) -> None:
-    rows = zip(probes, expected.prompts, strict=True)
-    if any(probe.highest_token(prompt) >= base.base_vocab_size for probe, prompt in rows):
+def _compare_with_base(base: Reference, expected: _Expected, result: Comparison) -> None:
+    if (plain := _on_base(base, expected)) is None:
         return
-    plain = _measure(base, probes, expected.prompts)
-    result.distance_from_base = _distance([probe.values for probe in probes], plain)
+    result.distance_from_base = _distance([probe.values for probe in expected.probes], plain)
     # Taken in float32, so that the engine's rounding cannot pass for an effect.
     effect = _distance(expected.values, plain)
     if result.name is None or result.verdict != "ok" or effect is None:
@@ -193,6 +215,21 @@ def _compare_with_base(
             "its effect is within the rounding error; only dtype float32 can show that it is "
             "applied"
         )
+    elif expected.int8 and result.int8 and (plain := _on_base(base, expected.int8)):
+        from_base = _distance([probe.values for probe in expected.int8.probes], plain)
+        if from_base is not None and 2 * from_base < result.int8.largest:
+            result.verdict = "no effect"
+            result.notes.append("in int8 its results are far nearer the base model's than its own")
+        elif effect <= result.int8.largest:
+            result.notes.append("int8 moves its results by more than the adapter itself does")
+
+
+def _on_base(base: Reference, expected: _Expected) -> list[Values] | None:
+    """None if the rows hold tokens that the base lacks."""
+    rows = zip(expected.probes, expected.prompts, strict=True)
+    if any(probe.highest_token(prompt) >= base.base_vocab_size for probe, prompt in rows):
+        return None
+    return _measure(base, expected.probes, expected.prompts)
 
 
 def _measure(
@@ -202,9 +239,4 @@ def _measure(
 
 
 def _distance(first: list[Values], second: list[Values]) -> float | None:
-    """None if the two cannot be compared: by their shapes, or because one is not finite."""
-    pairs = [(a[name], b[name]) for a, b in zip(first, second, strict=True) for name in a]
-    if any(a.shape != b.shape for a, b in pairs):
-        return None
-    distance = float(torch.cat([(a - b).flatten() for a, b in pairs]).abs().max())
-    return distance if math.isfinite(distance) else None
+    return None if (sizes := gaps(first, second)) is None else float(sizes.max())

@@ -21,8 +21,8 @@ from raylora.cli.input_options import (
     read_options,
     with_chat_template,
 )
-from raylora.cli.terminal import printable
-from raylora.cli.verdicts import print_verdicts
+from raylora.cli.terminal import plain, printable
+from raylora.cli.verdicts import grepable_console, new_table, print_verdicts
 from raylora.errors import ConfigError
 from raylora.tasks import TASKS
 
@@ -52,7 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the engine")
     group.add_argument("--device", metavar="cpu|cuda", help="default: cuda, if there is one")
     group.add_argument("--dtype", metavar="TYPE", help="float32, float16 or bfloat16")
-    group.add_argument("--quantization", metavar="NAME", help="as for `raylora run`")
+    group.add_argument(
+        "--quantization",
+        metavar="NAME",
+        help="as for `raylora run`; int8 reports how far rows move",
+    )
     group.add_argument("--revision", help="of a model on the Hub")
     group.add_argument("--engine-kwargs", default={}, metavar="JSON", help="any other setting")
 
@@ -129,7 +133,20 @@ def _print_table(comparisons: list[Comparison]) -> None:
     ]
     notes = [(each.name or _BASE, note) for each in comparisons for note in each.notes]
     headers = ("adapter", "digest", "rows", "from PEFT", "tolerance", "from base", "verdict")
+    _print_rounding(comparisons)
     print_verdicts(headers, rows, notes)
+
+
+def _print_rounding(comparisons: list[Comparison]) -> None:
+    table = new_table(("adapter", "int8 from PEFT", "mean", "lowest cosine", "same top choice"))
+    for each in comparisons:
+        if moved := each.int8:
+            cosine = "-" if moved.cosine is None else f"{moved.cosine:.5f}"
+            same = f"{moved.same_decisions} of {moved.decisions}" if moved.decisions else "-"
+            cells = (each.name or _BASE, _number(moved.largest), _number(moved.mean), cosine, same)
+            table.add_row(*map(plain, cells))
+    if table.rows:
+        grepable_console().print(table, "\nWithout int8:")
 
 
 def _number(value: float | None) -> str:

@@ -69,6 +69,7 @@ def test_a_rerun_after_success_adds_nothing(capsys):
         ([], "adapters/alice/adapter_model.safetensors", "the adapter 'alice' has changed"),
         (["--temperature", "0"], None, "sampling_params.temperature was not set and is 0.0"),
         (["--task", "embed"], None, "task was 'generate' and is 'embed'"),
+        (["--quantization", "int8"], None, "quantization was not set and is 'int8'"),
         (["--dtype", "bfloat16"], None, "dtype was 'auto' and is 'bfloat16'"),
         (["--quantization", "bitsandbytes"], None, "quantization was not set and is 'bitsandb"),
         (["--prompt-column", "model", "--model-column", "prompt"], None, "input.columns was {}"),
