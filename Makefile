@@ -3,14 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 # pip arguments that install torch, for instance with the index of a CPU-only build.
 TORCH ?= torch==2.13.0
-# An interpreter that has vLLM's CPU build, for `make bench` to compare with.
+# An interpreter that has vLLM's CPU build, for `make bench-peers` to compare with.
 VLLM ?=
 
 BIN := $(VENV)/bin
 # Two processes of one thread each: tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
-.PHONY: demo test test-matrix test-integration lint mutants release-tests bench bench-likelihood bench-pipeline bench-paging gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
+.PHONY: demo test test-matrix test-integration lint mutants release-tests bench bench-peers bench-avx2 bench-workloads bench-likelihood bench-pipeline bench-paging gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
 
 demo: $(VENV)/.runtime
 	@$(BIN)/raylora demo
@@ -35,8 +35,20 @@ mutants: $(VENV)/.dev
 release-tests: $(VENV)/.dev
 	$(BIN)/python -m release_tests run
 
-bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.cpu $(if $(VLLM),--vllm $(VLLM)) --json reports/cpu.json
+BENCH = $(BIN)/python -m benchmarks.cpu $(if $(VLLM),--vllm $(VLLM))
+
+bench: $(VENV)/.bench
+	$(BENCH) --skip peft --json reports/cpu.json
+
+bench-peers: $(VENV)/.bench
+	$(BENCH) generate embed --json reports/peers.json
+	$(BIN)/python -m benchmarks.chart reports/peers.json reports/throughput.png
+
+bench-avx2: $(VENV)/.bench
+	$(BENCH) generate embed --avx2 --skip peft --skip int8 --json reports/avx2.json
+
+bench-workloads: $(VENV)/.bench
+	$(BENCH) tenants sweep hybrid experts --skip before --json reports/workloads.json
 
 bench-likelihood: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.likelihood
@@ -69,4 +81,8 @@ $(VENV)/.runtime: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/pip install --quiet --editable '.[bench]'
 	touch $@

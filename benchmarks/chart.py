@@ -1,7 +1,7 @@
-"""Draws the README's chart: `python -m benchmarks.chart reports/cpu.json docs/throughput.png`."""
+"""Draws the README's chart: `python -m benchmarks.chart reports/peers.json IMAGE`."""
 
+import argparse
 import json
-import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -12,14 +12,17 @@ _PANELS = {
 }
 
 
-def draw(report: Path, image: Path) -> None:
-    results = json.loads(report.read_text())
+def draw(report: Path, image: Path, cpu: str | None) -> None:
+    measured = json.loads(report.read_text())
+    results = measured["workloads"]
     for figures in results.values():
         figures.pop("before", None)
     bars = [len(results[workload]) for workload in _PANELS]
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    figure = Figure(figsize=(7, 1.2 + 0.3 * sum(bars)), layout="constrained")
     figure.suptitle(
-        "16 adapters, float32, on CPU. The GPU path has not been run on a GPU.", size=10
+        f"{measured['threads']} threads of {cpu or measured['cpu']}\n"
+        "16 adapters and float32, unless named",
+        size=10,
     )
     panels = figure.subplots(len(_PANELS), height_ratios=bars)
     for axes, (workload, title) in zip(panels, _PANELS.items(), strict=True):
@@ -36,4 +39,8 @@ def draw(report: Path, image: Path) -> None:
 
 
 if __name__ == "__main__":
-    draw(*map(Path, sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path)
+    parser.add_argument("image", type=Path)
+    parser.add_argument("--cpu", help="its name, in place of the one in the report")
+    draw(**vars(parser.parse_args()))

@@ -21,6 +21,7 @@ Run = Callable[[list[Row]], list[list[Any]]]
 _PEFT_BATCH = 32
 # Smaller, since an embed batch pads to its longest row and gains nothing from size.
 _PEFT_EMBED_BATCH = 8
+_ONNX_MODEL, _ONNX_BATCH = "Xenova/all-MiniLM-L6-v2", 8
 
 
 def _through(llm: Any, sampling: Any, requests: list[Any], task: str, embed: str) -> Run:
@@ -43,7 +44,7 @@ def _through(llm: Any, sampling: Any, requests: list[Any], task: str, embed: str
     return run
 
 
-def _requests(request: Any, workload: Workload, folder: Path) -> list[Any]:
+def lora_requests(request: Any, workload: Workload, folder: Path) -> list[Any]:
     adapters = range(len(workload.ranks))
     return [request(str(i), i + 1, workload.adapter_path(folder, i)) for i in adapters]
 
@@ -52,7 +53,7 @@ def start_raylora(workload: Workload, folder: Path, **settings: Any) -> Run:
     from raylora import LLM, LoRARequest, SamplingParams
 
     llm = LLM(workload.model, workload.task, device="cpu", **workload.engine_kwargs, **settings)
-    requests = _requests(LoRARequest, workload, folder)
+    requests = lora_requests(LoRARequest, workload, folder)
     return _through(llm, SamplingParams, requests, workload.task, "encode")
 
 
@@ -71,7 +72,7 @@ def start_vllm(workload: Workload, folder: Path, adapters: bool = True) -> Run:
         max_num_batched_tokens=256,
         **settings,
     )
-    requests = _requests(LoRARequest, workload, folder)
+    requests = lora_requests(LoRARequest, workload, folder)
     return _through(llm, SamplingParams, requests, workload.task, "embed")
 
 
@@ -122,6 +123,36 @@ def start_peft(workload: Workload, folder: Path) -> Run:
     return run
 
 
+def start_onnx(workload: Workload, folder: Path, file: str, threads: int) -> Run:
+    """The base model alone, on batches of rows of like length."""
+    import numpy as np
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    path = hf_hub_download(_ONNX_MODEL, f"onnx/{file}")
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+    def run(rows: list[Row]) -> list[list[Any]]:
+        order = sorted(range(len(rows)), key=lambda i: len(rows[i].token_ids))
+        outputs: dict[int, list[Any]] = {}
+        for start in range(0, len(order), _ONNX_BATCH):
+            batch = order[start : start + _ONNX_BATCH]
+            ids = np.zeros((len(batch), len(rows[batch[-1]].token_ids)), np.int64)
+            for padded, index in zip(ids, batch, strict=True):
+                padded[: len(rows[index].token_ids)] = rows[index].token_ids
+            mask = (ids != 0).astype(np.int64)
+            inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+            sums = session.run(None, inputs)[0].sum(axis=1, where=ids[..., None] != 0)
+            vectors = sums / np.linalg.norm(sums, axis=1, keepdims=True)
+            outputs.update(zip(batch, vectors.tolist(), strict=True))
+        return [outputs[i] for i in range(len(rows))]
+
+    return run
+
+
 def peak_memory() -> int:
     import resource
 
@@ -136,15 +167,16 @@ def serve(engine: str, workload: str, folder: str, settings: str) -> None:
     """Answers each line of rows with a line of results. Libraries' own output goes to stderr."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    start = {"peft": start_peft, "vllm": start_vllm}.get(engine, start_raylora)
+    start = {"peft": start_peft, "vllm": start_vllm, "onnx": start_onnx}.get(engine, start_raylora)
     run = start(WORKLOADS[workload].within(Path(folder)), Path(folder), **json.loads(settings))  # type: ignore[operator]
     if start is start_raylora:
         assert Path(sys.modules["raylora"].__path__[0]).parent == Path.cwd(), "the wrong raylora"
     for line in sys.stdin:
         rows = [Row(*row) for row in json.loads(line)]
-        began = time.perf_counter()
+        began = time.monotonic()
         outputs = run(rows)
-        reply = {"seconds": time.perf_counter() - began, "outputs": outputs, "peak": peak_memory()}
+        reply = {"began": began, "ended": time.monotonic(), "outputs": outputs}
+        reply["peak"] = peak_memory()
         print(json.dumps(reply), file=replies, flush=True)
 
 

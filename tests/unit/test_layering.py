@@ -103,7 +103,7 @@ def test_what_is_declared_is_what_is_imported():
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    optional = sorted(extras.keys() - {"all", "dev"})
+    optional = sorted(extras.keys() - {"all", "bench", "dev"})
     assert extras["all"] == [f"raylora[{','.join(optional)}]"]
     required = [requirement for extra in optional for requirement in extras[extra]]
     declared = map(spelt, project["dependencies"] + required)
