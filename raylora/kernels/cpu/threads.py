@@ -158,7 +158,7 @@ class Team:
 
     def again(self, function: Any, threads: int) -> None:
         """Runs another kernel on the last one's arguments."""
-        self._launch[:3] = 0, 0, threads
+        self._launch[:3] = [0, 0, threads]
         if threads == 1:
             function.ctypes(self._address)
         elif self._pool is None:
