@@ -1,4 +1,4 @@
-"""`infer` and the bare engine on the same rows, each with the whole machine a second at a time.
+"""`infer` and the bare engine on the same rows, each with the whole machine for 3 s at a time.
 
 While one runs, every process of the other is stopped, Ray's included. So a slow spell falls on both
 alike, and one short job says as much as many long ones. Each is timed from the end of its engine's
@@ -32,7 +32,8 @@ from raylora.pipeline.infer import PipelineSettings, add_stage
 from raylora.pipeline.local_ray import local_ray
 from raylora.stage.settings import StageSettings
 
-_TURN_SECONDS = 1.0
+# Ray's timers run on while it is stopped, so short turns would give it more than its share of them.
+_TURN_SECONDS = 3.0
 # Named pipes in a contender's folder, which an actor can reach too.
 _NEWS, _START = "news", "start"
 

@@ -16,6 +16,7 @@ from ray.data import ActorPoolStrategy, Dataset
 from raylora.errors import ConfigError, RayLoRAError
 from raylora.pipeline import ray_internals
 from raylora.pipeline.actor import LoRAEngineActor
+from raylora.pipeline.pacing import pace
 from raylora.pipeline.placement import Placement, plan_placement
 from raylora.pipeline.relay import relay_logs
 from raylora.stage.rows import RowReader
@@ -138,6 +139,8 @@ def add_stage(
     relay_logs(ds.context)
     engine = stage.engine_config()
     placement = _place(engine.device, pipeline)
+    if not placement.reserved_gpus:
+        pace(ds.context)
 
     usual = _BATCH_SIZES[stage.task.generates, bool(placement.reserved_gpus)]
     batch_size = pipeline.batch_size or usual

@@ -24,6 +24,17 @@ from raylora.local_only import CLIENT_SETTINGS, RAY_SETTINGS
 from raylora.pipeline import ray_internals
 from raylora.pipeline.relay import relay_logs
 
+# Ray's housekeeping runs up to ten times a second, and each turn holds up an engine that has every
+# core. One node has nobody to keep so well informed.
+_SLOW_TIMERS = {
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_kill_idle_workers_interval_ms": "1000",
+    "RAY_local_fs_monitor_interval_ms": "1000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "10000",
+    "RAY_task_events_report_interval_ms": "5000",
+}
+
 
 @contextmanager
 def local_ray(num_cpus: int | None = None, quiet: bool = True, **init_kwargs: Any) -> Iterator[Any]:
@@ -44,7 +55,11 @@ def local_ray(num_cpus: int | None = None, quiet: bool = True, **init_kwargs: An
             stack.enter_context(quiet_ray_data())
         # Ray stops first on the way out: the dashboard must never find its home gone.
         stack.callback(ray.shutdown)
+        forwards_logs = (options | init_kwargs).get("log_to_driver", True)
+        timers = {name: os.environ.get(name, value) for name, value in _SLOW_TIMERS.items()}
         with (
+            _environment(timers),
+            nullcontext() if forwards_logs else ray_internals.without_log_monitor(),
             ray_internals.around_dashboard_start(lambda: _environment(_moved_home(home))),
             ray_internals.around_driver_start(_quiet_core, _muted) if quiet else nullcontext(),
         ):

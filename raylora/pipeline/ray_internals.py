@@ -4,7 +4,7 @@ Each is looked up when it is needed, so a Ray that has moved one loses only the 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -51,6 +51,14 @@ def around_driver_start(*contexts: _Context) -> AbstractContextManager[None]:
     return _replaced("ray._private.worker", "connect", _within(*contexts))
 
 
+def without_log_monitor() -> AbstractContextManager[None]:
+    """It only passes workers' output on to drivers. It may start, on a Ray that has moved it."""
+    with suppress(ImportError, AttributeError):
+        resolve_name("ray._private.node:Node.start_log_monitor")
+        return _replaced("ray._private.node:Node", "start_log_monitor", lambda _: lambda _: None)
+    return nullcontext()
+
+
 def _within(*contexts: _Context) -> Callable[[Any], Any]:
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
@@ -63,7 +71,7 @@ def _within(*contexts: _Context) -> Callable[[Any], Any]:
 
 @contextmanager
 def _replaced(module: str, name: str, replace: Callable[[Any], Any]) -> Iterator[None]:
-    original = _private(f"{module}:{name}", _LOCAL_RAY)
+    original = _private(f"{module}{'.' if ':' in module else ':'}{name}", _LOCAL_RAY)
     setattr(resolve_name(module), name, replace(original))
     try:
         yield
@@ -89,6 +97,32 @@ def cluster_store() -> Store:
     verbs = ("get", "put", "del", "list")
     names = (f"ray.experimental.internal_kv:_internal_kv_{verb}" for verb in verbs)
     return Store(*(partial(_private(name, _INFER), namespace="raylora") for name in names))
+
+
+class ExecutionCallback:
+    """One of Ray Data's: made for each job, and called by its executor."""
+
+    def __getattr__(self, hook: str) -> Callable[..., None]:
+        """Ray's other hooks, whichever its version has."""
+        return lambda *_, **__: None
+
+
+def job_progress(executor: Any) -> tuple[int, int]:
+    """A count that grows as a job moves, and the calls for each actor of its least busy pool.
+
+    It only saves time, so it never raises: a Ray that has no such figures gives zeros.
+    """
+    try:
+        operators = list(executor._topology)
+        events = sum(
+            each.num_tasks_submitted + each.num_task_outputs_generated + each.num_tasks_finished
+            for each in (operator.metrics for operator in operators)
+        )
+        pools = [pool for each in operators for pool in each.get_autoscaling_actor_pools()]
+        calls = (pool.num_tasks_in_flight() // max(1, pool.current_size()) for pool in pools)
+        return events, min(calls, default=0)
+    except (AttributeError, TypeError):
+        return 0, 0
 
 
 def execution_callbacks(context: Any) -> list[type]:

@@ -76,17 +76,11 @@ class _Sender(logging.Handler):
             self._put(self._prefix + key, value, overwrite=False)
 
 
-class _Collector:
-    """One of Ray Data's execution callbacks: made for each job, and called by its executor."""
-
+class _Collector(ray_internals.ExecutionCallback):
     def __init__(self) -> None:
         self._logged: set[str] = set()
         self._collected_at = self._nodes_checked_at = 0.0
         self._live_nodes: set[str] = set()
-
-    def __getattr__(self, hook: str) -> Callable[..., None]:
-        """Ray's other hooks, whichever its version has."""
-        return lambda *_, **__: None
 
     def on_execution_step(self, executor: Any) -> None:
         now = time.monotonic()

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import ray
@@ -37,6 +38,20 @@ def test_only_the_plugin_needs_rays_registry(monkeypatch):
     with pytest.raises(ConfigError, match=r"ProcessorBuilder.*use raylora\.infer"):
         raylora.LoRAEngineProcessorConfig  # noqa: B018
     assert callable(raylora.infer) and callable(raylora.LoRAEngineStage)
+
+
+def test_pacing_finds_rays_figures_and_does_without_them():
+    from ray.data._internal.execution.interfaces.op_runtime_metrics import OpRuntimeMetrics
+    from ray.data._internal.execution.operators.actor_pool_map_operator import _ActorPool
+
+    pool = Mock(
+        _ActorPool, **{"num_tasks_in_flight.return_value": 7, "current_size.return_value": 2}
+    )
+    operator = MagicMock(**{"get_autoscaling_actor_pools.return_value": [pool]})
+    operator.metrics = OpRuntimeMetrics(operator)
+    operator.metrics.num_tasks_submitted = 9
+    assert ray_internals.job_progress(Mock(_topology=[operator])) == (9, 3)
+    assert ray_internals.job_progress(object()) == (0, 0)
 
 
 def test_a_death_is_reported_even_if_rays_account_cannot_be_read(monkeypatch):
