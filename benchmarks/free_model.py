@@ -45,17 +45,24 @@ def write_workload(folder: Path, adapters: int) -> Workload:
 
 
 def draw_rows(workload: Workload, folder: Path, adapters: int, count: int, draw: int) -> pa.Table:
-    """Short texts of the vocabulary's own words. Neighbouring rows have different adapters."""
+    """Short texts. Neighbouring rows have different adapters.
+
+    Words follow Zipf's law, as a language's do: about one in twenty is so rare that it is made of
+    two of the vocabulary's, and hardly ever comes again.
+    """
     vocabulary = json.loads(Path(workload.model, "tokenizer.json").read_bytes())["model"]["vocab"]
-    words = np.array([word for word in vocabulary if word.isascii() and word.isalpha()])
+    words = [word for word in vocabulary if word.isascii() and word.isalpha() and len(word) > 1]
     random = np.random.default_rng(draw)
+
+    def word(rank: float) -> str:
+        if rank < len(words):
+            return words[int(rank)]
+        return "".join(words[each] for each in random.integers(len(words), size=2))
+
+    lengths = random.integers(*_WORDS, count)
+    texts = [" ".join(map(word, 3 * random.pareto(1 / 3, length))) for length in lengths]
     names = [Path(workload.adapter_path(folder, adapter)).name for adapter in range(adapters)]
-    return pa.table(
-        {
-            "model": [names[row % adapters] for row in range(count)],
-            "prompt": [" ".join(random.choice(words, n)) for n in random.integers(*_WORDS, count)],
-        }
-    )
+    return pa.table({"model": [names[row % adapters] for row in range(count)], "prompt": texts})
 
 
 async def through(stage: Any, rows: pa.Table) -> pa.Table:

@@ -191,7 +191,7 @@ class PromptEncoder:
         located = self.offsets and pair is None
         offsets = details.offsets[part] if located and details.offsets else None
         if len(ids) > how.limit:
-            fixed = details.special_tokens_mask[part]
+            fixed = tokenizer.added_mask(tokens, special)[part]
             fixed[0] |= doubled
             length = len(tokenizer.encode(first, None, False).ids) - doubled if pair else None
             kept = how.kept(fixed, length, tokenizer.hf.truncation_side)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from raylora.attempts import Attempt, attempt_each
+from raylora.text.word_cache import WordCache
 
 # What a tokenizer gives for the bytes of an unfinished character.
 UNFINISHED = "\ufffd"
@@ -24,7 +25,7 @@ Texts = Sequence[tuple[str, str | None]]
 
 class Tokens(NamedTuple):
     ids: list[int]
-    # The tokenizer's own record, for the `type_ids` and `special_tokens_mask` that few rows need.
+    # The tokenizer's own record, for a pair's `type_ids` and for offsets. None from a `WordCache`.
     details: Any
 
 
@@ -64,6 +65,7 @@ class Tokenizer:
         self.has_byte_fallback = (
             self.backend is not None and self.backend.token_to_id("<0x80>") is not None
         )
+        self._words = None if self.backend is None else WordCache.of(self.backend)
         self._token_texts: dict[int, str] = {}
 
     @cached_property
@@ -103,11 +105,20 @@ class Tokenizer:
     def encode_each(
         self, texts: Texts, add_special_tokens: bool, offsets: bool
     ) -> Sequence[Attempt[Tokens]]:
-        if self.backend is not None and _is_long(texts):
-            with suppress(BaseException):  # Tried alone, the text that is to blame stands out.
+        with suppress(BaseException):  # Tried alone, the text that is to blame stands out.
+            if self._words and not offsets and all(pair is None for _, pair in texts):
+                rows = self._words.encode_each([text for text, _ in texts], add_special_tokens)
+                return [Tokens(ids, None) for ids in rows]
+            if self.backend is not None and _is_long(texts):
                 return self._encode_batch(texts, add_special_tokens, offsets)
         encode = partial(self.encode, add_special_tokens=add_special_tokens, offsets=offsets)
         return attempt_each(encode, *zip(*texts, strict=True))
+
+    def added_mask(self, tokens: Tokens, add_special_tokens: bool) -> list[int]:
+        """1 for each token that the tokenizer put around the text."""
+        if tokens.details is None and self._words:
+            return self._words.added_mask(len(tokens.ids), add_special_tokens)
+        return tokens.details.special_tokens_mask
 
     def _encode_batch(self, texts: Texts, add_special_tokens: bool, offsets: bool) -> list[Tokens]:
         assert self.backend is not None
