@@ -12,7 +12,7 @@ from typing import Any
 from raylora.attempts import Attempt
 from raylora.engine.engine import Engine
 from raylora.engine.progress import UseTqdm, progress
-from raylora.engine.request import Call, Request, RequestState
+from raylora.engine.request import Call, Request, RequestState, SaltedPrompt
 from raylora.errors import AdapterError, RequestError
 from raylora.inputs import PromptType
 from raylora.params import PoolingParams, SamplingParams
@@ -64,10 +64,14 @@ def own_forms(prompt: Any, params: Any, copies: dict[int, Any]) -> tuple[Any, An
         return prompt, params
     fields = without(PROMPT_KEYS, prompt)
     salt = fields.pop("cache_salt", None)
-    if salt is None or isinstance(params, PoolingParams):  # Pooling caches nothing.
+    if salt is None:
         return fields, params
+    if isinstance(params, PoolingParams):
+        return SaltedPrompt(fields, SamplingParams(cache_salt=salt).cache_salt), params
     if not isinstance(params, SamplingParams):
-        raise RequestError("cache_salt cannot be honoured: it applies to generation only")
+        raise RequestError(
+            "cache_salt cannot be honoured: it applies to generation and pooling only"
+        )
     return fields, replace(params, cache_salt=salt)
 
 

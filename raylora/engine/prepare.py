@@ -1,5 +1,6 @@
 """From a request and its adapter to the sequences that the scheduler runs."""
 
+import hashlib
 import random
 from copy import copy
 from dataclasses import replace
@@ -11,7 +12,7 @@ from raylora.adapters.adapter import Adapter, Variant
 from raylora.attempts import Attempt, attempt_each
 from raylora.config import EngineConfig
 from raylora.engine.completion import Completion
-from raylora.engine.request import Request, RequestState
+from raylora.engine.request import Request, RequestState, SaltedPrompt
 from raylora.engine.scheduling.sequence import Scoring, Sequence
 from raylora.errors import NotQuickError, RequestError
 from raylora.model.description import ModelDescription
@@ -156,6 +157,9 @@ class Preparer:
         if types and max(types) >= self._token_types:
             raise RequestError(f"token_type_ids must be below {self._token_types} for this model")
         sequence = Sequence(variant, tokens, len(tokens), None, pooling, types)
+        if isinstance(request.prompt, SaltedPrompt):
+            salt = hashlib.sha256(repr(request.prompt.cache_salt).encode())
+            sequence.cache_scope = int.from_bytes(salt.digest())
         return RequestState(request, processor, prompt, [sequence])
 
     def _to_score(self, encode: PromptEncoder, request: Request, variant: Variant) -> RequestState:

@@ -28,6 +28,14 @@ from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.replies import ReplyReader
 
 
+class SaltedPrompt(dict[str, Any]):
+    """A prompt to pool, which shares a cached prefix only with those of the same salt."""
+
+    def __init__(self, fields: Mapping[str, Any], cache_salt: str | None) -> None:
+        super().__init__(fields)
+        self.cache_salt = cache_salt
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     request_id: str
