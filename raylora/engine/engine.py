@@ -23,7 +23,7 @@ from raylora.params import LikelihoodParams
 from raylora.requests import LoRARequest
 from raylora.text.tokenizer import Tokenizer
 
-# How many of a call's rows are ordered together, and how long the first may wait for the last.
+# The largest call that is ordered as a whole, and how long its first rows may wait for its last.
 _GATHER_ROWS = 4096
 _GATHER_SECONDS = 2.0
 _BUNDLE_ROWS = 1024
@@ -134,8 +134,9 @@ class Engine:
         if self._shut_down:
             raise EngineDeadError(_SHUT_DOWN)
         dismiss_team()
+        is_large = sum(len(bundle.requests) for bundle in bundles) > _GATHER_ROWS
         first, rows = [], 0
-        while bundles and rows < _GATHER_ROWS:
+        while bundles and not (is_large and rows >= _BUNDLE_ROWS):
             first.append(bundles.popleft())
             rows += len(first[-1].requests)
         with self.loop.gathering():

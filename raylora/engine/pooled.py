@@ -1,7 +1,9 @@
 """Pooled results in the shapes of `encode`, `embed`, `classify` and `score`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import fields
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +20,10 @@ from raylora.outputs import (
 )
 from raylora.values import as_text, native
 
+Shaped = TypeVar("Shaped", bound=PoolingRequestOutput)
+# `vars` would make a dict for each of a large call's rows.
+_FIELDS = attrgetter(*(field.name for field in fields(PoolingRequestOutput)))
+
 
 def with_tensors(output: PoolingRequestOutput) -> PoolingRequestOutput:
     for name, value in vars(output.outputs).items():
@@ -27,13 +33,12 @@ def with_tensors(output: PoolingRequestOutput) -> PoolingRequestOutput:
 
 
 def as_embedding(output: PoolingRequestOutput) -> EmbeddingRequestOutput:
-    embedding = EmbeddingOutput(output.outputs.data.tolist())
-    return EmbeddingRequestOutput(**_holding(embedding, output))
+    return _holding(EmbeddingRequestOutput, EmbeddingOutput(output.outputs.data.tolist()), output)
 
 
 def as_classification(output: PoolingRequestOutput) -> ClassificationRequestOutput:
     classes = ClassificationOutput(output.outputs.activated.tolist(), output.outputs.label)
-    return ClassificationRequestOutput(**_holding(classes, output))
+    return _holding(ClassificationRequestOutput, classes, output)
 
 
 def as_score(output: PoolingRequestOutput) -> ScoringRequestOutput:
@@ -42,11 +47,12 @@ def as_score(output: PoolingRequestOutput) -> ScoringRequestOutput:
         raise RequestError(
             f"score needs a head with one output, and this has {len(values)}; use classify"
         )
-    return ScoringRequestOutput(**_holding(ScoringOutput(values.item()), output))
+    return _holding(ScoringRequestOutput, ScoringOutput(values.item()), output)
 
 
-def _holding(result: object, output: PoolingRequestOutput) -> dict[str, Any]:
-    return {**vars(output), "outputs": result}
+def _holding(kind: type[Shaped], result: Any, output: PoolingRequestOutput) -> Shaped:
+    request_id, token_ids, _, *others = _FIELDS(output)
+    return kind(request_id, token_ids, result, *others)
 
 
 def similarities(
