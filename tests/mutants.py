@@ -63,8 +63,8 @@ MUTANTS = [
     Mutant(
         "adapter dropped in the kernels' tables, under its digest",
         "raylora/model/step.py",
-        "[run.slot for run in runs]",
-        "[-1 if run.start else run.slot for run in runs]",
+        "slots[firsts]",
+        "np.where(firsts, -1, slots[firsts])",
         "tests/unit/model/test_families.py::test_generate[llama]",
     ),
     Mutant(

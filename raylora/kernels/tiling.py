@@ -11,5 +11,7 @@ def spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def cut(lengths: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Cuts runs into pieces of at most `most`: each piece's run, start within it, and length."""
+    if len(lengths) and lengths.min() > 0 and lengths.max() <= most:
+        return np.arange(len(lengths)), np.zeros(len(lengths), np.int64), lengths
     runs, index = spread(-(-lengths // most))
     return runs, index * most, np.minimum(most, lengths[runs] - index * most)

@@ -63,16 +63,19 @@ class LayerAttention:
         if (q.shape[1], *k.shape[1:]) != self.shape:
             raise ConfigError(f"this model's attention has keys of {k.shape}, not {self.shape}")
         self.options, self.has_sinks, self.has_bias = options, sinks is not None, bias is not None
-        plan, cache = self.context.step.attention[self.shape], (self.source or self).cache
-        return self.kernels.attention(q, k, v, cache, plan, options, sinks, bias)
+        return self.kernels.attention(q, k, v, *self._cache_and_plan(), options, sinks, bias)
 
     def rotating(self, qkv: LinearCall, rotary: Rotary, options: AttentionOptions) -> torch.Tensor:
         heads, kv_heads, dim = self.shape
         if qkv.site.widths != (heads * dim, kv_heads * dim, kv_heads * dim):
             raise ConfigError(f"this model's q, k and v have {qkv.site.widths}, not {self.shape}")
         self.options, self.rotary = options, "plain" if rotary.q_norm is None else "normed"
-        plan = self.context.step.attention[self.shape]
-        return self.kernels.rotary_attention(qkv, self.shape, rotary, self.cache, plan, options)
+        cache, plan = self._cache_and_plan()
+        return self.kernels.rotary_attention(qkv, self.shape, rotary, cache, plan, options)
+
+    def _cache_and_plan(self) -> tuple[Any, Any]:
+        step = self.context.step
+        return (self.source or self).cache if step.paged else None, step.attention[self.shape]
 
 
 class PlainAttention(nn.Module):

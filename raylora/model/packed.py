@@ -115,7 +115,7 @@ class PackedModel:
             {shape: kernels.plan_attention(spans, shape) for shape in model.attention_shapes},
             kernels.plan_states(spans) if model.states else None,
         )
-        return Step.of(tables, runs, int(spans.query_lens.max()))
+        return Step.of(tables, runs, int(spans.query_lens.max()), spans.block_tables is not None)
 
     def embed(self, step: Step) -> torch.Tensor:
         """[tokens, hidden]: each token's embedding under its own adapter."""

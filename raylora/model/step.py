@@ -84,12 +84,16 @@ class Step:
     # Its runs, and the length of its longest span, for a family that `reads_runs`.
     runs: Sequence[Run] = ()
     longest: int = 0
+    # Pooling may leave a KV cache out of a step.
+    paged: bool = True
 
     @classmethod
-    def of(cls, tables: StepTables, runs: Sequence[Run] = (), longest: int = 0) -> "Step":
-        ids, positions, rope_lengths, types = tables.per_token.split(1)
+    def of(
+        cls, tables: StepTables, runs: Sequence[Run] = (), longest: int = 0, paged: bool = True
+    ) -> "Step":
+        ids, positions, lengths, types = tables.per_token[:, None].unbind()
         plans = tables.lora, tables.attention, tables.states
-        return cls(ids, positions, rope_lengths, types, *plans, patches_of(runs), runs, longest)
+        return cls(ids, positions, lengths, types, *plans, patches_of(runs), runs, longest, paged)
 
 
 class ForwardContext:
@@ -153,9 +157,9 @@ def token_table(spans: Spans, pad_id: int | None) -> np.ndarray:
     With `pad_id`, positions count as RoBERTa's do: from pad_id + 1, skipping pad tokens.
     """
     ids, lens = spans.token_ids, spans.query_lens
-    starts = np.cumsum(lens) - lens
-    positions = np.arange(len(ids)) + np.repeat(spans.cached_lens - starts, lens)
-    rope_lengths = np.maximum(np.repeat(spans.rope_lengths, lens), positions + 1)
+    starts = lens.cumsum() - lens
+    positions = np.arange(len(ids)) + (spans.cached_lens - starts).repeat(lens)
+    rope_lengths = np.maximum(spans.rope_lengths.repeat(lens), positions + 1)
     if pad_id is not None:
         real = ids != pad_id
         seen = np.cumsum(real)

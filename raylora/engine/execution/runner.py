@@ -1,8 +1,7 @@
 """Carries out a step's plan on the device. It knows nothing of requests or of the scheduler."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -41,7 +40,6 @@ class Runner:
         self._head_in: dict[int, Any] = {BASE_SLOT: heads.base.with_weights(model.slots[BASE_SLOT])}
         # The slots whose logits are not just the base's head on their rows' states.
         self._own_logits: set[int] = set()
-        self._has_cache = any(layer.cache is not None for layer in model.layers.caching)
         # A move stays here until it is done, so a step that fails loses none.
         self._moves: deque[Load | Evict] = deque()
         self._last_sampled = torch.empty(0)
@@ -95,9 +93,6 @@ class Runner:
 
     def _hidden(self, spans: Spans) -> tuple[torch.Tensor, bool]:
         """The tokens' states, and whether a graph gave them."""
-        if spans.block_tables is None and self._has_cache:
-            with _without_cache(self.model):
-                return self.model.forward(spans), False
         token_ids = self._token_ids(spans)
         if self._graphs and (replayed := self._graphs.replay(spans, token_ids)) is not None:
             return replayed, True
@@ -134,19 +129,6 @@ class Runner:
             scores += score_tokens(logits, actual[part], int(tops[part].max()))
         in_order = iter(scores)
         return [list(islice(in_order, count)) for count in counts]
-
-
-@contextmanager
-def _without_cache(model: PackedModel) -> Iterator[None]:
-    """For a pooling step that is not paged, on a model that has a KV cache for those that are."""
-    caches = {layer: layer.cache for layer in model.layers.caching}
-    for layer in caches:
-        layer.cache = None
-    try:
-        yield
-    finally:
-        for layer, cache in caches.items():
-            layer.cache = cache
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -32,7 +32,9 @@ def random_sample(
     """Overwrites `token_ids` for the rows that are not greedy. `peaks` is each row's max."""
     device, width, params = logits.device, logits.shape[1], plan.params
     drawn = np.flatnonzero(params["temperature"])
-    if draw is not None and len(drawn):
+    if not len(drawn):
+        return
+    if draw is not None:
         own = params[drawn]
         top_k = own["top_k"] * _has_top_k(own, width)
         integers = np.stack([drawn, own["stream"], plan.positions[drawn], top_k], axis=1)
