@@ -74,7 +74,10 @@ _LAYOUT_AT = 8 * len(LinearCall._fields)
 _EPILOGUE_AT = _LAYOUT_AT + 8 * len(Layout._fields)
 
 
-def block_rows(depth: int, layout: Layout) -> int:
+def block_rows(depth: int, layout: Layout, by_rows: bool) -> int:
+    if by_rows and layout.convert:
+        # Its tiles are so quick that it matters more to find a block's outputs still in L2.
+        return ROWS_WORTH_A_THREAD
     fitting = _BLOCK_BYTES * GROUP // (min(depth, DEPTH_CHUNK) * layout.row_group_bytes)
     return min(_MOST_BLOCK_ROWS, fitting // TILE_ROWS * TILE_ROWS)
 

@@ -136,8 +136,8 @@ def launch_linear(
             f"strides {x.stride()}"
         )
     threads, zeros, (weight, bias) = torch.get_num_threads(), work.zeros_for(width), base
-    block_rows = linear.block_rows(depth, layout)
-    by_rows = weight and rows >= threads * linear.ROWS_WORTH_A_THREAD
+    by_rows = weight != 0 and rows >= threads * linear.ROWS_WORTH_A_THREAD
+    block_rows = linear.block_rows(depth, layout, by_rows)
     staged = bool(layout.convert) or (x_stride % _L1_SET_FLOATS == 0 and rows > _L1_WAYS)
     floats = -(-shrunk_floats(plan.max_rank) // LINE_FLOATS) * LINE_FLOATS
     if staged:
