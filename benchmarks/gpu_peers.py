@@ -153,7 +153,7 @@ def _run_vllm(model: str, task: str, seats: int, max_loras: int, cases: dict) ->
         named = {"lora_request": [requests.get(row["adapter"]) for row in rows], "use_tqdm": False}
         start = time.perf_counter()
         if task == "embed":
-            llm.embed(prompts, **named)
+            llm.encode(prompts, pooling_task="embed", **named)
         else:
             params = [SamplingParams(**row["sampling"], detokenize=False) for row in rows]
             llm.generate(prompts, params, **named)

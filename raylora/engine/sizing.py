@@ -22,7 +22,7 @@ DEFAULT_BLOCK_SIZE = 16
 _MIB = 1 << 20
 _GPU_UTILIZATION = 0.9
 _CPU_UTILIZATION = 0.6
-# On CPU, finished prompts keep at most this much KV for reuse.
+# On CPU, the KV cache grows past this for running sequences, and never to keep finished prompts.
 _CPU_IDLE_KV_BYTES = 128 * _MIB
 _CPU_SNAPSHOT_BYTES = 256 * _MIB
 # Where pooling has a KV cache, it holds the tokens of this many steps.
@@ -113,7 +113,9 @@ def choose_sizes(
     least_cache = least_blocks * block_bytes if generates else 0
 
     if card is None:
-        tokens = config.max_num_batched_tokens or (512 if generates else 1024)
+        # A narrow model's step takes more tokens, or its fixed cost would be most of it.
+        pooled = 1024 * min(8, max(1, 768 // model.config.hidden_size))
+        tokens = config.max_num_batched_tokens or (512 if generates else pooled)
         seats = min(tokens, config.max_num_seqs or (128 if generates else 1024))
         # Other actors on the node have its other cores, and so get as much of its memory.
         share = config.gpu_memory_utilization or _CPU_UTILIZATION * host.core_share

@@ -125,6 +125,22 @@ class PlainAttention(nn.Module):
         return self.attend(q, k, v, self.options)
 
 
+class BertAttention(nn.Module):
+    """BERT's self-attention with one matmul, in place of three calls and a dozen views."""
+
+    def __init__(self, base: Any, qkv: LoRALinear, attend: LayerAttention) -> None:
+        super().__init__()
+        self.qkv = qkv
+        self.attend = attend
+        self.options = AttentionOptions(base.scaling, base.is_causal, 0, 0.0)
+
+    def forward(self, hidden_states: torch.Tensor, **others: Any) -> tuple[torch.Tensor, None]:
+        _refuse_unknown(others, self.options.causal)
+        heads, _, dim = self.attend.shape
+        q, k, v = self.qkv(hidden_states).view(-1, 3, heads, dim).unbind(1)
+        return self.attend(q, k, v, self.options).view(1, -1, heads * dim), None
+
+
 def options_of(module: Any) -> AttentionOptions:
     """What a Llama-style module asks of attention, learnt by running it on one token.
 

@@ -7,7 +7,7 @@ from transformers.activations import GELUActivation
 from raylora.adapters.layout import EXPERT_PARAMETERS, LM_HEAD
 from raylora.host import trim_allocator
 from raylora.kernels.interface import Activation, AttentionOptions, Kernels, KernelUse, LayerSizes
-from raylora.model.attention import LayerAttention, PlainAttention, options_of
+from raylora.model.attention import BertAttention, LayerAttention, PlainAttention, options_of
 from raylora.model.blocks import GatedMLP, Intermediate, PostNormOutput, PreNormBlock
 from raylora.model.description import ModelDescription
 from raylora.model.experts import Experts, RouterWeight, is_experts
@@ -169,6 +169,8 @@ class ReplacedLayers:
         if plain is not None:
             module.o_proj = self.linear([f"{parent}.o_proj"])
             self._swap(parent, PlainAttention(module, self.linear(names), attend, plain))
+        elif self._description.family.block == "bert":
+            self._swap(parent, BertAttention(module, self.linear(names), attend))
         elif names:
             shared = SharedProjection(self.linear(names))
             for name in names:

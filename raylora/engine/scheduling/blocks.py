@@ -13,7 +13,7 @@ class BlockManager:
     """A full block is named by a hash of its tokens, all tokens before, and the weights used."""
 
     def __init__(self, count: int, block_size: int, max_idle: int) -> None:
-        """Past `max_idle` cached blocks that nobody holds, those are reused before new ones.
+        """Once `max_idle` blocks have been written, cached ones are reused before new ones.
 
         On CPU a block takes memory only once it is first written, so this bounds the memory.
         """
@@ -73,8 +73,9 @@ class BlockManager:
         taken = self._free[kept:]
         del self._free[kept:]
         if lacking := count - len(taken):
-            first, surplus = self._untouched, max(len(self._idle) - self._max_idle, 0)
-            self._untouched += max(min(lacking - surplus, self.count - first), 0)
+            first = self._untouched
+            new = max(lacking - len(self._idle), self._max_idle - first)
+            self._untouched += max(min(new, lacking, self.count - first), 0)
             taken += range(first, self._untouched)
             for _ in range(count - len(taken)):
                 block, _ = self._idle.popitem(last=False)

@@ -38,7 +38,7 @@ ROWS_WORTH_A_THREAD = 8 * TILE_ROWS
 _UNASSIGNED = 4
 
 
-class LinearCall(NamedTuple):
+class MatmulCall(NamedTuple):
     """The arguments of all three kernels. The weight's `Layout` and an `Epilogue` follow them."""
 
     y: int
@@ -70,7 +70,7 @@ class LinearCall(NamedTuple):
     block_rows: int
 
 
-_LAYOUT_AT = 8 * len(LinearCall._fields)
+_LAYOUT_AT = 8 * len(MatmulCall._fields)
 _EPILOGUE_AT = _LAYOUT_AT + 8 * len(Layout._fields)
 
 
@@ -83,7 +83,7 @@ def block_rows(depth: int, layout: Layout, by_rows: bool) -> int:
 
 
 @compiled
-def _block(call: LinearCall, layout: Layout, row: int, rows: int, scratch: int) -> tuple[int, int]:
+def _block(call: MatmulCall, layout: Layout, row: int, rows: int, scratch: int) -> tuple[int, int]:
     """Where to read these rows of x: an address, and a row stride in bytes."""
     x = call.x + 4 * row * call.x_stride
     if not call.staged:
@@ -95,7 +95,7 @@ def _block(call: LinearCall, layout: Layout, row: int, rows: int, scratch: int) 
 
 @compiled
 def _base(
-    call: LinearCall,
+    call: MatmulCall,
     layout: Layout,
     panels: tuple[int, int],
     rows: tuple[int, int],
@@ -116,7 +116,7 @@ def _base(
 
 
 @compiled
-def _matrices(call: LinearCall, table: int) -> tuple[int, int]:
+def _matrices(call: MatmulCall, table: int) -> tuple[int, int]:
     """An adapter's A and B for this site: an address and a count of bytes."""
     start, floats = call.y, 0
     for index in range(call.slices - 1, -1, -1):
@@ -129,7 +129,7 @@ def _matrices(call: LinearCall, table: int) -> tuple[int, int]:
 
 
 @compiled
-def _update(call: LinearCall, row: int, rows: int, table: int, updates: int, h: int) -> None:
+def _update(call: MatmulCall, row: int, rows: int, table: int, updates: int, h: int) -> None:
     x = (call.x + 4 * row * call.x_stride, call.x_stride)
     for index in range(call.slices):
         width = integers(call.widths)[index]
@@ -141,7 +141,7 @@ def _update(call: LinearCall, row: int, rows: int, table: int, updates: int, h: 
 
 @compiled
 def _finish(
-    call: LinearCall, then: Epilogue, row: int, rows: int, table: int, updates: int
+    call: MatmulCall, then: Epilogue, row: int, rows: int, table: int, updates: int
 ) -> None:
     width = call.width
     for i in range(rows):
@@ -154,7 +154,7 @@ def _finish(
 
 
 @compiled
-def _run_at(call: LinearCall, row: int, stop: int, index: int) -> tuple[int, int, int]:
+def _run_at(call: MatmulCall, row: int, stop: int, index: int) -> tuple[int, int, int]:
     """The rows from `row` on that share an adapter: their count, its table or 0, and its tile.
 
     The search starts at the tile `index`.
@@ -172,7 +172,7 @@ def _run_at(call: LinearCall, row: int, stop: int, index: int) -> tuple[int, int
 @kernel
 def linear_by_rows(launch: int) -> None:
     """A large step, a block of rows at a time. Blocks shrink, so the threads finish together."""
-    call, layout = arguments(launch, LinearCall), arguments(launch + _LAYOUT_AT, Layout)
+    call, layout = arguments(launch, MatmulCall), arguments(launch + _LAYOUT_AT, Layout)
     scratch = call.scratch + call.scratch_bytes * next_worker(launch)
     then = arguments(launch + _EPILOGUE_AT, Epilogue)
     updates, panels = scratch + call.updates, (call.width + PANEL - 1) // PANEL
@@ -208,7 +208,7 @@ def linear_by_panels(launch: int) -> None:
 
     It takes them in turns, so that a tile's adapter comes from memory while panels are multiplied.
     """
-    call, layout = arguments(launch, LinearCall), arguments(launch + _LAYOUT_AT, Layout)
+    call, layout = arguments(launch, MatmulCall), arguments(launch + _LAYOUT_AT, Layout)
     scratch = call.scratch + call.scratch_bytes * next_worker(launch)
     most_rows, threads = call.block_rows, num_threads(launch)
     panels, count = (call.width + PANEL - 1) // PANEL if call.weight else 0, call.tile_count
@@ -240,7 +240,7 @@ def linear_by_panels(launch: int) -> None:
 
 @kernel
 def finish_rows(launch: int) -> None:
-    call, then, index = arguments(launch, LinearCall), arguments(launch + _EPILOGUE_AT, Epilogue), 0
+    call, then, index = arguments(launch, MatmulCall), arguments(launch + _EPILOGUE_AT, Epilogue), 0
     row, stop = next_rows(launch, call.rows)
     while row < stop:
         rows, table, index = _run_at(call, row, stop, index)

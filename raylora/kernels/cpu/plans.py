@@ -64,7 +64,9 @@ class AttentionPlan:
 def tile_rows(segments: Segments, bank: InPlaceBank) -> LoRAPlan:
     lengths = segments.lengths.astype(np.int64)
     adapted = segments.slots != BASE_SLOT
-    tables = np.array([bank.tables[slot].ctypes.data for slot in segments.slots[adapted]], np.int64)
+    if not adapted.any():
+        return LoRAPlan(int(lengths.sum()), torch.empty(0, 3, dtype=torch.int64), 0, bank.max_rank)
+    tables = np.array([bank.addresses[slot] for slot in segments.slots[adapted].tolist()], np.int64)
     runs, starts, rows = cut(lengths[adapted], LORA_TILE_ROWS)
     first_rows = (np.cumsum(lengths) - lengths)[adapted][runs] + starts
     tiles = np.stack([first_rows, rows, tables[runs]], axis=1)

@@ -148,7 +148,7 @@ def launch_linear(
         updates, floats = 4 * floats, floats + LORA_TILE_ROWS * width
     elif plan.count:
         updates = work.updates_for(rows * width)
-    call = linear.LinearCall(
+    call = linear.MatmulCall(
         *(y, x.data_ptr(), x_stride, staged, weight, bias or zeros, zeros),
         *(rows, width, depth, plan.tiles.data_ptr(), plan.count),
         *(site.first_slice, len(site.widths), _widths(site.widths)[0]),
