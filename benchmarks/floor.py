@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.workloads import Row, Workload, block_linears
 from raylora.kernels.cpu.backend import CPUKernels
-from raylora.kernels.interface import BASE_SLOT, Segments, Site
+from raylora.kernels.operands import BASE_SLOT, Segments, Site
 from raylora.model.description import describe
 from raylora.tasks import TASKS
 

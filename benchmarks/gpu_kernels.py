@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gpu_models import RANK, config_of
 from benchmarks.gpu_workload import Rates, Scale
-from raylora.kernels.interface import (
+from raylora.kernels.operands import (
     ABSENT,
     BANK_ALIGNMENT,
     AttentionOptions,

@@ -22,7 +22,7 @@ from benchmarks.gpu_models import RANK, task_of, write_model
 from benchmarks.gpu_workload import FULL, TOY, Scale
 from raylora.adapters.adapter import Adapter
 from raylora.engine.execution.graphs import GraphRunner
-from raylora.kernels.interface import ABSENT, BANK_ALIGNMENT, BASE_SLOT, Column
+from raylora.kernels.operands import ABSENT, BANK_ALIGNMENT, BASE_SLOT, Column
 from raylora.kernels.triton import attention, graphs, lora
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.model.description import describe

@@ -16,7 +16,7 @@ from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.peft.format import ParsedAdapter, parse_adapter
 from raylora.adapters.peft.tensor_file import is_finite
 from raylora.errors import AdapterError, some_of
-from raylora.kernels.interface import ABSENT, Column
+from raylora.kernels.operands import ABSENT, Column
 
 # (module, "weight" or "bias") -> the base's tensor, on its device; a linear's weight as [out, in].
 BaseWeights = Callable[[str, str], torch.Tensor]

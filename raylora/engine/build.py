@@ -42,8 +42,9 @@ from raylora.engine.sizing import (
     log_sizes,
 )
 from raylora.errors import AdapterError
-from raylora.kernels.interface import BASE_SLOT, Kernels, KernelUse
+from raylora.kernels.interface import Kernels
 from raylora.kernels.openmp import dismiss_team
+from raylora.kernels.operands import BASE_SLOT, KernelUse
 from raylora.kernels.reference import ReferenceKernels
 from raylora.kernels.select import is_checked, kernels_are_sound, select_kernels
 from raylora.kernels.transfer import side_stream

@@ -16,7 +16,7 @@ from raylora.engine.sampling.sampler import sample
 from raylora.engine.sizing import SMALLER_MODEL, Card, Host
 from raylora.errors import ConfigError
 from raylora.host import gpus_on_node, host_budget, usable_cpus
-from raylora.kernels.interface import BASE_SLOT
+from raylora.kernels.operands import BASE_SLOT
 from raylora.model.description import ModelDescription
 from raylora.model.heads.lm import LMHead
 from raylora.model.packed import PackedModel

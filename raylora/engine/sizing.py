@@ -11,7 +11,7 @@ import torch
 from raylora.adapters.layout import LM_HEAD
 from raylora.config import EngineConfig
 from raylora.errors import ConfigError
-from raylora.kernels.interface import BANK_ALIGNMENT
+from raylora.kernels.operands import BANK_ALIGNMENT
 from raylora.model.description import ModelDescription
 from raylora.model.recurrent import state_bytes
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from raylora.kernels.interface import (
+from raylora.kernels.interface import DenseWeight
+from raylora.kernels.operands import (
     ABSENT,
     BASE_SLOT,
     NO_STATE,
@@ -18,7 +19,6 @@ from raylora.kernels.interface import (
     AttentionOptions,
     AttentionShape,
     Column,
-    DenseWeight,
     RelativeBias,
     Segments,
     Sequences,

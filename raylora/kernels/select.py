@@ -7,7 +7,8 @@ from importlib.util import find_spec
 import torch
 
 from raylora.errors import ConfigError
-from raylora.kernels.interface import Kernels, KernelUse
+from raylora.kernels.interface import Kernels
+from raylora.kernels.operands import KernelUse
 from raylora.kernels.reference import ReferenceKernels
 from raylora.vllm_arguments import INT8, refusal
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from raylora.kernels.interface import (
+from raylora.kernels.interface import Kernels, LinearCall
+from raylora.kernels.operands import (
     ABSENT,
     BANK_ALIGNMENT,
     BASE_SLOT,
@@ -20,10 +21,8 @@ from raylora.kernels.interface import (
     ConvSizes,
     DeltaRuleSizes,
     ExpertsSizes,
-    Kernels,
     KernelUse,
     LayerSizes,
-    LinearCall,
     RelativeBias,
     Rotary,
     Segments,

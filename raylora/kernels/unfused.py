@@ -5,15 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from raylora.kernels.interface import (
-    Activation,
-    AttentionOptions,
-    AttentionShape,
-    Draw,
-    Kernels,
-    LinearCall,
-    Rotary,
-)
+from raylora.kernels.interface import Draw, Kernels, LinearCall
+from raylora.kernels.operands import Activation, AttentionOptions, AttentionShape, Rotary
 
 
 class UnfusedKernels:

@@ -8,14 +8,8 @@ from torch import nn
 from transformers import AttentionInterface
 
 from raylora.errors import ConfigError
-from raylora.kernels.interface import (
-    AttentionOptions,
-    AttentionShape,
-    Kernels,
-    LinearCall,
-    RelativeBias,
-    Rotary,
-)
+from raylora.kernels.interface import Kernels, LinearCall
+from raylora.kernels.operands import AttentionOptions, AttentionShape, RelativeBias, Rotary
 from raylora.model.layers import LoRALinear
 from raylora.model.step import ForwardContext
 

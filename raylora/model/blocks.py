@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raylora.kernels.interface import Activation
+from raylora.kernels.operands import Activation
 from raylora.model.attention import PlainAttention
 from raylora.model.layers import LoRALinear
 

@@ -20,7 +20,7 @@ from raylora.adapters.declared import (
 from raylora.adapters.files import read_local
 from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.errors import ConfigError
-from raylora.kernels.interface import AttentionShape
+from raylora.kernels.operands import AttentionShape
 from raylora.model.configuration import accepted_fields, check_own_code, check_task, read_config
 from raylora.model.families import WRAPPERS
 from raylora.model.families.entry import Family

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from raylora.adapters.layout import EXPERT_PARAMETERS
-from raylora.kernels.interface import Activation, ExpertsSizes, Kernels
+from raylora.kernels.interface import Kernels
+from raylora.kernels.operands import Activation, ExpertsSizes
 from raylora.model.layers import LoRALinear, adopt
 from raylora.model.step import ForwardContext
 

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from raylora.kernels.interface import DenseWeight, Kernels, LinearCall, Site
+from raylora.kernels.interface import DenseWeight, Kernels, LinearCall
+from raylora.kernels.operands import Site
 from raylora.kernels.transfer import upload
 from raylora.model.step import ForwardContext, Run
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from raylora.adapters.adapter import Adapter
-from raylora.kernels.interface import BASE_SLOT, AdapterBank, Arena, Kernels, Segments, StepTables
+from raylora.kernels.interface import AdapterBank, Arena, Kernels
+from raylora.kernels.operands import BASE_SLOT, Segments, StepTables
 from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
 from raylora.model.loading import load_checkpoint

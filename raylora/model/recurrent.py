@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from raylora.kernels.interface import ConvSizes, DeltaRuleSizes, Kernels
+from raylora.kernels.interface import Kernels
+from raylora.kernels.operands import ConvSizes, DeltaRuleSizes
 from raylora.model.layers import adopt
 from raylora.model.step import ForwardContext
 

@@ -6,7 +6,8 @@ from transformers.activations import GELUActivation
 
 from raylora.adapters.layout import EXPERT_PARAMETERS, LM_HEAD
 from raylora.host import trim_allocator
-from raylora.kernels.interface import Activation, AttentionOptions, Kernels, KernelUse, LayerSizes
+from raylora.kernels.interface import Kernels
+from raylora.kernels.operands import Activation, AttentionOptions, KernelUse, LayerSizes
 from raylora.model.attention import BertAttention, LayerAttention, PlainAttention, options_of
 from raylora.model.blocks import GatedMLP, Intermediate, PostNormOutput, PreNormBlock
 from raylora.model.description import ModelDescription

@@ -7,7 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from raylora.adapters.layout import EXPERT_PARAMETERS, ModuleKind, ModuleSpec
-from raylora.kernels.interface import AttentionShape
+from raylora.kernels.operands import AttentionShape
 from raylora.model.experts import is_experts, is_router
 from raylora.model.families.entry import Family
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from raylora.adapters.adapter import Patch
-from raylora.kernels.interface import BASE_SLOT, AttentionShape, Segments, Sequences, StepTables
+from raylora.kernels.operands import BASE_SLOT, AttentionShape, Segments, Sequences, StepTables
 
 # The rows of `token_table`.
 TOKEN_FIELDS = 4

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raylora.kernels.interface import (
+from raylora.kernels.operands import (
     AttentionOptions,
     AttentionShape,
     ConvSizes,

@@ -11,7 +11,7 @@ from raylora import LLM
 from raylora.adapters.sources import AdapterSources
 from raylora.engine.device import measure_card
 from raylora.errors import ConfigError
-from raylora.kernels.interface import AttentionOptions, AttentionShape, LayerSizes
+from raylora.kernels.operands import AttentionOptions, AttentionShape, LayerSizes
 from raylora.kernels.self_check import kernel_fault
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.model.description import describe

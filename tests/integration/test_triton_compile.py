@@ -16,7 +16,7 @@ import torch
 from benchmarks.gpu_models import config_of
 from raylora.adapters.adapter import Adapter
 from raylora.engine.execution.graphs import GraphRunner
-from raylora.kernels.interface import (
+from raylora.kernels.operands import (
     ABSENT,
     BASE_SLOT,
     AttentionOptions,

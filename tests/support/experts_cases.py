@@ -8,7 +8,7 @@ import math
 import numpy as np
 import torch
 
-from raylora.kernels.interface import ABSENT, BANK_ALIGNMENT, BASE_SLOT, Column
+from raylora.kernels.operands import ABSENT, BANK_ALIGNMENT, BASE_SLOT, Column
 from tests.support.kernel_cases import assert_close, flatten, noise, segments_of, strided
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from raylora.kernels.interface import (
+from raylora.kernels.interface import LinearCall
+from raylora.kernels.operands import (
     BASE_SLOT,
     AttentionOptions,
     AttentionShape,
-    LinearCall,
     Rotary,
     Sequences,
     Site,

@@ -8,14 +8,14 @@ import math
 import numpy as np
 import torch
 
-from raylora.kernels.interface import (
+from raylora.kernels.interface import DenseWeight
+from raylora.kernels.operands import (
     ABSENT,
     BANK_ALIGNMENT,
     BASE_SLOT,
     AttentionOptions,
     AttentionShape,
     Column,
-    DenseWeight,
     RelativeBias,
     Segments,
     Sequences,

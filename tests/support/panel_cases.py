@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from raylora.kernels.cpu.backend import CPUKernels
 from raylora.kernels.cpu.simd import LANES
-from raylora.kernels.interface import BASE_SLOT, Site
+from raylora.kernels.operands import BASE_SLOT, Site
 from tests.support import kernel_cases as cases
 
 _GROUP = 64

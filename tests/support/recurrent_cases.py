@@ -8,7 +8,7 @@ import math
 import numpy as np
 import torch
 
-from raylora.kernels.interface import NO_STATE, Sequences
+from raylora.kernels.operands import NO_STATE, Sequences
 from tests.support.kernel_cases import assert_close, noise, strided
 
 _STATES = 8

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from raylora.adapters.build import load_adapter
 from raylora.adapters.sources import AdapterSources
 from raylora.engine.execution.graphs import GraphRunner
-from raylora.kernels.interface import BASE_SLOT, NO_STATE, StateColumn
+from raylora.kernels.operands import BASE_SLOT, NO_STATE, StateColumn
 from raylora.kernels.triton.backend import TritonKernels
 from raylora.model.description import describe
 from raylora.model.packed import PackedModel

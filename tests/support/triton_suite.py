@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from raylora.kernels.interface import (
+from raylora.kernels.operands import (
     BASE_SLOT,
     NO_STATE,
     AttentionOptions,

@@ -10,15 +10,8 @@ import torch
 from raylora.adapters.adapter import Adapter
 from raylora.adapters.layout import LM_HEAD
 from raylora.engine.sizing import Sizes
-from raylora.kernels.interface import (
-    ABSENT,
-    BASE_SLOT,
-    NO_STATE,
-    Bucket,
-    Column,
-    GraphLimits,
-    Graphs,
-)
+from raylora.kernels.interface import Graphs
+from raylora.kernels.operands import ABSENT, BASE_SLOT, NO_STATE, Bucket, Column, GraphLimits
 from raylora.kernels.reference import difference
 from raylora.kernels.select import is_checked, passes_start_up_check
 from raylora.model.packed import PackedModel

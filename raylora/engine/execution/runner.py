@@ -13,7 +13,7 @@ from raylora.engine.execution.graphs import GraphRunner
 from raylora.engine.execution.pooler import pool_step
 from raylora.engine.plan import Evict, Load, PromptScoring, StepOutput, StepPlan, TokenScores
 from raylora.engine.sampling.sampler import sample, score_tokens
-from raylora.kernels.interface import BASE_SLOT
+from raylora.kernels.operands import BASE_SLOT
 from raylora.kernels.transfer import upload
 from raylora.model.heads.lm import LMHead
 from raylora.model.heads.lookup import Heads

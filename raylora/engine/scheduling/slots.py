@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from raylora.adapters.adapter import BASE, Adapter, Variant
 from raylora.engine.plan import Evict, Load
-from raylora.kernels.interface import BANK_ALIGNMENT, BASE_SLOT
+from raylora.kernels.operands import BANK_ALIGNMENT, BASE_SLOT
 
 
 @dataclass(eq=False, slots=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from raylora.engine.scheduling.running import RunningRows
 from raylora.engine.scheduling.sequence import Sequence
-from raylora.kernels.interface import NO_STATE, StateColumn
+from raylora.kernels.operands import NO_STATE, StateColumn
 
 # With no other sequence to go by, the last quarter of a prompt, up to this, is taken for its own.
 _OWN_TOKENS = 128

@@ -22,11 +22,11 @@ from raylora.kernels.cpu.spans import StatePlan
 from raylora.kernels.cpu.tiles import PANEL
 from raylora.kernels.cpu.weights import PanelExperts, PanelWeight, launch_linear
 from raylora.kernels.cpu.workspace import Workspace, empty, require_floats, threads_for
-from raylora.kernels.interface import (
+from raylora.kernels.interface import LinearCall
+from raylora.kernels.operands import (
     Activation,
     AttentionOptions,
     AttentionShape,
-    LinearCall,
     RelativeBias,
     Rotary,
     Segments,

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from raylora.kernels.interface import ABSENT, Column
+from raylora.kernels.operands import ABSENT, Column
 
 
 class InPlaceBank:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from raylora.kernels.cpu.simd import LANES, clear, compiled, copy, exp, load, prefetch, splat, store
 from raylora.kernels.cpu.spans import span_at
 from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker
-from raylora.kernels.interface import NO_STATE
+from raylora.kernels.operands import NO_STATE
 
 # A task is this many channels of one span, so no two tasks touch the same part of a state.
 TASK_CHANNELS = 512

@@ -24,7 +24,7 @@ from raylora.kernels.cpu.simd import (
 from raylora.kernels.cpu.spans import span_at
 from raylora.kernels.cpu.threads import arguments, kernel, next_task, next_worker
 from raylora.kernels.cpu.tiles import PANEL
-from raylora.kernels.interface import NO_STATE
+from raylora.kernels.operands import NO_STATE
 
 # The inputs of this many tokens are staged at a time, and stay in L2 from strip to strip.
 _CHUNK_TOKENS = 64

@@ -2,7 +2,7 @@
 
 from raylora.kernels.cpu.simd import LANES, compiled, integers, load, store
 from raylora.kernels.cpu.tiles import DOT_COLUMNS, DOT_ROWS, TILE_ROWS, dot_tile, multiply
-from raylora.kernels.interface import ABSENT, Column
+from raylora.kernels.operands import ABSENT, Column
 
 # The most rows of one adapter that are shrunk and expanded together.
 LORA_TILE_ROWS = 2 * TILE_ROWS

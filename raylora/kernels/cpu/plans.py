@@ -8,7 +8,7 @@ import torch
 
 from raylora.kernels.cpu.bank import InPlaceBank
 from raylora.kernels.cpu.lora import LORA_TILE_ROWS
-from raylora.kernels.interface import BASE_SLOT, Segments, Sequences
+from raylora.kernels.operands import BASE_SLOT, Segments, Sequences
 from raylora.kernels.tiling import cut, spread
 
 # Query tokens in one attention task. Without a cache each task transposes the keys anew.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from raylora.kernels.cpu.simd import compiled, integers
-from raylora.kernels.interface import NO_STATE, Sequences, StateColumn
+from raylora.kernels.operands import NO_STATE, Sequences, StateColumn
 
 
 class Span(NamedTuple):

@@ -14,7 +14,7 @@ from raylora.kernels.cpu.plans import LoRAPlan
 from raylora.kernels.cpu.routing import Routing
 from raylora.kernels.cpu.tiles import LINE_FLOATS, PANEL, pitch
 from raylora.kernels.cpu.workspace import Workspace, require_floats, threads_for
-from raylora.kernels.interface import Site
+from raylora.kernels.operands import Site
 
 # Weights are packed this many at a time, to bound the temporaries.
 _PIECE = 1 << 20

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple
 import numpy as np
 import torch
 
-from raylora.kernels.interface import AttentionOptions, AttentionShape, RelativeBias, Sequences
+from raylora.kernels.operands import AttentionOptions, AttentionShape, RelativeBias, Sequences
 from raylora.kernels.tiling import cut, spread
 from raylora.kernels.triton.attention_kernels import merge_attn_states, paged_attention, write_kv
 from raylora.kernels.triton.launch import Launch, ceil_div, power_of_two_from, strides

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from raylora.errors import ConfigError
-from raylora.kernels.interface import (
+from raylora.kernels.interface import Draw
+from raylora.kernels.operands import (
     AttentionOptions,
     AttentionShape,
-    Draw,
     GraphLimits,
     RelativeBias,
     Segments,

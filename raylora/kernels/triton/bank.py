@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from raylora.kernels.interface import ABSENT, AttentionShape, Column
+from raylora.kernels.operands import ABSENT, AttentionShape, Column
 from raylora.kernels.transfer import staged
 from raylora.kernels.triton.adapter_copies import AdapterCopies
 from raylora.kernels.triton.attention import PagedCache

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from raylora.kernels.interface import Site
+from raylora.kernels.operands import Site
 from raylora.kernels.triton.launch import Launch, ceil_div, power_of_two_from, stride
 from raylora.kernels.triton.lora import ExpertRows, launch_lora
 from raylora.kernels.triton.routing import TALL_ROWS, Routing

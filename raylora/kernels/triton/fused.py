@@ -5,15 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from raylora.kernels.interface import (
-    Activation,
-    AttentionOptions,
-    AttentionShape,
-    DenseWeight,
-    LinearCall,
-    Rotary,
-    Site,
-)
+from raylora.kernels.interface import DenseWeight, LinearCall
+from raylora.kernels.operands import Activation, AttentionOptions, AttentionShape, Rotary, Site
 from raylora.kernels.triton.attention import AttentionPlan, PagedCache, launch_attention
 from raylora.kernels.triton.fused_kernels import lora_expand_act_and_mul, lora_expand_rope_write_kv
 from raylora.kernels.triton.launch import ceil_div, power_of_two_from

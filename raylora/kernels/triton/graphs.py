@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from raylora.kernels.interface import (
+from raylora.kernels.operands import (
     BASE_SLOT,
     NO_STATE,
     Bucket,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from raylora.kernels.interface import BASE_SLOT, Segments, Site
+from raylora.kernels.operands import BASE_SLOT, Segments, Site
 from raylora.kernels.tiling import cut
 from raylora.kernels.triton.bank import ArenaBank
 from raylora.kernels.triton.launch import Launch, ceil_div, stride

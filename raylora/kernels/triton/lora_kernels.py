@@ -15,7 +15,7 @@ import math
 import triton
 import triton.language as tl
 
-from raylora.kernels.interface import Column
+from raylora.kernels.operands import Column
 
 RANK_STEP = 16
 MAX_PARTS = 3

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from raylora.kernels.interface import Activation
+from raylora.kernels.operands import Activation
 from raylora.kernels.triton.launch import Launch, ceil_div, power_of_two_from, stride
 
 # About how many entries one program takes: narrow rows go several to a program.

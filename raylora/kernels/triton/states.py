@@ -4,7 +4,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from raylora.kernels.interface import NO_STATE, Sequences
+from raylora.kernels.operands import NO_STATE, Sequences
 from raylora.kernels.tiling import cut, spread
 from raylora.kernels.triton.upload import Table, columns
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from raylora.kernels.interface import AttentionOptions, RelativeBias
+from raylora.kernels.operands import AttentionOptions, RelativeBias
 from raylora.model.families.entry import Family, HeadLayer, LayerFactory, OwnModule
 from raylora.model.step import ForwardContext, Step
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raylora.kernels.interface import ConvSizes
+from raylora.kernels.operands import ConvSizes
 from raylora.model.families.entry import Family, LayerFactory, OwnModule
 from raylora.model.recurrent import CausalConv, conv_sizes
 

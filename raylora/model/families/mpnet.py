@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raylora.kernels.interface import AttentionOptions, RelativeBias
+from raylora.kernels.operands import AttentionOptions, RelativeBias
 from raylora.kernels.transfer import upload
 from raylora.model.families.entry import Family, HeadLayer, LayerFactory, OwnModule
 from raylora.model.step import ForwardContext

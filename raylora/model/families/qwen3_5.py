@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from raylora.kernels.interface import ConvSizes, DeltaRuleSizes
+from raylora.kernels.operands import ConvSizes, DeltaRuleSizes
 from raylora.model.families.entry import Family, LayerFactory, OwnModule
 from raylora.model.layers import adopt
 from raylora.model.recurrent import CausalConv, conv_sizes

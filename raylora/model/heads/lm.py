@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from raylora.adapters.adapter import Adapter
 from raylora.adapters.layout import LM_HEAD, ModelLayout
-from raylora.kernels.interface import ABSENT, Column
+from raylora.kernels.operands import ABSENT, Column
 from raylora.model.heads.head import Head
 from raylora.model.layers import replaced_tokens
 from raylora.model.packed import PackedModel

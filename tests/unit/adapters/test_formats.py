@@ -11,7 +11,7 @@ import transformers
 from raylora import LLM, SamplingParams
 from raylora.adapters.build import load_adapter
 from raylora.adapters.sources import AdapterSources
-from raylora.kernels.interface import Column
+from raylora.kernels.operands import Column
 from raylora.model.description import describe
 from raylora.tasks import TASKS
 from tests.support.adapter_files import (

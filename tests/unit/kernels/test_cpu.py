@@ -7,7 +7,7 @@ import torch
 
 from raylora.kernels.cpu.backend import CPUKernels
 from raylora.kernels.cpu.memory import ActivationPool
-from raylora.kernels.interface import BASE_SLOT
+from raylora.kernels.operands import BASE_SLOT
 from tests.support import recurrent_cases
 from tests.support.experts_cases import ExpertsCase, check_crowded_experts
 from tests.support.kernel_cases import check_mix, check_paged_sinks, check_relative_bias

@@ -10,7 +10,7 @@ import torch
 from benchmarks.workers import AVX2_ONLY, ROOT
 from raylora.kernels.cpu.backend import CPUKernels
 from raylora.kernels.cpu.simd import FEATURES, LANES
-from raylora.kernels.interface import BASE_SLOT
+from raylora.kernels.operands import BASE_SLOT
 from tests.support import panel_cases
 from tests.support.experts_cases import ExpertsCase
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from raylora import ConfigError
-from raylora.kernels.interface import NO_STATE, AttentionShape, Bucket, GraphLimits, Sequences
+from raylora.kernels.operands import NO_STATE, AttentionShape, Bucket, GraphLimits, Sequences
 from raylora.kernels.reference import ReferenceKernels
 from raylora.kernels.triton.attention import MAX_SPLITS, capacities, cut_spans
 from raylora.kernels.triton.backend import TritonKernels

@@ -11,7 +11,7 @@ from raylora import LLM, LoRARequest, SamplingParams
 from raylora.cli.main import main
 from raylora.errors import ConfigError
 from raylora.kernels.cpu.backend import CPUKernels
-from raylora.kernels.interface import BASE_SLOT
+from raylora.kernels.operands import BASE_SLOT
 from raylora.kernels.select import select_kernels
 from raylora.model.description import describe
 from raylora.model.packed import PackedModel

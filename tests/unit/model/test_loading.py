@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from raylora.adapters.build import load_adapter
 from raylora.adapters.sources import AdapterSources
 from raylora.kernels.cpu.backend import CPUKernels
-from raylora.kernels.interface import BASE_SLOT
+from raylora.kernels.operands import BASE_SLOT
 from raylora.kernels.reference import ReferenceKernels
 from raylora.model.description import describe
 from raylora.model.heads.lm import LMHead

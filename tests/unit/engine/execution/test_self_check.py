@@ -9,7 +9,7 @@ import torch
 from raylora import LLM
 from raylora.errors import ConfigError
 from raylora.kernels import select
-from raylora.kernels.interface import (
+from raylora.kernels.operands import (
     AttentionOptions,
     AttentionShape,
     ConvSizes,

@@ -21,7 +21,7 @@ from raylora.engine.scheduling.limits import StepLimits
 from raylora.engine.scheduling.pooling import PoolingScheduler
 from raylora.engine.scheduling.sequence import Sequence
 from raylora.engine.scheduling.slots import AdapterSlots, SharedArena
-from raylora.kernels.interface import BANK_ALIGNMENT, BASE_SLOT
+from raylora.kernels.operands import BANK_ALIGNMENT, BASE_SLOT
 from raylora.model.heads.head import Pooling
 from raylora.model.rope import RopeRule
 from tests.support.sampling import completion
