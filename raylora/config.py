@@ -79,6 +79,8 @@ class EngineConfig:
         return TASKS[self.task_type]
 
     def __post_init__(self) -> None:
+        if self.dtype == INT8:
+            raise ConfigError("int8 is no dtype; leave that unset, and set quantization to 'int8'")
         with values.as_settings():
             values.check_fields(self, _CHECKS)
         if self.device.partition(":")[0] not in ("auto", "cpu", "cuda"):
