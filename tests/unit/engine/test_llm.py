@@ -420,7 +420,8 @@ def test_shutdown_leaves_no_tensor_for_a_callers_thread_to_free(task, dies, tmp_
     [
         ({"max_lora": 4}, "did you mean 'max_loras'"),
         ({"max_num_seqs": 0}, "max_num_seqs must be at least 1"),
-        ({"dtype": "int8"}, "unknown dtype"),
+        ({"dtype": "int4"}, "unknown dtype"),
+        ({"dtype": "int8"}, "set quantization to .int8."),
         ({"task_type": "embedding"}, "did you mean 'embed'"),
         ({"enable_lora": False}, "always on"),
         ({"max_model_len": 9999}, "512 positions"),
