@@ -98,7 +98,7 @@ class PlainAttention(nn.Module):
         self, x: torch.Tensor, angles: tuple[torch.Tensor, torch.Tensor], others: Mapping[str, Any]
     ) -> torch.Tensor:
         """[1, tokens, hidden] -> [tokens, heads * dim], which `o_proj` reads."""
-        _refuse_unknown(others, self.options.causal)
+        refuse_unknown(others, self.options.causal)
         rotary, q_norm, k_norm = Rotary(angles[0][0], angles[1][0]), self.q_norm, self.k_norm
         patches, norms = self.qkv.context.step.patches, []
         if q_norm is not None and k_norm is not None:
@@ -122,35 +122,37 @@ class PlainAttention(nn.Module):
 class BertAttention(nn.Module):
     """BERT's self-attention with one matmul, in place of three calls and a dozen views."""
 
-    def __init__(self, base: Any, qkv: LoRALinear, attend: LayerAttention) -> None:
+    def __init__(self, qkv: LoRALinear, attend: LayerAttention, options: AttentionOptions) -> None:
         super().__init__()
         self.qkv = qkv
         self.attend = attend
-        self.options = AttentionOptions(base.scaling, base.is_causal, 0, 0.0)
+        self.options = options
 
     def forward(self, hidden_states: torch.Tensor, **others: Any) -> tuple[torch.Tensor, None]:
-        _refuse_unknown(others, self.options.causal)
+        refuse_unknown(others, self.options.causal)
         heads, _, dim = self.attend.shape
         q, k, v = self.qkv(hidden_states).view(-1, 3, heads, dim).unbind(1)
         return self.attend(q, k, v, self.options).view(1, -1, heads * dim), None
 
 
-def options_of(module: Any) -> AttentionOptions:
-    """What a Llama-style module asks of attention, learnt by running it on one token.
+def options_of(module: Any, query: str) -> AttentionOptions:
+    """What Llama's or BERT's kind of module asks of attention, learnt by running it on one token.
 
-    `PlainAttention` never runs transformers' code, and so would miss an argument that it adds.
+    What stands in for it never runs transformers' code, and so would miss an argument that it adds.
     """
     asked = []
 
     def record(q: torch.Tensor, k: Any, v: Any, options: AttentionOptions, sinks: Any) -> Any:
-        _refuse_unknown({"s_aux": sinks}, options.causal)
+        refuse_unknown({"s_aux": sinks}, options.causal)
         asked.append(options)
         return q
 
     module.packed_attention = record
-    hidden = module.q_proj.weight.new_zeros(1, 1, module.q_proj.in_features)
-    angles = hidden.new_zeros(1, 1, module.head_dim)
-    module(hidden_states=hidden, position_embeddings=(angles, angles), attention_mask=None)
+    linear, named = getattr(module, query), {}
+    hidden = linear.weight.new_zeros(1, 1, linear.in_features)
+    if query == "q_proj":
+        named["position_embeddings"] = (hidden.new_zeros(1, 1, module.head_dim),) * 2
+    module(hidden_states=hidden, attention_mask=None, **named)
     return asked[0]
 
 
@@ -166,13 +168,13 @@ def _attention_function(
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    _refuse_unknown({**others, "attention_mask": attention_mask}, module.is_causal)
+    refuse_unknown({**others, "attention_mask": attention_mask}, module.is_causal)
     options = AttentionOptions(scaling, module.is_causal, sliding_window or 0, softcap or 0.0)
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     return module.packed_attention(q, k, v, options, s_aux)[None], None
 
 
-def _refuse_unknown(arguments: Mapping[str, Any], causal: bool) -> None:
+def refuse_unknown(arguments: Mapping[str, Any], causal: bool) -> None:
     for name, given in arguments.items():
         if not (given is None or name in _INERT or (name == "is_causal" and given is causal)):
             raise ConfigError(f"this model's attention needs {name!r}, which raylora lacks")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from raylora.kernels.operands import Activation
-from raylora.model.attention import PlainAttention
+from raylora.model.attention import PlainAttention, refuse_unknown
 from raylora.model.layers import LoRALinear
 
 
@@ -39,6 +39,19 @@ class PreNormBlock(nn.Module):
         self.self_attn: PlainAttention = base.self_attn
         self.post_attention_layernorm = base.post_attention_layernorm
         self.mlp = base.mlp
+        self._refuse_added_arguments(base)
+
+    def _refuse_added_arguments(self, base: Any) -> None:
+        """transformers' layer never runs again, so see once what it adds for attention."""
+
+        def attention(hidden_states: Any, position_embeddings: Any, **others: Any) -> Any:
+            refuse_unknown(others, self.self_attn.options.causal)
+            return hidden_states, None
+
+        base.input_layernorm = base.post_attention_layernorm = base.mlp = nn.Identity()
+        del base.self_attn
+        base.self_attn = attention
+        base(torch.zeros(1, 1, 1), position_embeddings=None)
 
     def forward(
         self, hidden_states: torch.Tensor, position_embeddings: Any, **others: Any

@@ -93,7 +93,9 @@ class ReplacedLayers:
         family, attention = self._description.family, self._description.attention
         # Before any of their parts is swapped.
         options = {
-            name: options_of(self._originals[name]) for name in attention if family.plain_attention
+            name: options_of(self._originals[name], family.qkv[0])
+            for name in attention
+            if family.plain_attention or family.block == "bert"
         }
         parents = [name for name in self._originals if name not in self._layout.modules]
         for name, spec in self._layout.modules.items():
@@ -167,11 +169,11 @@ class ReplacedLayers:
         attend = module.packed_attention = self.attention(parent)
         names = [f"{parent}.{child}" for child in self._description.family.qkv]
         names = [name for name in names if name in self._layout.slices]
-        if plain is not None:
+        if plain is not None and self._description.family.block == "bert":
+            self._swap(parent, BertAttention(self.linear(names), attend, plain))
+        elif plain is not None:
             module.o_proj = self.linear([f"{parent}.o_proj"])
             self._swap(parent, PlainAttention(module, self.linear(names), attend, plain))
-        elif self._description.family.block == "bert":
-            self._swap(parent, BertAttention(module, self.linear(names), attend))
         elif names:
             shared = SharedProjection(self.linear(names))
             for name in names:
