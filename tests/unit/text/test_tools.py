@@ -1,5 +1,6 @@
 """Tools reach the template as transformers writes them, in whatever form they come."""
 
+import gc
 import json
 import time
 
@@ -96,7 +97,10 @@ def nested(depth, width=1):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_tools_are_refused_quickly(tools, cause):
+def test_bad_tools_are_refused_quickly(tools, cause, request):
+    # A full collection of all that earlier tests left behind takes seconds.
+    gc.disable()
+    request.addfinalizer(gc.enable)
     started = time.process_time()
     with pytest.raises(RequestError, match=cause):
         read_tools(tools, False)
