@@ -34,11 +34,10 @@ from benchmarks.targets import (
     print_targets,
     targets_of,
 )
-from benchmarks.workers import AVX2_ONLY, ROOT, Contender, Worker, run_in_turns
+from benchmarks.workers import AVX2_ONLY, FIRST_RELEASE, ROOT, Contender, Worker, run_in_turns
 from benchmarks.workloads import WORKLOADS, Row, Workload
 from raylora.local_only import keep_local
 
-_FIRST_RELEASE = "242e17c"
 # Modules beside this one, each with `measure(before, repeats)`.
 _HOST_COSTS = ("rows", "steps")
 _DEFAULT_NAMES = ("generate", "embed", *_HOST_COSTS)
@@ -168,9 +167,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("names", nargs="*", default=_DEFAULT_NAMES, help=names)
     parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter with vLLM's CPU build")
     parser.add_argument("--skip", action="append", default=[], choices=_SKIPPABLE)
-    parser.add_argument(
-        "--before", default=_FIRST_RELEASE, metavar="COMMIT", help="to compare with"
-    )
+    parser.add_argument("--before", default=FIRST_RELEASE, metavar="COMMIT", help="to compare with")
     parser.add_argument("--avx2", action="store_true", help="hold raylora to 8-float vectors")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write the figures here")

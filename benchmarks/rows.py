@@ -20,11 +20,11 @@ from pyarrow import feather
 
 from benchmarks import free_model
 from benchmarks.turns import infer_over_bare
+from benchmarks.workers import FIRST_RELEASE, ROOT
 from benchmarks.workloads import WORKLOADS, Workload
 from raylora.local_only import keep_local
 from raylora.reference import Reference
 
-_ROOT = Path(__file__).parents[1]
 _ADAPTERS = (16, 2000)
 _FREE_ROWS = 4096
 _CHECKED_ROWS = 3
@@ -51,7 +51,7 @@ class Stage:
                 text=True,
                 # A module's working folder comes first on its path, and so picks the raylora.
                 cwd=home,
-                env=os.environ | {"PYTHONPATH": str(_ROOT)},
+                env=os.environ | {"PYTHONPATH": str(ROOT)},
             )
 
     def cpu_seconds(self, rows: pa.Table) -> float:
@@ -80,7 +80,7 @@ def free_model_figures(before: Path, repeats: int) -> list[Figure]:
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
         workload = free_model.write_workload(folder, max(_ADAPTERS))
-        homes = {"before": before, "raylora": _ROOT}
+        homes = {"before": before, "raylora": ROOT}
         stages = [Stage(home, workload, folder, name) for name, home in homes.items()]
         for stage in stages:
             stack.enter_context(stage.process)
@@ -118,7 +118,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["free", *_JOB_ROWS])
-    parser.add_argument("--before", default="242e17c", metavar="COMMIT", help="to compare with")
+    parser.add_argument("--before", default=FIRST_RELEASE, metavar="COMMIT", help="to compare with")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     keep_local()

@@ -18,12 +18,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from benchmarks.workers import FIRST_RELEASE, ROOT
 from benchmarks.workloads import GENERATOR, Row, Workload
 from raylora.local_only import keep_local
 from raylora.reference import Reference
 
-_ROOT = Path(__file__).parents[1]
-_FIRST_RELEASE = "242e17c"
 _DECODE_TARGET, _RERANK_TARGET = 4.0, 2.0
 _FREE_DECODER = {
     "vocab_size": 256,
@@ -53,7 +52,7 @@ def _contender(home: Path, workload: Workload, folder: Path) -> Iterator[Ask]:
         stdout=subprocess.PIPE,
         text=True,
         cwd=home,
-        env=os.environ | {"PYTHONPATH": str(_ROOT)},
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
     ) as process:
 
         def ask(rows: list[Row]) -> dict[str, Any]:
@@ -76,7 +75,7 @@ def _compare(
 ) -> float:
     """The median of before's time over ours. They take turns, so a slow spell falls on both."""
     with ExitStack() as stack:
-        homes = {"raylora": _ROOT, "before": before}
+        homes = {"raylora": ROOT, "before": before}
         asks = [stack.enter_context(_contender(home, workload, folder)) for home in homes.values()]
         for ask in asks:
             check(ask)
@@ -190,7 +189,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(_CASES)}; default all")
     parser.add_argument(
-        "--before", type=Path, help=f"a folder with a raylora package; default {_FIRST_RELEASE}'s"
+        "--before", type=Path, help=f"a folder with a raylora package; default {FIRST_RELEASE}'s"
     )
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
@@ -201,7 +200,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         before = options.before or Path(scratch, "before")
         if options.before is None:
-            check_out(_FIRST_RELEASE, before)
+            check_out(FIRST_RELEASE, before)
         for what, ratio, target in measure(before, options.repeats, options.cases or _CASES):
             verdict = "met" if ratio >= target else "UNMET"
             print(f"{what:<54}{ratio:7.2f}x   at least {target} {verdict}")

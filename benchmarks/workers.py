@@ -20,6 +20,7 @@ import torch
 from benchmarks.workloads import Row, Workload
 
 ROOT = Path(__file__).parents[1]
+FIRST_RELEASE = "242e17c"
 # A run is cut into about this many turns, once its length is known.
 _TURNS = 30
 _FIRST_TURN_SECONDS = 0.4
