@@ -15,6 +15,7 @@ from raylora.vllm_arguments import INT8, QUANTIZATIONS, own_arguments, refusal
 # The `adapter_refresh_seconds` of a job: `infer`, the plugin and `raylora run`.
 JOB_REFRESH_SECONDS = 300.0
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class EngineConfig:
     # "bitsandbytes" rounds a plain checkpoint as QLoRA did, and "int8" for faster CPU matmuls.
     # A quantized checkpoint needs no setting.
     quantization: str | None = None
+    # What `logprobs` reports of a generated token. Prompt logprobs and likelihoods are always raw.
+    logprobs_mode: str = "raw_logprobs"
 
     @classmethod
     def from_kwargs(
@@ -107,6 +110,7 @@ _CHECKS: dict[str, values.Check] = {
     "task_type": partial(values.as_choice, choices=TASKS),
     "dtype": partial(values.as_choice, choices=("auto", "float32", "float16", "bfloat16")),
     "kernel_backend": partial(values.as_choice, choices=("auto", "cpu", "triton")),
+    "logprobs_mode": partial(values.as_choice, choices=LOGPROBS_MODES),
     "gpu_memory_utilization": partial(values.as_real, low=0, high=1, above=True),
     "adapter_refresh_seconds": partial(values.as_real, low=0, high=math.inf),
     "seed": partial(values.as_whole, low=-math.inf),

@@ -56,7 +56,6 @@ _FIXED: _Fixed = {
     "tokenizer_mode": (("auto", "hf"), "the model's own tokenizer is used"),
     "skip_tokenizer_init": ((False,), "the engine always loads the model's tokenizer"),
     "generation_config": (("auto", "vllm"), "the model's own EOS ids are used"),
-    "logprobs_mode": (("raw_logprobs",), "logprobs are the model's own"),
     **dict.fromkeys(
         ("speculative_config", "spec_method", "spec_model", "spec_tokens"),
         ((), "there is no speculative decoding"),

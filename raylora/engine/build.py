@@ -74,7 +74,7 @@ def build_engine(config: EngineConfig) -> Engine:
         graphs = None if config.enforce_eager else checked_graphs(model, sizes)
 
     scheduler = _scheduler(config, sizes, rope, heads, graphs is not None)
-    runner = Runner(model, heads, graphs)
+    runner = Runner(model, heads, graphs, config.logprobs_mode)
     loop = EngineLoop(scheduler, runner, sizes.num_scheduler_steps, choose_threads(config))
     prepare = Preparer(config, model.description, heads, processor, sizes.max_model_len)
     stream = side_stream(kernels.device) if kernels.device.type == "cuda" else None

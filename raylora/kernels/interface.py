@@ -132,6 +132,7 @@ class Draw(Protocol):
         token_ids: torch.Tensor,
         integers: np.ndarray,
         reals: np.ndarray,
+        mask: bool,
     ) -> None:
         """The tables are int64 [draws, (row, stream, position, top_k or 0)] and float32
         [draws, (log2(e) / temperature, min_p, top_p)]."""

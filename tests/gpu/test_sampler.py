@@ -37,3 +37,12 @@ def test_a_nan_row_is_seen_and_gets_a_safe_id(draw):
     samples = [completion(vocab_size=WIDTH, **case) for case in (FILTERS[0], FILTERS[3])]
     for token in tokens_of(launch(logits, samples, draw=draw)):
         assert token.token_id == 0 and token.peak != token.peak
+
+
+def test_processed_logprobs_are_the_cpus(draw):
+    samples = [completion(vocab_size=WIDTH, **case | {"logprobs": 5}) for case in FILTERS]
+    logits = 3 * torch.randn(len(samples), WIDTH, generator=torch.Generator().manual_seed(0))
+    actual = tokens_of(launch(logits.cuda(), samples, None, draw, "processed_logprobs"))
+    expected = tokens_of(launch(logits, samples, None, None, "processed_logprobs"))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.scores.top_logprobs == pytest.approx(theirs.scores.top_logprobs, abs=1e-3)

@@ -138,7 +138,8 @@ class ShapesOnly:
         if self.generates:
             logits = LMHead(self.model).logits(hidden[: len(rows)], self.model.runs(spans.slots))
             tables = np.zeros((len(rows), 4), np.int64), np.zeros((len(rows), 3), np.float32)
-            launch_sample(self.model.kernels.launch, logits, *logits.max(1), *tables)
+            for mask in (False, True):
+                launch_sample(self.model.kernels.launch, logits, *logits.max(1), *tables, mask)
 
 
 class LoneLayer:

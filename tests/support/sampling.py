@@ -86,13 +86,12 @@ def feed(sample, token_ids):
 Token = namedtuple("Token", "token_id peak scores")
 
 
-def launch(logits, samples, positions=None, draw=None):
+def launch(logits, samples, positions=None, draw=None, logprobs_mode="raw_logprobs"):
     positions = np.array(positions or [len(sample.token_ids) for sample in samples])
     params = np.array([sample.sampling_row for sample in samples], SAMPLING_ROW)
     special = {row: sample for row, sample in enumerate(samples) if sample.has_logits_processors}
-    return sampler.sample(
-        logits, plan_sampling(np.arange(len(samples)), params, positions, special), draw
-    )
+    plan = plan_sampling(np.arange(len(samples)), params, positions, special)
+    return sampler.sample(logits, plan, draw, logprobs_mode)
 
 
 def tokens_of(sampled):

@@ -45,7 +45,7 @@ def test_one_with_no_bearing_on_results_is_passed_over(given):
         ({"load_format": "dummy"}, "load_format='dummy' cannot be honoured"),
         ({"load_format": "bitsandbytes"}, "set quantization='bitsandbytes'"),
         ({"quantization_config": {"load_in_8bit": True}}, "save the quantized model"),
-        ({"logprobs_mode": "processed_logprobs"}, "logprobs_mode.*cannot be honoured"),
+        ({"logprobs_mode": "processed"}, "unknown logprobs_mode.*did you mean"),
         ({"override_pooler_config": {"pooling_type": "CLS"}}, "what the model declares"),
         ({"tokenizer_revision": "v2"}, "give a folder as tokenizer"),
         ({"kv_cache_memory_bytes": 1 << 30}, "num_gpu_blocks_override"),

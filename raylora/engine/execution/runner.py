@@ -33,10 +33,13 @@ class StepHandle(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: PackedModel, heads: Heads, graphs: GraphRunner | None) -> None:
+    def __init__(
+        self, model: PackedModel, heads: Heads, graphs: GraphRunner | None, logprobs_mode: str
+    ) -> None:
         self.model = model
         self._heads = heads
         self._graphs = graphs
+        self._logprobs_mode = logprobs_mode
         self._head_in: dict[int, Any] = {BASE_SLOT: heads.base.with_weights(model.slots[BASE_SLOT])}
         # The slots whose logits are not just the base's head on their rows' states.
         self._own_logits: set[int] = set()
@@ -87,7 +90,7 @@ class Runner:
             last_rows = np.cumsum(spans.query_lens)[plan.sampling.spans] - 1
             hidden = hidden[upload(last_rows, hidden.device)]
         logits = self._logits(hidden, spans.slots[plan.sampling.spans])
-        sampled = sample(logits, plan.sampling, self.model.kernels.draw)
+        sampled = sample(logits, plan.sampling, self.model.kernels.draw, self._logprobs_mode)
         self._last_sampled = sampled.token_ids
         return lambda: replace(output, samples=sampled.read())
 

@@ -28,8 +28,12 @@ def random_sample(
     plan: SamplingPlan,
     token_ids: torch.Tensor,
     draw: Draw | None,
+    mask: bool,
 ) -> None:
-    """Overwrites `token_ids` for the rows that are not greedy. `peaks` is each row's max."""
+    """Overwrites `token_ids` for the rows that are not greedy. `peaks` is each row's max.
+
+    With `mask`, the logits of the tokens that the filters drop become -inf.
+    """
     device, width, params = logits.device, logits.shape[1], plan.params
     drawn = np.flatnonzero(params["temperature"])
     if not len(drawn):
@@ -38,7 +42,7 @@ def random_sample(
         own = params[drawn]
         top_k = own["top_k"] * _has_top_k(own, width)
         integers = np.stack([drawn, own["stream"], plan.positions[drawn], top_k], axis=1)
-        draw(logits, peaks, token_ids, integers, _reals(own))
+        draw(logits, peaks, token_ids, integers, _reals(own), mask)
         return
     # Rows with the same filters go together, so that none pays for a neighbour's.
     filters = (2 * _has_top_k(params, width) + (params["top_p"] < 1))[drawn]
@@ -48,7 +52,10 @@ def random_sample(
             rows = group[start : start + size]
             table = np.stack([rows, params["stream"][rows], plan.positions[rows]], axis=1)
             indices, streams, places = upload(table, device).unbind(1)
-            weights = _weights(logits, peaks, indices, params[rows])
+            weights, floors = _weights(logits, peaks, indices, params[rows])
+            if mask and floors is not None:
+                kept = logits[indices].masked_fill_(weights[:, :width] < floors, -torch.inf)
+                logits.index_copy_(0, indices, kept)
             token_ids[indices] = _race(weights, streams, places)
 
 
@@ -63,26 +70,31 @@ def _reals(params: np.ndarray) -> np.ndarray:
 
 def _weights(
     logits: torch.Tensor, peaks: torch.Tensor, rows: torch.Tensor, params: np.ndarray
-) -> torch.Tensor:
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Probabilities over the likeliest token's, zero where filtered out, in whole blocks.
 
-    Every filter is a floor on the weight, so tokens that tie stay or go together.
+    Every filter is a floor on the weight, so tokens that tie stay or go together. Each row's
+    highest floor is returned too, if there is a filter.
     """
     device, width = logits.device, logits.shape[1]
     scales, min_p, top_p = upload(_reals(params), device, np.float32).split(1, dim=1)
     weights = logits.index_select(0, rows).sub_(peaks[rows][:, None]).mul_(scales).exp2_()
     if padding := -width % BLOCK:
         weights = torch.nn.functional.pad(weights, (0, padding))
+    floors = heaviest = None
     if params["min_p"].any():
-        _drop_below(weights, min_p)
-    heaviest = None
+        floors = min_p
+        _drop_below(weights, floors)
     if _has_top_k(params, width)[0]:
         heaviest = _heaviest(weights, int(params["top_k"].max()))
         last = upload(params["top_k"][:, None] - 1, device)
-        _drop_below(weights, heaviest.gather(1, last))
+        floors = heaviest.gather(1, last).maximum(min_p)
+        _drop_below(weights, floors)
     if params["top_p"][0] < 1:
-        _drop_below(weights, _nucleus_floor(weights, top_p, heaviest))
-    return weights
+        nucleus = _nucleus_floor(weights, top_p, heaviest)
+        floors = nucleus if floors is None else nucleus.maximum(floors)
+        _drop_below(weights, floors)
+    return weights, floors
 
 
 def _drop_below(weights: torch.Tensor, floors: torch.Tensor) -> None:

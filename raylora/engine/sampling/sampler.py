@@ -1,7 +1,4 @@
-"""Chooses each row's next token from a step's logits, without waiting for the device.
-
-Logprobs are the model's own: before bias, penalties, temperature and filters.
-"""
+"""Chooses each row's next token from a step's logits, without waiting for the device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,17 +27,28 @@ class Sampled(NamedTuple):
 
 
 @torch.inference_mode()
-def sample(logits: torch.Tensor, plan: SamplingPlan, draw: Draw | None = None) -> Sampled:
+def sample(
+    logits: torch.Tensor,
+    plan: SamplingPlan,
+    draw: Draw | None = None,
+    logprobs_mode: str = "raw_logprobs",
+) -> Sampled:
     """`logits` is float32 [rows, V], -inf past a row's own vocabulary, and is overwritten."""
     tops = plan.params["logprobs"]
     rows = np.flatnonzero(tops >= 0)
+    processed = len(rows) > 0 and logprobs_mode.startswith("processed")
     if len(rows):
         scored = upload(rows, logits.device)
-        whole = len(rows) == len(tops)
-        logprobs = (logits if whole else logits.index_select(0, scored)).log_softmax(1)
+    if len(rows) and not processed:
+        logprobs = _reported(_rows_of(logits, scored), logprobs_mode)
     process_logits(logits, plan)
     peaks, token_ids = _row_maxima(logits)
-    random_sample(logits, peaks, plan, token_ids, draw)
+    random_sample(logits, peaks, plan, token_ids, draw, mask=processed)
+    if processed:
+        # As in vLLM, a greedy row reports at a temperature of 1, with no filter.
+        temperatures = plan.params["temperature"][rows, None]
+        divisors = upload(np.where(temperatures, temperatures, 1), logits.device, np.float32)
+        logprobs = _reported(_rows_of(logits, scored).div_(divisors), logprobs_mode)
     # Such a row fails when it is read, and until then it needs an id that is safe to embed.
     token_ids.mul_(peaks.isfinite())
     scores = _score_columns(logprobs, token_ids[scored], int(tops.max())) if len(rows) else []
@@ -53,6 +61,14 @@ def score_tokens(logits: torch.Tensor, token_ids: Sequence[int], top: int) -> li
     actual = upload(token_ids, logits.device)
     columns = Download(_score_columns(logits.log_softmax(1, torch.float32), actual, top)).lists()
     return list(map(TokenScores, *columns))
+
+
+def _rows_of(logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return logits if len(rows) == len(logits) else logits.index_select(0, rows)
+
+
+def _reported(logits: torch.Tensor, logprobs_mode: str) -> torch.Tensor:
+    return logits.clone() if logprobs_mode.endswith("logits") else logits.log_softmax(1)
 
 
 def _row_maxima(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -55,6 +55,8 @@ def identify(source: Source, settings: StageSettings) -> Identity:
         "system_prompt": settings.system_prompt,
         **{f"input.{name}": value for name, value in asdict(source.options).items()},
         **{name: getattr(engine, name) for name in _ENGINE_SETTINGS},
+        # Null at the default, as in a job that began before the setting existed.
+        "logprobs_mode": None if engine.logprobs_mode == "raw_logprobs" else engine.logprobs_mode,
         **{
             f"{group}.{name}": value
             for group in OPTION_COLUMNS

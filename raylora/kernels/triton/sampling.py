@@ -76,6 +76,7 @@ def random_sample(
     row_stride: tl.tensor,
     width: tl.tensor,
     CHUNK: tl.constexpr,
+    MASK: tl.constexpr,
 ) -> None:
     """Grid: (rows that are drawn,)."""
     own, own_reals = integers + tl.program_id(0) * 4, reals + tl.program_id(0) * 3
@@ -97,7 +98,10 @@ def random_sample(
     best_block = tl.full(lane.shape, 0, tl.int32)
     for start in range(0, width, CHUNK):
         block = start // _BLOCK + lane
-        blocks = _weights(row, block[:, None] * _BLOCK + token[None, :])
+        at = block[:, None] * _BLOCK + token[None, :]
+        blocks = _weights(row, at)
+        if MASK:  # Only below the floor, so a later read of them gives the same draw.
+            tl.store(row[0] + at, float("-inf"), (at < width) & (blocks < floor))
         sums = tl.sum(tl.where(blocks >= floor, blocks, 0.0), 1)
         score = sums.to(tl.float64) / _noise(stream, position, block + _BLOCK)
         best_block = tl.where(score > best, block, best_block)
@@ -115,6 +119,7 @@ def launch_sample(
     token_ids: torch.Tensor,
     integers: np.ndarray,
     reals: np.ndarray,
+    mask: bool,
 ) -> None:
     launch(
         random_sample,
@@ -122,5 +127,6 @@ def launch_sample(
         *(logits, peaks, token_ids, *upload([integers, reals], logits.device)),
         *(logits.stride(0), logits.shape[1]),
         CHUNK=_CHUNK,
+        MASK=mask,
         num_warps=16,
     )

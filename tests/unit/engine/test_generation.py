@@ -284,3 +284,22 @@ def test_truncation_on_request(llm, model, alice):
     (output,) = llm.generate("a" * 600 + "xyz", GREEDY, alice, {"truncate_prompt_tokens": 4})
     assert output.prompt_token_ids == [BOS, 91, 92, 93]
     assert_exact(output, model, alice.lora_path)
+
+
+def test_processed_logprobs_are_of_the_distribution_that_was_sampled(model, alice):
+    shaping = {"temperature": 0.7, "top_k": 5, "allowed_token_ids": list(LETTERS)}
+    params = SamplingParams(**shaping, seed=0, max_tokens=6, logprobs=9, prompt_logprobs=0)
+    with LLM(model, logprobs_mode="processed_logprobs") as llm:
+        (output,) = llm.generate(PROMPT, params, alice)
+        prompt, (sample,) = list(output.prompt_token_ids), output.outputs
+        (given,) = llm.likelihood([prompt], [sample.token_ids], lora_request=alice)
+    tokens = prompt + sample.token_ids
+    raw = reference(model, alice.lora_path).logprobs(tokens[:-1])
+    own = raw[range(len(raw)), tokens[1:]].tolist()
+    scored = zip(output.prompt_logprobs[1:], prompt[1:], strict=True)
+    reported = [entries[token].logprob for entries, token in scored]
+    assert reported + given.logprobs == pytest.approx(own, abs=1e-4)
+    for entries, row in zip(sample.logprobs, raw[len(prompt) - 1 :], strict=True):
+        values, places = (row[list(LETTERS)] / 0.7).topk(5)
+        expected = dict(zip((places + 68).tolist(), values.log_softmax(0).tolist(), strict=True))
+        assert {t: e.logprob for t, e in entries.items()} == pytest.approx(expected, abs=1e-4)

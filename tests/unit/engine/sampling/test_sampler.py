@@ -4,10 +4,12 @@ import pytest
 import torch
 import transformers
 
+from raylora.config import LOGPROBS_MODES
 from raylora.engine.completion import position_logprobs
 from raylora.engine.sampling import random_sample
 from raylora.engine.sampling.sampler import score_tokens
 from raylora.errors import RequestError
+from raylora.kernels.triton.backend import TritonKernels
 from tests.support.sampling import completion, feed, launch, step, tiny_processor, tokens_of
 from tests.support.tiny import EOS
 
@@ -49,7 +51,7 @@ def case_sample(case, **more):
     return feed(completion(prompt=PROMPT, vocab_size=WIDTH, **case | more), GENERATED)
 
 
-def expected_probabilities(case):
+def expected_logits(case):
     """By transformers' logits processors, in vLLM's order."""
     history, scores = torch.tensor([PROMPT + GENERATED]), case_logits()
     if "logit_bias" in case:
@@ -74,7 +76,11 @@ def expected_probabilities(case):
     ):
         if name in case:
             scores = warper(case[name])(history, scores)
-    return scores[0].softmax(0)
+    return scores[0]
+
+
+def expected_probabilities(case):
+    return expected_logits(case).softmax(0)
 
 
 def test_a_mixed_batch_is_drawn_from_transformers_distributions(monkeypatch):
@@ -181,6 +187,28 @@ def test_logprobs_are_the_models_own():
         assert entry.rank == 1 + (raw[1] > raw[1, token_id]).sum()
     assert biased.cumulative_logprob == pytest.approx(float(raw[1, 9]))
     assert list(narrow.logprobs[0]) == raw[2].topk(6).indices.tolist()
+
+
+@pytest.mark.parametrize(
+    ("mode", "backend"),
+    [*((mode, "torch") for mode in LOGPROBS_MODES), ("processed_logprobs", "triton")],
+)
+def test_each_logprobs_mode_reports_transformers_values_and_draws_the_same(mode, backend):
+    draw = TritonKernels("cpu", torch.float32).draw if backend == "triton" else None
+    samples = [case_sample(case, seed=3, logprobs=WIDTH) for case in CASES]
+    samples.append(case_sample(CASES[14], temperature=0, logprobs=WIDTH))
+    cases = [*CASES, {name: value for name, value in CASES[14].items() if name != "top_k"}]
+    samples.append(case_sample(CASES[10], seed=3))
+    logits = case_logits().repeat(len(samples), 1)
+    *tokens, unscored = drawn = tokens_of(launch(logits.clone(), samples, None, draw, mode))
+    assert [t.token_id for t in drawn] == [t.token_id for t in step(logits, samples)]
+    assert unscored.scores is None
+    for case, (token_id, _, scores) in zip(cases, tokens, strict=True):
+        expected = expected_logits(case if mode.startswith("processed") else {})
+        expected = expected.log_softmax(0) if mode.endswith("logprobs") else expected
+        torch.testing.assert_close(torch.tensor(scores.top_logprobs), expected[scores.top_ids])
+        assert scores.logprob == pytest.approx(float(expected[token_id]), abs=1e-5)
+        assert scores.rank == 1 + (expected > expected[token_id]).sum()
 
 
 def test_score_prompt():
