@@ -59,6 +59,9 @@ def add_files(parser: argparse.ArgumentParser, input_help: str) -> None:
 def add_job_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     """`without` names settings that get no flag."""
     parser.add_argument("--verbose", action="store_true", help="show Ray's logs")
+    parser.add_argument(
+        "--return-token-ids", action="store_true", help="add the column prompt_token_ids"
+    )
     defaults = parser.add_argument_group("defaults for rows that do not set their own")
     engine = parser.add_argument_group("the engine")
     for argument, settings in _SETTINGS.items():
@@ -132,7 +135,11 @@ def connector(args: argparse.Namespace) -> Connect:
 
 
 def _stage_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    arguments = {"chat": args.chat, "system_prompt": args.system}
+    arguments = {
+        "chat": args.chat,
+        "system_prompt": args.system,
+        "return_token_ids": args.return_token_ids,
+    }
     for argument, settings in _SETTINGS.items():
         values = json_object(_flag(argument), getattr(args, argument))
         for name, value in _given(args, settings).items():

@@ -65,8 +65,14 @@ def run_job(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
     source, arguments = _plan(job, survey(job.input, job.read_options, job.task, watcher.note))
     settings = StageSettings(absolute(job.model), **arguments)
     check_fit(source, settings)
-    check_room(output.file_kind, JobRows(source).schema, source.num_rows)
+    job_rows = partial(JobRows, source, return_token_ids=settings.return_token_ids)
+    check_room(output.file_kind, job_rows().schema, source.num_rows)
     total, is_jsonl = source.num_rows, output.file_kind == "jsonl"
+    if source.is_openai and is_jsonl and settings.return_token_ids:
+        raise ConfigError(
+            "--return-token-ids adds a column, for which the Batch output format has no place; "
+            "write a .parquet file or a folder"
+        )
     if not total:
         watcher.note(f"{source.name} holds no rows")
     if source.is_openai and output.file_kind in ("csv", "tsv", "xlsx"):
@@ -81,7 +87,7 @@ def run_job(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
         if discard_stale(job, progress.summary, settings, output, opened, watcher.note):
             progress = opened.parts.progress(total)
         committed = opened.parts.schema()
-        rows = JobRows(source, is_jsonl and source.is_openai and settings.task.generates, committed)
+        rows = job_rows(is_jsonl and source.is_openai and settings.task.generates, committed)
         if progress.pending.any():
             progress = _one_reading(source, rows, output, opened, progress, watcher.note)
             note_columns(rows, watcher.note)

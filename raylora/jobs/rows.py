@@ -34,11 +34,15 @@ _NO_TOOLS = (
 
 class JobRows:
     def __init__(
-        self, source: Source, token_bytes: bool = False, committed: pa.Schema | None = None
+        self,
+        source: Source,
+        token_bytes: bool = False,
+        committed: pa.Schema | None = None,
+        return_token_ids: bool = False,
     ) -> None:
         """A job with `committed` rows gets no result column that they lack."""
         self._source, self._inputs = source, source.schema.names
-        public = output_schema(source.task)
+        public = output_schema(source.task, return_token_ids)
         results = [*public]
         if token_bytes:  # The answers are to be in OpenAI's format.
             results.append(pa.field(TOKEN_BYTES_COLUMN, TOKEN_BYTES))

@@ -13,9 +13,11 @@ from raylora.outputs import CompletionOutput, PositionLogprobs
 from raylora.stage.schema import ERROR_COLUMN, output_schema
 
 
-def result_table(task: str, outputs: Sequence[Any], errors: Sequence[str]) -> pa.Table:
+def result_table(
+    task: str, outputs: Sequence[Any], errors: Sequence[str], return_token_ids: bool = False
+) -> pa.Table:
     """One row per output. A failed row's output is None, and so is each of its results."""
-    schema = output_schema(task)
+    schema = output_schema(task, return_token_ids)
     columns = [
         pa.array(errors, field.type)
         if field.name == ERROR_COLUMN
@@ -75,6 +77,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "lora_name": lambda output: output.lora_request and output.lora_request.lora_name,
     "lora_digest": lambda output: output.lora_digest,
     "num_input_tokens": lambda output: len(output.prompt_token_ids),
+    "prompt_token_ids": lambda output: output.prompt_token_ids,
     "generated_text": lambda output: output.outputs[0].text,
     "generated_tokens": lambda output: output.outputs[0].token_ids,
     "num_generated_tokens": lambda output: len(output.outputs[0].token_ids),

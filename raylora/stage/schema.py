@@ -84,10 +84,11 @@ _RESULTS = {
 }
 
 
-def output_schema(task: str) -> pa.Schema:
+def output_schema(task: str, return_token_ids: bool = False) -> pa.Schema:
     if task not in TASKS:
         raise ConfigError(unknown_name("task_type", task, TASKS))
-    return pa.schema(_RESULTS[task] | COMMON_COLUMNS)
+    asked = {"prompt_token_ids": TOKEN_IDS} if return_token_ids else {}
+    return pa.schema(_RESULTS[task] | asked | COMMON_COLUMNS)
 
 
 def holds_results(task: str, names: Collection[str]) -> bool:

@@ -16,7 +16,10 @@ from raylora.storage.uris import LocalPath, parse
 from raylora.tasks import TASKS, Task
 from raylora.values import as_dict, as_settings, as_switch, as_text, check_fields
 
-_SWITCHES = ("should_continue_on_error", "require_adapter", "log_engine_metrics", "chat")
+_SWITCHES = (
+    *("should_continue_on_error", "require_adapter", "log_engine_metrics", "chat"),
+    "return_token_ids",
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class StageSettings:
     system_prompt: str | None = None
     prompt_template: str | None = None
     default_adapter: Any = None
+    return_token_ids: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.engine_kwargs, Mapping | None):

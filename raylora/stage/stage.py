@@ -100,7 +100,8 @@ class LoRAEngineStage:
 
     def _results(self, batch: Batch, rows: list[Row]) -> pa.Table:
         outputs, errors = [row.output for row in rows], [row.error for row in rows]
-        results = result_table(self._settings.task_type, outputs, errors)
+        settings = self._settings
+        results = result_table(settings.task_type, outputs, errors, settings.return_token_ids)
         renamed = renamed_results(batch.names, results.column_names)
         for name, new in renamed.items():
             self._warn(f"the input has a column {name!r} of its own, so that result is {new!r}")

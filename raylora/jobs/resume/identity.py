@@ -53,6 +53,7 @@ def identify(source: Source, settings: StageSettings) -> Identity:
         "require_adapter": settings.require_adapter,
         "chat": settings.chats or None,
         "system_prompt": settings.system_prompt,
+        "return_token_ids": settings.return_token_ids or None,
         **{f"input.{name}": value for name, value in asdict(source.options).items()},
         **{name: getattr(engine, name) for name in _ENGINE_SETTINGS},
         # Null at the default, as in a job that began before the setting existed.

@@ -69,7 +69,7 @@ def run_sweep(sweep: Sweep, connect: Connect, watcher: Watcher) -> SweepOutcome:
     with output.open(identity) as opened:
         parts, places = opened.parts, assign_places(output, opened, sweep.adapters, count)
         fanned = FanOut.of(source, places, metric, truths.errors)
-        rows = JobRows(fanned, committed=parts.schema())
+        rows = JobRows(fanned, committed=parts.schema(), return_token_ids=shared.return_token_ids)
         check_room(output.file_kind, rows.schema, fanned.num_rows)
         names = [None, *sweep.adapters]
         chosen = [*map({name: place for place, name in enumerate(places)}.__getitem__, names)]
