@@ -87,9 +87,9 @@ ATTRIBUTES = {
         (
             *("init_weight_transfer_engine", "shutdown_weight_transfer_engine", "update_weights"),
             *("start_weight_update", "start_draft_weight_update", "finish_weight_update"),
-            *("update_weight_version", "get_weight_version", "load_adapter"),
+            *("update_weight_version", "get_weight_version"),
         ),
-        "save an adapter, and name its folder in a LoRARequest",
+        "train an adapter, and give each version to load_adapter()",
     ),
     **dict.fromkeys(
         ("llm_engine", "model_config", "collective_rpc", "apply_model", "get_model_inspection"),

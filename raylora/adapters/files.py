@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Collection, Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -65,6 +66,12 @@ class AdapterFiles:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "digest", content_digest(self.contents))
+
+    def at(self, location: str) -> "AdapterFiles":
+        """The same files under another name, without hashing them again."""
+        moved = copy(self)
+        object.__setattr__(moved, "location", location)
+        return moved
 
 
 def read_local(folder: str, name: str) -> bytes | None:

@@ -10,6 +10,7 @@ from raylora.adapters.build import load_adapter
 from raylora.adapters.cache.host import HostCache
 from raylora.adapters.files import AdapterFiles
 from raylora.adapters.sources import AdapterSources, fetch_model
+from raylora.adapters.sources.live import LiveAdapters
 from raylora.config import EngineConfig
 from raylora.engine.device import (
     choose_device,
@@ -57,7 +58,7 @@ from raylora.model.step import Spans
 from raylora.text.prompt_processor import PromptProcessor
 
 
-def build_engine(config: EngineConfig) -> Engine:
+def build_engine(config: EngineConfig, live: LiveAdapters | None = None) -> Engine:
     description = _describe(config)
     rope = rope_rule(description)
     kernels = choose_kernels(config, description)
@@ -88,7 +89,8 @@ def build_engine(config: EngineConfig) -> Engine:
     dismiss_team()
     intake = Intake(prepare, sources, adapters, loop)
     folder, multimodal = description.source, bool(description.layout.towers)
-    return Engine(config, sizes, loop, intake, adapters, folder, processor.tokenizer, multimodal)
+    parts = loop, intake, adapters, live or LiveAdapters()
+    return Engine(config, sizes, *parts, folder, processor.tokenizer, multimodal)
 
 
 def choose_kernels(config: EngineConfig, description: ModelDescription) -> Kernels:

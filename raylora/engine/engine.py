@@ -5,18 +5,21 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from raylora.adapters.cache.host import HostCache
+from raylora.adapters.files import AdapterFiles
+from raylora.adapters.sources.live import LiveAdapters, is_live
 from raylora.config import EngineConfig
 from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
 from raylora.engine.request import Bundle, Call, Ended, Request
 from raylora.engine.sizing import Sizes
-from raylora.errors import EngineDeadError, RequestError
+from raylora.errors import AdapterError, EngineDeadError, RequestError
 from raylora.kernels.openmp import dismiss_team
 from raylora.outputs import EngineStats
 from raylora.params import LikelihoodParams
@@ -38,6 +41,7 @@ class Engine:
     loop: EngineLoop
     intake: Intake
     adapters: HostCache
+    live: LiveAdapters
     # The base's.
     model_folder: str
     tokenizer: Tokenizer | None
@@ -51,7 +55,7 @@ class Engine:
         # Past `max_queued_requests`, requests wait here untouched: no tokens, no adapter.
         self._overflow: deque[Bundle] = deque()
         self._this_thread = threading.local()
-        self._death: EngineDeadError | None = None
+        self.death: EngineDeadError | None = None
         self._shut_down = False
         self.intake.open(self._end)
         self.loop.start(self._end, self._die)
@@ -71,6 +75,14 @@ class Engine:
             yield
         finally:
             self._close(call)
+
+    def load_adapter(self, name: str, files: AdapterFiles) -> None:
+        source = self.live.stage(name, files)
+        try:
+            self.adapters.acquire(source).result().release()
+            self.live.publish(source)
+        finally:
+            self.live.release([source])
 
     def stats(self) -> EngineStats:
         reads, held = self.adapters.reads, self.adapters.bytes
@@ -100,7 +112,7 @@ class Engine:
         accepted = (wanted, LikelihoodParams) if self.config.task.generates else wanted
         with self._lock:
             first, self._next_number = self._next_number, self._next_number + len(requests)
-            call.death = self._death
+            call.death = self.death
             self._calls.add(call)
         for index, request in enumerate(requests):
             if isinstance(request, BaseException):
@@ -112,6 +124,12 @@ class Engine:
                 groups[path, type(path)].append(request)
             else:
                 refused.append((index, RequestError(self._problem(request, accepted))))
+        for path, kind in [key for key in groups if key[0] is not None and is_live(key[0])]:
+            assert path is not None
+            try:
+                call.live[path] = call.live.get(path) or self.live.use(path)
+            except AdapterError as error:
+                refused += [(request.index, copy(error)) for request in groups.pop((path, kind))]
         with self._lock:
             call.take(refused)
         return deque(
@@ -145,7 +163,7 @@ class Engine:
 
     def _queue(self, bundles: Iterable[Bundle]) -> None:
         with self._lock:
-            if self._death is None:
+            if self.death is None:
                 self._overflow += bundles
         self._start_what_fits()
 
@@ -213,6 +231,7 @@ class Engine:
                 claim.cancel()
             self.loop.cancel()
             self._start_what_fits()
+        self.live.release(call.live.values())
 
     def _die(self, cause: BaseException) -> None:
         death = EngineDeadError(f"the engine stopped: {type(cause).__name__}: {cause}")
@@ -221,9 +240,9 @@ class Engine:
 
     def _fail_all(self, death: EngineDeadError) -> None:
         with self._lock:
-            if self._death is not None:
+            if self.death is not None:
                 return
-            self._death = death
+            self.death = death
             self._overflow.clear()
             for call in self._calls:
                 call.death, call.closed = death, True

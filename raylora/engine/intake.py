@@ -55,7 +55,10 @@ class Intake:
 
     def start(self, bundles: list[Bundle]) -> None:
         named = [(bundle, path) for bundle in bundles if (path := bundle.lora_path) is not None]
-        wanted = [(self._sources.open(path), len(bundle.requests)) for bundle, path in named]
+        wanted = [
+            (bundle.call.live.get(path) or self._sources.open(path), len(bundle.requests))
+            for bundle, path in named
+        ]
         for (bundle, _), claim in zip(named, self._adapters.acquire_each(wanted), strict=True):
             bundle.call.claims.append(claim)
             claim.add_done_callback(partial(self._on_adapter, bundle))
@@ -157,7 +160,8 @@ class Intake:
 
 def _as_row_error(error: BaseException, bundle: Bundle) -> RayLoRAError:
     if isinstance(error, AdapterError) and bundle.lora_path is not None:
-        return error.naming(redact(bundle.lora_path))
+        live = bundle.call.live.get(bundle.lora_path)
+        return error.naming(live.name if live else redact(bundle.lora_path))
     if isinstance(error, RayLoRAError):
         return error
     failure = RequestError(f"the request could not be prepared: {error!r}")

@@ -4,17 +4,15 @@ import asyncio
 import logging
 import os
 import threading
-import weakref
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from raylora.attempts import Attempt, only
 from raylora.config import EngineConfig
 from raylora.engine import pooled
-from raylora.engine.build import build_engine
 from raylora.engine.calls import (
     LoRARequests,
     Options,
@@ -27,13 +25,14 @@ from raylora.engine.calls import (
     take_output,
 )
 from raylora.engine.engine import Engine
+from raylora.engine.frontend import AsyncFrontend, BlockingFrontend
 from raylora.engine.model_defaults import candidate_configs, saved_sampling_params
 from raylora.engine.pooling_methods import PoolingMethods, check_pooling_task
 from raylora.engine.progress import UseTqdm
 from raylora.engine.request import Call, Request, RequestState
 from raylora.errors import ConfigError
 from raylora.inputs import PromptType
-from raylora.outputs import EngineStats, PoolingRequestOutput, RequestOutput
+from raylora.outputs import PoolingRequestOutput, RequestOutput
 from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
 from raylora.requests import LoRARequest, template_text
 from raylora.values import as_dict, native
@@ -55,37 +54,7 @@ class _Unsaid(str):
 _GENERATE = _Unsaid("generate")
 
 
-class Frontend:
-    def __init__(
-        self, model: str | os.PathLike[str], task_type: str = "generate", **engine_kwargs: Any
-    ) -> None:
-        self._start(EngineConfig.from_kwargs(model, task_type, engine_kwargs))
-
-    def _start(self, config: EngineConfig) -> None:
-        self._engine = build_engine(config)
-        # Also runs at exit, where a daemon thread that is still inside torch would abort Python.
-        self._finalizer = weakref.finalize(self, self._engine.shutdown)
-
-    @property
-    def is_multimodal(self) -> bool:
-        """Whether the checkpoint has towers. Only its text model runs."""
-        return self._engine.is_multimodal
-
-    def stats(self) -> EngineStats:
-        return self._engine.stats()
-
-    def shutdown(self) -> None:
-        """Free everything. Requests that have not finished fail with EngineDeadError."""
-        self._finalizer()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.shutdown()
-
-
-class LLM(Frontend, PoolingMethods):
+class LLM(BlockingFrontend, PoolingMethods):
     """Each method returns one output per prompt, in order.
 
     Parameters and `lora_request` are one value for all prompts, or one per prompt. The first
@@ -236,12 +205,12 @@ class LLM(Frontend, PoolingMethods):
         with self._choosing:
             spare, self._spare = self._spare, []
             if generate and spare and self._finalizer.alive:
-                self.shutdown()
-                self._start(spare[0])
+                self._finalizer()
+                self._start(spare[0], self._engine.live)
         return self._engine
 
 
-class AsyncLLM(Frontend):
+class AsyncLLM(AsyncFrontend):
     """Each method yields the finished output. Cancelling the task cancels the request."""
 
     async def generate(

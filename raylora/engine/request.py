@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from raylora.adapters.cache.host import Hold
+from raylora.adapters.sources.live import LiveSource
 from raylora.attempts import Attempt
 from raylora.engine.completion import Completion, position_logprobs
 from raylora.engine.scheduling.sequence import Scoring, Sequence
@@ -76,6 +77,8 @@ class Call:
         self.active = 0
         # Its places in the host cache's queue.
         self.claims: list[Future[Hold]] = []
+        # The versions of live adapters that it keeps, by `lora_path`.
+        self.live: dict[str, LiveSource] = {}
         self._began = perf_counter()
 
     def take(self, ended: list[tuple[int, Any]]) -> None:

@@ -18,7 +18,7 @@ LAYERS = (
 )
 ONLY_IMPORTED_BY = {
     "ray": ("raylora.pipeline", "raylora.cli.demo"),
-    "peft": ("raylora.demo.train", "raylora.reference"),
+    "peft": ("raylora.adapters.peft.live_model", "raylora.demo.train", "raylora.reference"),
     "triton": ("raylora.kernels.triton",),
     "bitsandbytes": ("raylora.model.quantization.bnb",),
     "compressed_tensors": ("raylora.model.quantization.compressed",),

@@ -13,7 +13,7 @@ from raylora.errors import AdapterError, some_of
 MAX_HEADER_BYTES = 16 << 20
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_GATHER = "with DeepSpeed ZeRO-3 or FSDP, gather the weights before saving"
+GATHER = "with DeepSpeed ZeRO-3 or FSDP, gather the weights before saving"
 _COPY_AGAIN = "save or copy the adapter again"
 
 
@@ -21,7 +21,7 @@ def read_tensors(name: str, data: bytes) -> dict[str, torch.Tensor]:
     check_copied(name, data)
     tensors = (_read_safetensors if name.endswith(".safetensors") else _read_pickle)(name, data)
     if not tensors:
-        raise AdapterError(f"{name} is empty: it holds no tensors; {_GATHER}")
+        raise AdapterError(f"{name} is empty: it holds no tensors; {GATHER}")
     for key, tensor in tensors.items():
         if tensor.dtype not in _FLOATS:
             raise AdapterError(
@@ -29,7 +29,7 @@ def read_tensors(name: str, data: bytes) -> dict[str, torch.Tensor]:
                 "or bfloat16"
             )
         if tensor.is_meta or tensor.numel() == 0:
-            raise AdapterError(f"{key:.200} holds no values; {_GATHER}")
+            raise AdapterError(f"{key:.200} holds no values; {GATHER}")
         # Strides of zero let a few bytes claim any size.
         if tensor.layout != torch.strided or tensor.nbytes > len(data):
             raise AdapterError(f"{key:.200} is not a dense tensor; {_COPY_AGAIN}")
