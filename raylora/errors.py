@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Hashable, Iterable
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import Self
+from typing import Literal, Self
 
 # What SGLang, transformers, older vLLM and our own flags call a setting.
 _OTHER_TOOLS_NAMES = {
@@ -20,6 +20,9 @@ _OTHER_TOOLS_NAMES = {
     "load_in_4bit": "quantization",
     "tp_size": "tensor_parallel_size",
 }
+
+# No adapter is at the location, or its store gives no answer.
+Fault = Literal["missing", "outage"]
 
 
 class RayLoRAError(Exception):
@@ -46,13 +49,19 @@ class AdapterError(RayLoRAError):
     code = "adapter_error"
     # The message without the adapter's name, once `naming` has put that in.
     reason: str | None = None
+    # None if the adapter itself is at fault.
+    fault: Fault | None = None
+
+    def because(self, fault: Fault | None) -> Self:
+        self.fault = fault
+        return self
 
     def naming(self, adapter: str) -> Self:
         if self.reason is not None:
             return self
         named = type(self)(f"adapter {adapter}: {self}")
         named.reason = str(self)
-        return named
+        return named.because(self.fault)
 
 
 class EngineDeadError(RayLoRAError):

@@ -211,7 +211,8 @@ class HostCache:
         except StoreDownError as error:
             return partial(queues.give_up_check, group, error.reason or str(error))
         except BaseException as error:
-            return partial(queues.fail_check, group, _message(group.source, error))
+            fault = error.fault if isinstance(error, AdapterError) else None
+            return partial(queues.fail_check, group, _message(group.source, error), fault)
 
     def _read_and_load(self, group: Group[Future[Hold]]) -> None:
         queues, files = self._queues, None

@@ -25,7 +25,7 @@ from raylora.adapters.cache.memory import HostMemory
 from raylora.adapters.cache.store_queues import StoreQueues
 from raylora.adapters.cache.trust import Trust
 from raylora.adapters.sources.source import READ_ATTEMPTS, AdapterSource, Fingerprint
-from raylora.errors import AdapterError, RayLoRAError
+from raylora.errors import AdapterError, Fault, RayLoRAError
 
 Waiter = TypeVar("Waiter", bound=Hashable)
 # For each store.
@@ -115,10 +115,10 @@ class HostQueues(Generic[Waiter]):
         self._trust.remember(group.source, group.store, fingerprint)
         self._proceed(group, fingerprint)
 
-    def fail_check(self, group: Group[Waiter], message: str) -> None:
+    def fail_check(self, group: Group[Waiter], message: str, fault: Fault | None = None) -> None:
         self._end_check(group, answered=True)
         self._trust.forget(group.source)
-        self._fail(group, message)
+        self._fail(group, message, fault)
 
     def give_up_check(self, group: Group[Waiter], reason: str) -> None:
         """Its store is down. If it answered nobody meanwhile, those behind are spared the wait."""
@@ -129,7 +129,7 @@ class HostQueues(Generic[Waiter]):
             if check := self._trust.recall(each.source):
                 self._proceed(each, check.fingerprint)
             else:
-                self._fail(each, _named(reason, each))
+                self._fail(each, _named(reason, each), "outage")
 
     def can_load(self) -> bool:
         return not self._need_room and self._loads.can_start()
@@ -160,7 +160,7 @@ class HostQueues(Generic[Waiter]):
             for each in self._loads.waiting(group.store):
                 each.outage = reason
         self._extend_trust(group, reason)
-        self._fail(group, _named(reason, group))
+        self._fail(group, _named(reason, group), "outage")
 
     def check_again(self, group: Group[Waiter], message: str) -> None:
         """The files changed between their check and the end of their read."""
@@ -251,9 +251,11 @@ class HostQueues(Generic[Waiter]):
         self.outcomes += [(waiter, self._memory.hold(digest)) for waiter in group.waiters]
         self._retire(group)
 
-    def _fail(self, group: Group[Waiter], message: str) -> None:
+    def _fail(self, group: Group[Waiter], message: str, fault: Fault | None = None) -> None:
         # An error each: one that is raised again and again gathers every traceback.
-        self.outcomes += [(waiter, AdapterError(message)) for waiter in group.waiters]
+        self.outcomes += [
+            (waiter, AdapterError(message).because(fault)) for waiter in group.waiters
+        ]
         self._retire(group)
 
     def _retire(self, group: Group[Waiter]) -> None:

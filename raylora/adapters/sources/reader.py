@@ -174,6 +174,7 @@ def _errors_name(location: str) -> Iterator[None]:
     try:
         yield
     except AdapterError as error:
-        raise type(error)(redact(str(error))).naming(redact(location)) from None
+        plain = type(error)(redact(str(error))).because(error.fault)
+        raise plain.naming(redact(location)) from None
     except (OSError, ValueError) as error:
         raise AdapterError(redact(f"it cannot be read: {error}")).naming(redact(location)) from None

@@ -13,9 +13,10 @@ def list_top(folder: Folder) -> Entries:
     try:
         return folder.entries("")
     except FileNotFoundError:
-        raise NoFolderError("no such folder") from None
+        raise NoFolderError("no such folder").because("missing") from None
     except NotADirectoryError:
-        raise AdapterError("it is a file; name the folder that holds it") from None
+        error = AdapterError("it is a file; name the folder that holds it")
+        raise error.because("missing") from None
 
 
 def adapter_paths(
@@ -55,7 +56,7 @@ def require_adapter(top: Entries) -> None:
             f"it has {weights[0]} but no {CONFIG_FILE}; copy that in from the training run, "
             "since the weights do not record their scale"
         )
-    raise AdapterError(f"it has no {CONFIG_FILE}: {what_is_there(top)}")
+    raise AdapterError(f"it has no {CONFIG_FILE}: {what_is_there(top)}").because("missing")
 
 
 def what_is_there(top: Entries) -> str:
