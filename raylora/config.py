@@ -45,6 +45,8 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     num_scheduler_steps: int | None = None
+    # "fcfs" starts requests in the order of their arrival. Otherwise they are grouped by adapter.
+    scheduling_policy: str | None = None
     num_threads: int | None = None
     enable_lora: bool = True
     enforce_eager: bool = False

@@ -10,7 +10,7 @@ from raylora.tasks import TASKS
 # At any value, these only say how vLLM loads, schedules, compiles or logs.
 _NO_BEARING = {
     *("download_dir", "model_loader_extra_config", "safetensors_load_strategy", "swap_space"),
-    *("async_scheduling", "scheduling_policy", "long_prefill_token_threshold"),
+    *("async_scheduling", "long_prefill_token_threshold"),
     *("max_num_partial_prefills", "max_long_partial_prefills", "prefix_caching_hash_algo"),
     *("compilation_config", "cudagraph_capture_sizes", "max_cudagraph_capture_size"),
     *("max_seq_len_to_capture", "attention_backend", "disable_cascade_attn"),

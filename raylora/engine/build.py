@@ -164,7 +164,8 @@ def _scheduler(
     shared = None
     if sizes.borrowed_blocks:
         shared = SharedArena(sizes.arena_bytes, sizes.block_bytes, blocks.shrink)
-    limits = StepLimits(sizes.max_num_seqs, sizes.max_num_batched_tokens, chunked)
+    in_order = config.scheduling_policy == "fcfs"
+    limits = StepLimits(sizes.max_num_seqs, sizes.max_num_batched_tokens, chunked, in_order)
     slots = AdapterSlots(sizes.slots, sizes.lora_device_bytes, shared)
     if not config.task.generates:
         prefixes = SharedPrefixes(blocks, heads.of, pages_all=has_graphs) if count else None

@@ -159,7 +159,7 @@ class EngineLoop:
         for state in _by_adapter(arrived):
             cancelled |= state.bundle.call.closed
             for sequence in state.sequences:
-                self._states[sequence] = state
+                self._states[sequence], sequence.arrival = state, state.request.number
                 self.scheduler.add(sequence)
         if cancelled:
             unwanted = {state: None for state in self._states.values() if state.bundle.call.closed}

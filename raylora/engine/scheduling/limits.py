@@ -11,6 +11,8 @@ class StepLimits:
     max_tokens: int
     # Whether a prompt may be computed in pieces.
     chunked: bool
+    # Whether sequences start strictly in the order of their arrival.
+    in_order: bool = False
     tokens: int = field(init=False)
     _steps_since_change: int = field(init=False)
 

@@ -11,7 +11,7 @@ from raylora.engine.scheduling.blocks import BlockManager
 from raylora.engine.scheduling.limits import StepLimits
 from raylora.engine.scheduling.sequence import Sequence
 from raylora.engine.scheduling.slots import AdapterSlots
-from raylora.engine.scheduling.waiting import WaitingQueue
+from raylora.engine.scheduling.waiting import ArrivalQueue, WaitingQueue, WaveQueue
 from raylora.errors import RequestError
 from raylora.model.rope import RopeRule
 from raylora.outputs import EngineStats
@@ -50,7 +50,9 @@ class Scheduler(ABC):
         self._blocks = blocks
         self._rope = rope
         self._stats = EngineStats()
-        self._waiting = WaitingQueue(_WAVE_FACTOR * limits.max_sequences)
+        self._waiting: WaitingQueue = (
+            ArrivalQueue() if limits.in_order else WaveQueue(_WAVE_FACTOR * limits.max_sequences)
+        )
         self._preempted: deque[Sequence] = deque()
         self._planned: deque[Planned] = deque()
 

@@ -54,7 +54,7 @@ class Sequence:
     # Whether someone wants to hear of each token.
     streams: bool = False
 
-    # Set by the waiting queue.
+    # Its request's number, until a queue that cuts waves numbers it anew.
     arrival: int = -1
     # Held while the sequence runs.
     lease: Lease | None = None

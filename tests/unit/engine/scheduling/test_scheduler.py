@@ -37,8 +37,9 @@ VARIANTS = [BASE] + [
 ]
 
 
-def new_scheduler(seats, tokens, chunked, blocks, slots, rope="fixed"):
-    limits, manager = StepLimits(seats, tokens, chunked), BlockManager(blocks, BLOCK, max_idle=4)
+def new_scheduler(seats, tokens, chunked, blocks, slots, rope="fixed", in_order=False):
+    limits = StepLimits(seats, tokens, chunked, in_order)
+    manager = BlockManager(blocks, BLOCK, max_idle=4)
     return GenerationScheduler(
         limits, AdapterSlots(slots, BUDGET), manager, RopeRule(rope, threshold=6)
     )
@@ -289,3 +290,34 @@ def test_leased_weights_are_never_evicted_and_freed_room_joins_up():
     lease = slots.acquire(five)
     assert slots.take_moves() == [Evict(1), Evict(2), Load(lease.slot, 2 * BANK_ALIGNMENT, five)]
     assert slots.is_resident(two) and slots.bytes == 7 * BANK_ALIGNMENT
+
+
+@pytest.mark.parametrize("task", ["generate", "embed"])
+def test_first_come_is_first_served_whatever_is_on_the_device(task):
+    limits, slots = StepLimits(2, 12, True, in_order=True), AdapterSlots(1, BUDGET)
+    if task == "generate":
+        scheduler = new_scheduler(2, 12, True, 16, 1, in_order=True)
+    else:
+        scheduler = PoolingScheduler(limits, slots, None, RopeRule("fixed"))
+    variants = np.random.default_rng(0).choice(np.array(VARIANTS[:3], object), 40)
+    sequences = [new_sequence(variant, [1, 0], 2) for variant in variants]
+    for number, sequence in reversed(list(enumerate(sequences))):
+        sequence.arrival = number
+        scheduler.add(sequence)
+    device, started = Device(), 0
+    while scheduler.has_work:
+        if plan := scheduler.schedule():
+            admitted = [each.cached_tokens is not None for each in sequences]
+            assert admitted == sorted(admitted, reverse=True)
+            started = sum(admitted)
+            if task == "generate":
+                scheduler.update(device.launch(plan))
+                continue
+            device.move(plan.moves)
+            slots_run = plan.spans.slots.tolist()
+            digests = [
+                device.loads[s].adapter.digest if s != BASE_SLOT else None for s in slots_run
+            ]
+            device.move(plan.prefetches)
+            scheduler.update(StepOutput(digests, pooled=[0] * len(digests)))
+    assert started == len(sequences)
