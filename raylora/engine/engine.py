@@ -17,7 +17,7 @@ from raylora.adapters.sources.live import LiveAdapters, is_live
 from raylora.config import EngineConfig
 from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
-from raylora.engine.request import Bundle, Call, Ended, Request
+from raylora.engine.request import Bundle, Call, Ended, Request, TokenizeParams
 from raylora.engine.sizing import Sizes
 from raylora.errors import AdapterError, EngineDeadError, RequestError
 from raylora.kernels.openmp import dismiss_team
@@ -109,7 +109,7 @@ class Engine:
         refused: list[tuple[int, BaseException]] = []
         groups: dict[tuple[str | None, type], list[Request]] = defaultdict(list)
         wanted = self.config.task.params_type
-        accepted = (wanted, LikelihoodParams) if self.config.task.generates else wanted
+        accepted = (wanted, TokenizeParams, *[LikelihoodParams] * self.config.task.generates)
         with self._lock:
             first, self._next_number = self._next_number, self._next_number + len(requests)
             call.death = self.death

@@ -140,7 +140,9 @@ class Intake:
         prepared, states = self._prepare(given, quick) if given else [], []
         dismiss_team()
         for (bundle, request), state in zip(wanted, prepared, strict=True):
-            if isinstance(state, RequestState):
+            if isinstance(state, RequestState) and not state.sequences:
+                ended.append((bundle, request.index, state))
+            elif isinstance(state, RequestState):
                 state.bundle = bundle
                 states.append(state)
             elif not isinstance(state, NotQuickError):

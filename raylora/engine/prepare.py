@@ -12,7 +12,7 @@ from raylora.adapters.adapter import Adapter, Variant
 from raylora.attempts import Attempt, attempt_each
 from raylora.config import EngineConfig
 from raylora.engine.completion import Completion
-from raylora.engine.request import Request, RequestState, SaltedPrompt
+from raylora.engine.request import Request, RequestState, SaltedPrompt, TokenizeParams
 from raylora.engine.scheduling.sequence import Scoring, Sequence
 from raylora.errors import NotQuickError, RequestError
 from raylora.model.description import ModelDescription
@@ -31,6 +31,8 @@ MAX_REQUEST_LOGPROBS = 5_000_000
 # With no `max_tokens`, a request runs up to those limits if that leaves each sample this many.
 _OPEN_ENDED_TOKENS = 1024
 _QUICK_SAMPLES = 64
+# Counting a prompt's tokens is how a client learns that it is too long for the model.
+MAX_COUNTED_TOKENS = 250_000
 # Measured: 400 for a tokenizer, and 650 for the table that grammars need of it.
 _BYTES_PER_VOCABULARY_TOKEN = 1024
 
@@ -135,6 +137,9 @@ class Preparer:
         if isinstance(params, LikelihoodParams):
             return attempt_each(partial(self._to_score, encode), requests, variants)
         prompts = [request.prompt for request in requests]
+        if isinstance(params, TokenizeParams):
+            encode = replace(encode, max_len=max(encode.max_len, MAX_COUNTED_TOKENS))
+            return attempt_each(partial(_counted, encode), encode.each(prompts), requests, variants)
         if isinstance(params, SamplingParams):
             encoded = encode.each(prompts)
             return attempt_each(partial(self._to_sample, encode), encoded, requests, variants)
@@ -205,6 +210,12 @@ class Preparer:
 
     def _cache_scope(self, request: Request) -> int:
         return 0 if self._config.enable_prefix_caching else request.number + 1
+
+
+def _counted(
+    encode: PromptEncoder, prompt: EncodedPrompt, request: Request, variant: Variant
+) -> RequestState:
+    return RequestState(request, encode.processor, prompt, [], digest=variant.digest)
 
 
 def _pooling_encoder(encode: PromptEncoder, head: Head, params: PoolingParams) -> PoolingEncoder:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from raylora.adapters.cache.host import Hold
 from raylora.adapters.sources.live import LiveSource
@@ -37,11 +37,22 @@ class SaltedPrompt(dict[str, Any]):
         self.cache_salt = cache_salt
 
 
+class TokenizeParams:
+    """Asks only how a prompt is read, so its request loads the adapter and runs no step."""
+
+
+class Tokenized(NamedTuple):
+    token_ids: list[int]
+    # The adapter's own, if it has one.
+    processor: PromptProcessor
+    lora_digest: str | None
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     request_id: str
     prompt: Prompt
-    params: SamplingParams | PoolingParams | LikelihoodParams
+    params: SamplingParams | PoolingParams | LikelihoodParams | TokenizeParams
     lora_request: LoRARequest | None
     tokenization_kwargs: Mapping[str, Any] | None
     # Hears, on the stepping thread, of each token before the last. It must not block or raise.
@@ -152,6 +163,8 @@ class RequestState:
             )
         if isinstance(request.params, LikelihoodParams):
             return self._likelihood(len(request.params.choices or ()))
+        if isinstance(request.params, TokenizeParams):
+            return Tokenized(self.prompt.token_ids, self.processor, self.digest)
         logprobs: list[PositionLogprobs | None] | None = None
         if finished and self.scorings:
             (asked,) = self.scorings
