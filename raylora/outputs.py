@@ -36,6 +36,8 @@ class CompletionOutput:
     reasoning: str | None = None
     # The text without those two, if it has either.
     content: str | None = None
+    # While a chat's sample goes on: how its content and its reasoning are sure to begin.
+    settled: tuple[str, str] = field(default=("", ""), repr=False, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

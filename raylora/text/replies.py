@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,12 +18,14 @@ from raylora.text.lark import BLANKS, Lark
 from raylora.text.prompt_encoder import EncodedChat, EncodedPrompt
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.templates import Response
-from raylora.text.tokenizer import Tokenizer
+from raylora.text.tokenizer import UNFINISHED, Tokenizer
 from raylora.text.tools import Function, ToolChoice, functions_of, read_tool_choice
 from raylora.values import as_dict
 
 _THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _MARKERS = (*CALL_MARKERS, *(marker for pair in _THINKING for marker in pair))
+_ANY_MARKER = re.compile("|".join(map(re.escape, _MARKERS)))
+_MARKER_STARTS = tuple({marker[:end] for marker in _MARKERS for end in range(1, len(marker))})
 # Enough of a prompt's end to hold a marker and the blanks after it.
 _TAIL_TOKENS, _TAIL_CHARS = 16, 64
 # Enough to hold the start of the assistant's turn.
@@ -63,9 +66,14 @@ class ReplyReader:
             )
 
     def read(self, sample: CompletionOutput) -> CompletionOutput:
-        """Fills in a finished sample."""
+        """Fills in a sample's parts."""
         tokenizer = self._processor.tokenizer
-        if sample.finish_reason is None or tokenizer is None or not self.params.detokenize:
+        if tokenizer is None or not self.params.detokenize:
+            return sample
+        if sample.finish_reason is None:
+            # A saved format reads only a whole reply.
+            if self._chat and sample.token_ids and not self._saved:
+                sample.settled = self._settled(sample, tokenizer)
             return sample
         parts = self._by_saved_format(sample, tokenizer) or self._by_markers(sample, tokenizer)
         if parts is not None:
@@ -117,18 +125,43 @@ class ReplyReader:
         return tail.endswith(opening)
 
     def _by_markers(self, sample: CompletionOutput, tokenizer: Tokenizer) -> Parts | None:
-        text = self._marked_text(sample, tokenizer)
-        reasoning, tail, thinks = "", self._tail(tokenizer), False
-        for opening, closing in _THINKING:
-            if thinks := text.lstrip().startswith(opening) or self._is_open(opening, closing, tail):
-                reasoning, _, text = text.lstrip().removeprefix(opening).partition(closing)
-                break
+        reasoning, text = self._split(self._marked_text(sample, tokenizer), tokenizer)
         calls: Sequence[Call] = ()
         if self._functions and self._format:
             schemas = {each["name"]: _parameters(each) for each in self._functions}
             ended = sample.finish_reason == "stop"
             calls, text = find_calls(self._format, text, schemas, ended, self._choice.parallel)
-        return (text.strip(), reasoning.strip(), calls) if thinks or calls else None
+        if reasoning is None and not calls:
+            return None
+        return text.strip(), (reasoning or "").strip(), calls
+
+    def _split(self, text: str, tokenizer: Tokenizer) -> tuple[str | None, str]:
+        """The reasoning, if the reply begins with any, and the rest."""
+        tail = self._tail(tokenizer)
+        for opening, closing in _THINKING:
+            if text.lstrip().startswith(opening) or self._is_open(opening, closing, tail):
+                reasoning, _, rest = text.lstrip().removeprefix(opening).partition(closing)
+                return reasoning, rest
+        return None, text
+
+    def _settled(self, sample: CompletionOutput, tokenizer: Tokenizer) -> tuple[str, str]:
+        """Holds back whatever the rest of the sample could turn into a marker, or strip."""
+        text = self._marked_text(sample, tokenizer)
+        if text != sample.text:
+            held = max(map(len, self.params.stop), default=1) - 1
+            text = text.rstrip(UNFINISHED)
+            text = text[: max(0, len(text) - held)]
+        if text.endswith(_MARKER_STARTS):
+            text = text[: max(text.rfind("<"), text.rfind("["))]
+        reasoning, text = self._split(text, tokenizer)
+        form = self._format if self._functions else None
+        if form and (text.lstrip()[:1] == "{" or (reasoning is None and text[:1].isspace())):
+            text = ""
+        text = _ANY_MARKER.split(text, maxsplit=1)[0]
+        if reasoning is None:
+            # With no call, the content is the sample's own text, where a stop string may cut it.
+            return text[: len(sample.text)].rstrip(), ""
+        return text.strip(), reasoning.strip()
 
     def _marked_text(self, sample: CompletionOutput, tokenizer: Tokenizer) -> str:
         """The sample's text, with the markers that `skip_special_tokens` took out of it."""

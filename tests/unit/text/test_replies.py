@@ -1,6 +1,7 @@
 """Calls and reasoning, out of the real engine. A constraint scripts what the model says."""
 
 import json
+import random
 import re
 
 import pytest
@@ -16,6 +17,7 @@ from tests.support.tiny import EOS, make_adapter
 from tests.support.tool_calls import (
     ASK,
     ENGINE,
+    MARKERS,
     TOOLS,
     assert_valid,
     called,
@@ -235,6 +237,32 @@ def test_the_grammar_admits_what_the_template_writes(name):
         sample = completion(0, (5,), processor, 300, structured_outputs=constraint, max_tokens=900)
         feed(sample, [*ids_of(text, processor), EOS])
         assert called(reader.read(sample.output()).tool_calls) == [("f", arguments)]
+
+
+@pytest.mark.parametrize("markers", [None, "special"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "llama3_2", "listing"])
+def test_what_a_sample_has_settled_is_how_its_finished_parts_begin(name, markers):
+    processor = PromptProcessor.load(tool_model(markers), None, False, [EOS])
+    encode = PromptEncoder(processor, None, 4096, False, 400, False)
+    pieces = [*MARKERS, A, BARE, f"[TOOL_CALLS] [{BARE}]", "Hm", "é", " ", "\n", "<", "[", "{", "!"]
+    rng, streamed = random.Random(0), 0
+    for prompt in (chat(name), chat(name, tools=None)):
+        encoded = encode(prompt)
+        for _ in range(60):
+            text = rng.choice(["", "<think>"]) + "".join(rng.choices(pieces, k=rng.randint(1, 7)))
+            sample = completion(0, (5,), processor, 400, stop=["m!"], max_tokens=900)
+            reader, settled = ReplyReader(processor, prompt, encoded, sample.params), []
+            for token in [*ids_of(text, processor), EOS]:
+                last = reader.read(feed(sample, [token]).output())
+                settled.append(last.settled)
+            content = last.text if last.content is None else last.content
+            for begun, thought in settled:
+                assert content.startswith(begun) and (last.reasoning or "").startswith(thought), (
+                    text
+                )
+            streamed += any(map(any, settled))
+    processor.shared.templates.close()
+    assert streamed > 30
 
 
 def function(**fields):
