@@ -1,4 +1,4 @@
-"""Results as the lines of an OpenAI Batch output file, one for each request."""
+"""Results as OpenAI's answers: for a server, or as the lines of a Batch output file."""
 
 import base64
 import hashlib
@@ -17,6 +17,9 @@ Row = dict[str, Any]
 
 # Whether the request had `tools`. A job that 0.1.0 began has no such column.
 HAS_TOOLS_COLUMN = "__has_tools__"
+# Only a server's rows have this.
+RETURNS_TOKEN_IDS = "__return_token_ids__"
+ADAPTER_CHANGED = "the adapter changed between the inputs"
 # What the format puts for a token that cannot occur, as JSON has no infinity.
 _LOWEST_LOGPROB = -9999.0
 
@@ -31,12 +34,38 @@ def answers(rows: Iterable[Row], base_model: str) -> Iterator[Row]:
         if error := _error(inputs):
             yield {**line, "response": None, "error": error}
             continue
-        body = _embeddings(inputs) if first["url"] == EMBEDDINGS else _choices(inputs, key, created)
-        # Both are from the forward pass, never from the request.
-        body["model"] = first["lora_name"] or base_model
-        body["lora_digest"] = first["lora_digest"]
+        body = answer(inputs, key, created, base_model)
         response = {"status_code": 200, "request_id": f"req_{key}", "body": body}
         yield {**line, "response": response, "error": None}
+
+
+def answer(inputs: list[Row], key: str, created: int, base_model: str) -> Row:
+    """To one request, none of whose inputs failed."""
+    first = inputs[0]
+    body = _embeddings(inputs) if first["url"] == EMBEDDINGS else _choices(inputs, key, created)
+    return body | weights_used(first, base_model)
+
+
+def weights_used(row: Row, base_model: str) -> Row:
+    """Both are from the forward pass, never from the request."""
+    return {"model": row["lora_name"] or base_model, "lora_digest": row["lora_digest"]}
+
+
+def heading(url: str, key: str, created: int) -> Row:
+    prefix, kind = ("chatcmpl", "chat.completion") if url == CHAT else ("cmpl", "text_completion")
+    return {"id": f"{prefix}-{key}", "object": kind, "created": created}
+
+
+def usage(prompt_tokens: int, completion_tokens: int | None = None) -> Row:
+    generated = {} if completion_tokens is None else {"completion_tokens": completion_tokens}
+    total = prompt_tokens + (completion_tokens or 0)
+    return {"prompt_tokens": prompt_tokens, **generated, "total_tokens": total}
+
+
+def encoded(vector: Any, encoding_format: str) -> Any:
+    if encoding_format == "base64":
+        return base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
+    return vector
 
 
 def _by_request(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -56,63 +85,54 @@ def _error(inputs: list[Row]) -> Row | None:
             which = f"input {row['input_index']}: " if len(inputs) > 1 else ""
             return {"code": parse_error(message).code, "message": which + message}
     if len({row["lora_digest"] for row in inputs}) > 1:
-        return {"code": AdapterError.code, "message": "the adapter changed between the inputs"}
+        return {"code": AdapterError.code, "message": ADAPTER_CHANGED}
     return None
 
 
 def _embeddings(inputs: list[Row]) -> Row:
-    data = []
-    for index, row in enumerate(inputs):
-        vector = row["embeddings"]
-        if row["encoding_format"] == "base64":
-            vector = base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
-        data.append({"object": "embedding", "index": index, "embedding": vector})
+    vectors = (encoded(row["embeddings"], row["encoding_format"]) for row in inputs)
+    data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)]
     tokens = sum(row["num_input_tokens"] for row in inputs)
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return {"object": "list", "data": data, "usage": usage}
+    return {"object": "list", "data": data, "usage": usage(tokens)}
 
 
 def _choices(inputs: list[Row], key: str, created: int) -> Row:
-    is_chat = inputs[0]["url"] == CHAT
+    first = inputs[0]
     samples = [(row, sample) for row in inputs for sample in _samples(row)]
-    choices = []
-    for index, (row, sample) in enumerate(samples):
-        choice: Row = {"index": index}
-        positions, reason = sample["logprobs"], sample["finish_reason"]
-        if is_chat:
-            choice["message"] = _message(sample, bool(row.get(HAS_TOOLS_COLUMN)))
-            if reason == "stop" and "tool_calls" in choice["message"]:
-                reason = "tool_calls"
-            choice["logprobs"] = positions and _chat_logprobs(positions, row)
-        else:
-            choice["text"] = sample["text"]
-            choice["logprobs"] = positions and _completion_logprobs(positions)
-            choice |= _prompt_logprobs(row)
-        choices.append({**choice, "finish_reason": reason})
     prompt = sum(row["num_input_tokens"] for row in inputs)
     generated = sum(len(sample["token_ids"]) for _, sample in samples)
     return {
-        "id": f"chatcmpl-{key}" if is_chat else f"cmpl-{key}",
-        "object": "chat.completion" if is_chat else "text_completion",
-        "created": created,
-        "choices": choices,
-        **(_prompt_logprobs(inputs[0]) if is_chat else {}),
-        "usage": {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-        },
+        **heading(first["url"], key, created),
+        "choices": [{"index": i, **choice(row, sample)} for i, (row, sample) in enumerate(samples)],
+        **(about_prompt(first) if first["url"] == CHAT else {}),
+        "usage": usage(prompt, generated),
     }
+
+
+def choice(row: Row, sample: Row) -> Row:
+    positions, reason = sample["logprobs"], sample["finish_reason"]
+    if row["url"] == CHAT:
+        message = _message(sample, bool(row.get(HAS_TOOLS_COLUMN)))
+        if reason == "stop" and "tool_calls" in message:
+            reason = "tool_calls"
+        own = {"message": message, "logprobs": positions and _chat_logprobs(positions, row)}
+    else:
+        logprobs = positions and _completion_logprobs(positions)
+        own = {"text": sample["text"], "logprobs": logprobs, **about_prompt(row)}
+    if row.get(RETURNS_TOKEN_IDS):
+        own["token_ids"] = sample["token_ids"]
+    return {**own, "finish_reason": reason}
 
 
 def _samples(row: Row) -> list[Row]:
-    only = {
-        "text": row["generated_text"],
-        "token_ids": row["generated_tokens"],
-        "finish_reason": row["finish_reason"],
-        "logprobs": row["logprobs"],
-    }
-    samples = row["outputs"] or [only]
+    samples = row["outputs"] or [
+        {
+            "text": row["generated_text"],
+            "token_ids": row["generated_tokens"],
+            "finish_reason": row["finish_reason"],
+            "logprobs": row["logprobs"],
+        }
+    ]
     parsed = row.get("parsed_outputs") or [{}] * len(samples)
     return [sample | parts for sample, parts in zip(samples, parsed, strict=True)]
 
@@ -160,24 +180,28 @@ def _completion_logprobs(positions: list[list[Row]]) -> Row:
         # Reversed, so that of two tokens with the same text the earlier one is kept.
         "top_logprobs": [
             {c["decoded_token"]: _logprob(c) for c in reversed(candidates)}
+            if candidates[0]["logprob"] is not None
+            else None
             for candidates in positions
         ],
         "text_offset": list(accumulate(map(len, tokens), initial=0))[:-1],
     }
 
 
-def _prompt_logprobs(row: Row) -> Row:
-    """vLLM's addition to the format, in its shape."""
+def about_prompt(row: Row) -> Row:
+    """vLLM's additions to the format, in its shapes."""
+    ids = {"prompt_token_ids": row["prompt_token_ids"]} if row.get(RETURNS_TOKEN_IDS) else {}
     if row["prompt_logprobs"] is None:
-        return {}
+        return ids
 
     def entry(candidate: Row) -> Row:
         token, rank = candidate["decoded_token"], candidate["rank"]
         return {"logprob": _logprob(candidate), "rank": rank, "decoded_token": token}
 
     positions = [at and {c["token_id"]: entry(c) for c in at} for at in row["prompt_logprobs"]]
-    return {"prompt_logprobs": positions}
+    return {"prompt_logprobs": positions, **ids}
 
 
-def _logprob(candidate: Row) -> float:
-    return max(candidate["logprob"], _LOWEST_LOGPROB)
+def _logprob(candidate: Row) -> float | None:
+    """None for the first token of an echoed prompt."""
+    return candidate["logprob"] and max(candidate["logprob"], _LOWEST_LOGPROB)

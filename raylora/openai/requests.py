@@ -1,4 +1,4 @@
-"""Reading the OpenAI Batch format. A request with a list of inputs becomes one row for each."""
+"""Reading OpenAI's requests, from a Batch file or a server. Each input becomes one row."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -33,6 +33,7 @@ _NO_BEARING = {
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
+    "request_id",
     "safety_identifier",
     "service_tier",
     "store",
@@ -49,8 +50,10 @@ _ONLY_OFF: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "moderation": (),
+    "priority": (0,),
     "reasoning_effort": (),
     "suffix": ("",),
+    "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
@@ -61,6 +64,9 @@ _REMEDIES = {
 }
 # Parts of an earlier turn that chat templates do not write.
 _UNWRITTEN = {"audio": "content", "function_call": "tool_calls", "refusal": "content"}
+# vLLM's additions, which are keys of the stage's `tokenization_kwargs` and `chat_template_kwargs`.
+_TOKENIZATION_KEYS = ("truncate_prompt_tokens", "truncation_side", "add_special_tokens")
+_TEMPLATE_KEYS = ("add_generation_prompt", "continue_final_message", "chat_template")
 _LINE_KEYS = {"custom_id", "method", "url", "body", "model"}
 
 Columns = dict[str, Any]
@@ -100,44 +106,68 @@ def expand(
     url = as_choice("url", values.get("url"), URL_TASKS)
     if URL_TASKS[url] != task:
         raise RequestError(f"{url} cannot be served by a job whose task is {task}; split the file")
-    body = {
-        key: value
-        for key, value in as_dict("body", values.get("body")).items()
-        if value is not None and key not in _NO_BEARING
-    }
+    body = what_is_asked(values.get("body"))
     if (outside := values.get("model")) and str(outside) != columns.get("model"):
         raise RequestError(
             f"its line or its folder names the model {shown(outside)}, but body.model does not"
         )
+    own, rows = read_body(url, body, job_limits_tokens)
+    return [(columns | own | {"input_index": index}, row) for index, row in enumerate(rows)]
+
+
+def what_is_asked(given: Any) -> Columns:
+    """A copy of a body, without the keys that ask for nothing."""
+    body = {
+        key: value
+        for key, value in as_dict("body", given).items()
+        if value is not None and key not in _NO_BEARING
+    }
     for key, off in _ONLY_OFF.items():
         if key in body and body.pop(key) not in off:
             raise RequestError(f"body.{key} is not supported{_REMEDIES.get(key, '')}")
-    if body.get("chat_template_kwargs") and url != CHAT:
-        raise RequestError(f"body.chat_template_kwargs has no meaning for {url}")
-    shared = {key: body.pop(key) for key in ("model", "chat_template_kwargs") if key in body}
-    shared |= _tools(body, url)
-    if "truncate_prompt_tokens" in body:
-        cut = body.pop("truncate_prompt_tokens")
-        shared["tokenization_kwargs"] = {"truncate_prompt_tokens": cut}
+    return body
 
-    if url == EMBEDDINGS:
-        prompts = _prompts("input", body)
-        encoding = body.pop("encoding_format", "float")
-        columns["encoding_format"] = as_choice("encoding_format", encoding, ("float", "base64"))
-        shared["pooling_params"] = body
-    else:
-        prompts = [_chat(body)] if url == CHAT else _prompts("prompt", body)
-        if url == COMPLETIONS and not job_limits_tokens:
+
+def read_body(url: str, body: Columns, job_limits_tokens: bool) -> tuple[Columns, list[Columns]]:
+    """The columns that the answer is made from, and a stage row for each input."""
+    columns: Columns = {}
+    generates = url in (CHAT, COMPLETIONS)
+    is_chat = url == CHAT or (not generates and "messages" in body)
+    shared, prompts = read_prompts(url, body, "prompt" if generates else "input", is_chat)
+    if generates:
+        if is_chat:
+            _rename_for_chat(body)
+        elif not job_limits_tokens:
             body.setdefault("max_tokens", _COMPLETIONS_MAX_TOKENS)
         if "logprobs" in body:
             columns["top_logprobs"] = as_whole("logprobs", body["logprobs"], 0, 2**31 - 1)
         if constraint := _constraint(body.pop("response_format", None)):
             _set_once(body, "structured_outputs", constraint, "response_format")
-        # What is left has the names of SamplingParams, which refuses a key that it does not know.
-        shared["sampling_params"] = body
-    return [
-        ({**columns, "input_index": index}, shared | prompt) for index, prompt in enumerate(prompts)
-    ]
+    else:
+        encoding = body.pop("encoding_format", "float")
+        columns["encoding_format"] = as_choice("encoding_format", encoding, ("float", "base64"))
+    # What is left has the names of the parameters, which refuse a key that they do not know.
+    shared["sampling_params" if generates else "pooling_params"] = body
+    return columns, [shared | prompt for prompt in prompts]
+
+
+def read_prompts(url: str, body: Columns, key: str, is_chat: bool) -> tuple[Columns, list[Columns]]:
+    """Takes what bears on the tokens out of `body`: the columns of all inputs, and of each."""
+    shared = {name: body.pop(name) for name in ("model", "chat_template_kwargs") if name in body}
+    if variables := {name: body.pop(name) for name in _TEMPLATE_KEYS if name in body}:
+        given = as_dict("body.chat_template_kwargs", shared.get("chat_template_kwargs"))
+        shared["chat_template_kwargs"] = given | variables
+    if shared.get("chat_template_kwargs") and not is_chat:
+        name = next(iter(variables), "chat_template_kwargs")
+        raise RequestError(f"body.{name} has no meaning for {url}, as there are no messages")
+    shared |= _tools(body, url, is_chat)
+    if options := take_tokenization(body):
+        shared["tokenization_kwargs"] = options
+    return shared, [_chat(body)] if is_chat else _prompts(key, body)
+
+
+def take_tokenization(body: Columns) -> Columns:
+    return {name: body.pop(name) for name in _TOKENIZATION_KEYS if name in body}
 
 
 def without_effect(values: Mapping[str, Any]) -> Iterator[str]:
@@ -161,10 +191,7 @@ def _prompts(key: str, body: Columns) -> list[Columns]:
     return [{"tokenized_prompt" if isinstance(item, list) else "prompt": item} for item in items]
 
 
-def _chat(body: Columns) -> Columns:
-    """Takes the messages out of `body`, and renames what chat alone spells differently."""
-    if "messages" not in body:
-        raise RequestError("body.messages is missing")
+def _rename_for_chat(body: Columns) -> None:
     if "max_completion_tokens" in body:
         _set_once(body, "max_tokens", body.pop("max_completion_tokens"), "max_completion_tokens")
     wanted, top = body.pop("logprobs", False), body.pop("top_logprobs", 0)
@@ -172,6 +199,11 @@ def _chat(body: Columns) -> Columns:
         raise RequestError("for chat, logprobs is true or false, and top_logprobs needs it true")
     if wanted:
         body["logprobs"] = top
+
+
+def _chat(body: Columns) -> Columns:
+    if "messages" not in body:
+        raise RequestError("body.messages is missing")
     messages = as_list("body.messages", body.pop("messages"))
     for index, turn in enumerate(messages):
         for key, instead in _UNWRITTEN.items():
@@ -180,13 +212,13 @@ def _chat(body: Columns) -> Columns:
     return {"messages": messages}
 
 
-def _tools(body: Columns, url: str) -> Columns:
+def _tools(body: Columns, url: str, is_chat: bool) -> Columns:
     """Takes what bears on tools out of `body`, as the stage's columns."""
     tools, choice = body.pop("tools", []), body.pop("tool_choice", "auto")
     parallel = body.pop("parallel_tool_calls", True)
     if tools == [] and choice in ("auto", "none"):
         return {}
-    if url != CHAT:
+    if not is_chat:
         raise RequestError(f"body.tools and body.tool_choice have no meaning for {url}")
     if not as_list("body.tools", tools):
         raise RequestError("body.tool_choice asks for a call, but body.tools is missing or empty")
