@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from raylora.errors import AdapterError, ConfigError, EngineDeadError, RayLoRAError, RequestError
+from raylora.errors import (
+    AdapterError,
+    ConfigError,
+    EngineAsleepError,
+    EngineDeadError,
+    RayLoRAError,
+    RequestError,
+)
 
 if TYPE_CHECKING:
     from raylora.engine.llm import LLM, AsyncLLM
@@ -45,6 +52,7 @@ __all__ = [
     "ConfigError",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "EngineAsleepError",
     "EngineDeadError",
     "LikelihoodOutput",
     "LoRAEngineProcessorConfig",

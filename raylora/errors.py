@@ -70,6 +70,12 @@ class EngineDeadError(RayLoRAError):
     code = "engine_dead"
 
 
+class EngineAsleepError(RayLoRAError):
+    """The engine has given its memory back, and takes no request until `wake_up`."""
+
+    code = "engine_asleep"
+
+
 class NotQuickError(Exception):
     """Preparing this row would hold up the rows behind it. No caller ever sees this."""
 

@@ -176,3 +176,5 @@ class EngineStats:
     leases: int = 0
     host_adapter_bytes: int = 0
     device_adapter_bytes: int = 0
+    # The copies that `load_adapter` took, of versions that are current or still have rows.
+    live_adapter_bytes: int = 0

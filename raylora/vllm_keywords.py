@@ -79,10 +79,7 @@ ATTRIBUTES = {
         ("enqueue", "enqueue_chat", "wait_for_completion"),
         "give one call all the prompts, or use AsyncLLM",
     ),
-    **dict.fromkeys(
-        ("sleep", "wake_up", "release_kv_cache_memory"),
-        "call shutdown() to free the memory, and make a new LLM",
-    ),
+    "release_kv_cache_memory": "call sleep(), which frees the weights too",
     **dict.fromkeys(
         (
             *("init_weight_transfer_engine", "shutdown_weight_transfer_engine", "update_weights"),

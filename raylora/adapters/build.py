@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -66,17 +67,35 @@ def load_adapter(
     return replace(adapter, invocation=parsed.config.invocation)
 
 
-def load_without_base(files: AdapterFiles, parsed: ParsedAdapter, layout: ModelLayout) -> Adapter:
+class _NeedsBaseError(Exception):
+    pass
+
+
+def _no_weights(module: str, parameter: str) -> torch.Tensor:
+    raise _NeedsBaseError(f"{module}.{parameter}")
+
+
+def judge_adapter(
+    files: AdapterFiles, layout: ModelLayout, dtype: torch.dtype, max_rank: int | None
+) -> Adapter:
+    """As `load_adapter`, or as `load_without_base` for one that takes the base's weights."""
+    with suppress(_NeedsBaseError):
+        return load_adapter(files, layout, _no_weights, dtype, max_rank)
+    return load_without_base(files, parse_adapter(files, layout), layout, dtype)
+
+
+def load_without_base(
+    files: AdapterFiles,
+    parsed: ParsedAdapter,
+    layout: ModelLayout,
+    dtype: torch.dtype = torch.float32,
+) -> Adapter:
     """To be judged and never run: it lacks all that would take the base's weights to build."""
-
-    def no_weights(module: str, parameter: str) -> torch.Tensor:
-        raise AssertionError(f"plain LoRA read the base's {module}.{parameter}")
-
-    builder = AdapterBuilder(layout, no_weights, layout.vocab_size)
+    builder = AdapterBuilder(layout, _no_weights, layout.vocab_size)
     for name, delta in parsed.deltas.items():
         if name in layout.slices:
             builder.add(name, ModuleDelta(a=delta.a, b=delta.b, scale=delta.scale))
-    return _finish(files, parsed, builder, torch.float32)
+    return _finish(files, parsed, builder, dtype)
 
 
 def _finish(

@@ -13,9 +13,9 @@ from raylora.config import EngineConfig
 from raylora.engine.execution.graphs import graph_tokens
 from raylora.engine.plan import SAMPLING_ROW, SamplingPlan
 from raylora.engine.sampling.sampler import sample
-from raylora.engine.sizing import SMALLER_MODEL, Card, Host
+from raylora.engine.sizing import SMALLER_MODEL, Card, Host, Sizes
 from raylora.errors import ConfigError
-from raylora.host import gpus_on_node, host_budget, usable_cpus
+from raylora.host import gpus_on_node, host_budget, trim_allocator, usable_cpus
 from raylora.kernels.operands import BASE_SLOT
 from raylora.model.description import ModelDescription
 from raylora.model.heads.lm import LMHead
@@ -70,6 +70,21 @@ def free_bytes(device: torch.device) -> int:
     gc.collect()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+def give_back_memory() -> None:
+    """What has been freed goes from the allocators to the system, for any process to take."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    trim_allocator()
+
+
+def check_room_for_steps(model: PackedModel, sizes: Sizes) -> None:
+    """On a GPU, raises OutOfMemoryError now if the largest step would."""
+    if (device := model.kernels.device).type == "cuda":
+        with torch.cuda.device(device):
+            run_full_step(model, sizes.max_num_batched_tokens, sizes.max_num_seqs)
 
 
 @contextmanager

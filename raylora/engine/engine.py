@@ -1,7 +1,7 @@
 """The engine behind `LLM` and `AsyncLLM`: one way in for every task."""
 
-import gc
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,24 +12,27 @@ from typing import Any
 import torch
 
 from raylora.adapters.cache.host import HostCache
-from raylora.adapters.files import AdapterFiles
-from raylora.adapters.sources.live import LiveAdapters, is_live
+from raylora.adapters.sources.live import LiveAdapters, LiveSource, is_live
 from raylora.config import EngineConfig
+from raylora.engine.device import give_back_memory
 from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
 from raylora.engine.request import Bundle, Call, Ended, Request, TokenizeParams
 from raylora.engine.sizing import Sizes
-from raylora.errors import AdapterError, EngineDeadError, RequestError
+from raylora.engine.workers import Workers, totals
+from raylora.errors import AdapterError, EngineAsleepError, EngineDeadError, RequestError
 from raylora.kernels.openmp import dismiss_team
 from raylora.outputs import EngineStats
 from raylora.params import LikelihoodParams
 from raylora.requests import LoRARequest
+from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.tokenizer import Tokenizer
 
 # The largest call that is ordered as a whole, and how long its first rows may wait for its last.
 _GATHER_ROWS = 4096
 _GATHER_SECONDS = 2.0
 _BUNDLE_ROWS = 1024
+_DRAIN_SECONDS = 0.002
 _NAMED = (LoRARequest, type(None))
 _SHUT_DOWN = "the engine has been shut down"
 
@@ -38,13 +41,12 @@ _SHUT_DOWN = "the engine has been shut down"
 class Engine:
     config: EngineConfig
     sizes: Sizes
-    loop: EngineLoop
-    intake: Intake
-    adapters: HostCache
+    # Closed while it sleeps.
+    workers: Workers
     live: LiveAdapters
     # The base's.
     model_folder: str
-    tokenizer: Tokenizer | None
+    processor: PromptProcessor
     is_multimodal: bool
 
     def __post_init__(self) -> None:
@@ -57,8 +59,25 @@ class Engine:
         self._this_thread = threading.local()
         self.death: EngineDeadError | None = None
         self._shut_down = False
-        self.intake.open(self._end)
-        self.loop.start(self._end, self._die)
+        self.is_sleeping = False
+        self.live.on_freed = self._forget
+        self._start(self.workers)
+
+    @property
+    def loop(self) -> EngineLoop:
+        return self.workers.loop
+
+    @property
+    def intake(self) -> Intake:
+        return self.workers.intake
+
+    @property
+    def adapters(self) -> HostCache:
+        return self.workers.adapters
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.processor.tokenizer
 
     @contextmanager
     def running(self, call: Call, gather: bool = False) -> Iterator[None]:
@@ -76,17 +95,42 @@ class Engine:
         finally:
             self._close(call)
 
-    def load_adapter(self, name: str, files: AdapterFiles) -> None:
-        source = self.live.stage(name, files)
-        try:
-            self.adapters.acquire(source).result().release()
-            self.live.publish(source)
-        finally:
-            self.live.release([source])
+    def check_health(self) -> None:
+        if (death := self.death) is not None:
+            # A new error each: one that is raised again and again gathers every traceback.
+            raise copy(death) from death.__cause__
+
+    def check_awake(self) -> None:
+        if self.is_sleeping and self.death is None:
+            raise EngineAsleepError("the engine is asleep, or going to sleep; call wake_up() first")
 
     def stats(self) -> EngineStats:
-        reads, held = self.adapters.reads, self.adapters.bytes
-        return replace(self.loop.stats(), adapter_reads=reads, host_adapter_bytes=held)
+        stats = self.workers.stats()
+        stats = totals(stats) if self.workers.loop.has_ended and self.is_sleeping else stats
+        return replace(stats, live_adapter_bytes=self.live.bytes)
+
+    def suspend(self) -> None:
+        """Refuses new calls, lets the others finish, and closes the workers."""
+        try:
+            with self._lock:
+                self.is_sleeping = True
+            while self._has_rows():
+                time.sleep(_DRAIN_SECONDS)
+            self.check_health()
+        except BaseException:  # After Ctrl-C it is as awake as before.
+            self.is_sleeping = False
+            raise
+        self.workers.close()
+
+    def resume(self, workers: Workers) -> None:
+        self.workers.close()  # An interrupt may have cut that short.
+        workers.earlier = self.workers.stats()
+        self._start(workers)
+        with self._lock:
+            self.workers, self.is_sleeping = workers, False
+        if self.death is not None:  # `shutdown` may have seen only the old ones.
+            workers.close()
+            self.check_health()
 
     def shutdown(self) -> None:
         """Stops every thread, and frees every tensor before it returns.
@@ -96,12 +140,24 @@ class Engine:
         """
         self._shut_down = True
         self._fail_all(EngineDeadError(_SHUT_DOWN))
-        self.loop.close()
-        self.adapters.close()
-        self.intake.close()
+        self.workers.close()
+        self.processor.shared.templates.close()
         if torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
+            give_back_memory()
+
+    def _start(self, workers: Workers) -> None:
+        workers.intake.open(self._end)
+        workers.loop.start(self._end, self._die)
+
+    def _has_rows(self) -> bool:
+        with self._lock:
+            return self.death is None and any(call.unfinished for call in self._calls)
+
+    def _forget(self, source: LiveSource, with_weights: bool) -> None:
+        workers = self.workers
+        workers.adapters.forget(source, source.digest if with_weights else None)
+        if with_weights:
+            workers.loop.discard(source.digest)
 
     def _bundles(self, call: Call) -> deque[Bundle]:
         """Its requests by adapter, in the order in which those are first named."""
@@ -111,6 +167,7 @@ class Engine:
         wanted = self.config.task.params_type
         accepted = (wanted, TokenizeParams, *[LikelihoodParams] * self.config.task.generates)
         with self._lock:
+            self.check_awake()
             first, self._next_number = self._next_number, self._next_number + len(requests)
             call.death = self.death
             self._calls.add(call)

@@ -1,13 +1,15 @@
-"""What `LLM` and `AsyncLLM` have beside their requests: start-up, health and live adapters."""
+"""What `LLM` and `AsyncLLM` have beside their requests: health, live adapters and sleep."""
 
 import asyncio
 import os
 import weakref
+from collections.abc import Iterable
 from typing import Any, Self
 
 from raylora.adapters.sources.live import LiveAdapters, check_name, live_request, snapshot
 from raylora.config import EngineConfig
 from raylora.engine.build import build_engine
+from raylora.engine.control import EngineControl
 from raylora.errors import EngineDeadError
 from raylora.kernels.openmp import dismiss_team
 from raylora.outputs import EngineStats
@@ -21,7 +23,8 @@ class Frontend:
         self._start(EngineConfig.from_kwargs(model, task_type, engine_kwargs))
 
     def _start(self, config: EngineConfig, live: LiveAdapters | None = None) -> None:
-        self._engine = build_engine(config, live)
+        self._engine, blueprint = build_engine(config, live or LiveAdapters())
+        self._control = EngineControl(self._engine, blueprint)
         # Also runs at exit, where a daemon thread that is still inside torch would abort Python.
         self._finalizer = weakref.finalize(self, self._engine.shutdown)
 
@@ -38,11 +41,11 @@ class Frontend:
     @property
     def dead_error(self) -> EngineDeadError | None:
         """Why, as a new error to raise. None while the engine lives."""
-        if (death := self._engine.death) is None:
-            return None
-        error = EngineDeadError(str(death))
-        error.__cause__ = death.__cause__
-        return error
+        try:
+            self._engine.check_health()
+        except EngineDeadError as error:
+            return error
+        return None
 
     def stats(self) -> EngineStats:
         return self._engine.stats()
@@ -58,25 +61,21 @@ class Frontend:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _check_health(self) -> None:
-        if (error := self.dead_error) is not None:
-            raise error
-
     def _load_adapter(self, name: str, weights: Any, config: Any) -> LoRARequest:
-        self._check_health()
+        self._engine.check_health()
         check_name(name)
         try:
             files = snapshot(weights, config, name)
         finally:
             dismiss_team()
-        self._engine.load_adapter(name, files)
+        self._control.load_adapter(name, files)
         return live_request(name, files)
 
 
 class BlockingFrontend(Frontend):
     def check_health(self) -> None:
         """Raises EngineDeadError, with the cause, if the engine has died or been shut down."""
-        self._check_health()
+        self._engine.check_health()
 
     def load_adapter(self, name: str, weights: Any, config: Any = None) -> LoRARequest:
         """Copies a PEFT model's adapter, or a state dict with its config, as `name`'s version.
@@ -90,12 +89,36 @@ class BlockingFrontend(Frontend):
         """Frees what `load_adapter` loaded, once the rows already submitted have finished."""
         self._engine.live.unload(request)
 
+    def sleep(self, level: int = 1, mode: str = "wait") -> None:
+        """Lets the rows in flight finish, then frees the weights, the caches and the graphs.
+
+        vLLM's levels 1 and 2 are the same here: waking reads the base from its files again.
+        """
+        self._control.sleep(level, mode)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """With vLLM's `tags`, it wakes at the call that completes "weights" and "kv_cache".
+
+        If the memory is still taken it raises ConfigError, stays asleep, and can be called again.
+        """
+        self._control.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """No later request reuses what was computed before now. Running ones need no reset."""
+        self._engine.loop.reset_prefix_cache()
+        return True
+
 
 class AsyncFrontend(Frontend):
     """As `BlockingFrontend`. Whatever takes time runs on a thread, and ends even if cancelled."""
 
     async def check_health(self) -> None:
-        self._check_health()
+        self._engine.check_health()
 
     async def load_adapter(self, name: str, weights: Any, config: Any = None) -> LoRARequest:
         await _after_earlier_tasks()
@@ -104,6 +127,22 @@ class AsyncFrontend(Frontend):
     async def unload_adapter(self, request: LoRARequest | str) -> None:
         await _after_earlier_tasks()
         await asyncio.to_thread(self._engine.live.unload, request)
+
+    async def sleep(self, level: int = 1, mode: str = "wait") -> None:
+        await _after_earlier_tasks()
+        await asyncio.to_thread(self._control.sleep, level, mode)
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        await asyncio.to_thread(self._control.wake_up, tags)
+
+    async def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        self._engine.loop.reset_prefix_cache()
+        return True
 
 
 async def _after_earlier_tasks() -> None:

@@ -87,8 +87,7 @@ class Intake:
         wait = not threading.current_thread().name.startswith(_THREAD_NAME)
         self._worker.shutdown(wait)
         self._lanes.close(wait)
-        self._prepare.close()
-        del self._prepare
+        vars(self).pop("_prepare", None)
 
     def _on_adapter(self, bundle: Bundle, claim: Future[Hold]) -> None:
         try:

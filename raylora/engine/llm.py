@@ -183,13 +183,6 @@ class LLM(BlockingFrontend, PoolingMethods):
         folder = self._engine.model_folder
         return saved_sampling_params(folder) if self._reads_defaults else SamplingParams()
 
-    def reset_prefix_cache(
-        self, reset_running_requests: bool = False, reset_connector: bool = False
-    ) -> bool:
-        """No later request reuses what was computed before now. Running ones need no reset."""
-        self._engine.loop.reset_prefix_cache()
-        return True
-
     def get_world_size(self, include_dp: bool = True) -> int:
         return 1
 
@@ -203,6 +196,8 @@ class LLM(BlockingFrontend, PoolingMethods):
     def _engine_to(self, generate: bool) -> Engine:
         """If the model could either pool or generate, its first call decides."""
         with self._choosing:
+            if self._spare:
+                self._engine.check_awake()
             spare, self._spare = self._spare, []
             if generate and spare and self._finalizer.alive:
                 self._finalizer()

@@ -33,6 +33,7 @@ class EngineLoop:
         self._wake = threading.Condition()
         self._arrived: list[RequestState] = []
         self._cancelled = False
+        self._discarded: list[str] = []
         self._runs_ahead = runner.model.kernels.runs_ahead
         # Set unless the stepping thread has a device to feed, and is not waiting for it.
         self._waiting = threading.Event()
@@ -90,6 +91,17 @@ class EngineLoop:
         with self._wake:
             self._cancelled = True
             self._wake.notify()
+
+    def discard(self, digest: str) -> None:
+        """Has that adapter's slot and cached blocks freed, unless a row is using it."""
+        with self._wake:
+            if not self._stopping:
+                self._discarded.append(digest)
+                self._wake.notify()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._final_stats is not None
 
     @property
     def is_backlogged(self) -> bool:
@@ -156,6 +168,7 @@ class EngineLoop:
                 return not self._stopping
             arrived, self._arrived = self._arrived, []
             cancelled, self._cancelled = self._cancelled, False
+            discarded, self._discarded = self._discarded, []
         for state in _by_adapter(arrived):
             cancelled |= state.bundle.call.closed
             for sequence in state.sequences:
@@ -164,10 +177,12 @@ class EngineLoop:
         if cancelled:
             unwanted = {state: None for state in self._states.values() if state.bundle.call.closed}
             self._on_end([self._close(state, None) for state in unwanted])
+        for digest in discarded:
+            self.runner.evict(self.scheduler.discard(digest))
         return True
 
     def _has_work(self) -> bool:
-        messages = not self._gatherers and (self._arrived or self._cancelled)
+        messages = not self._gatherers and (self._arrived or self._cancelled or self._discarded)
         return bool(self._stopping or messages or self.scheduler.has_work)
 
     def _read(self, handle: StepHandle) -> StepOutput:

@@ -79,9 +79,6 @@ class Preparer:
         self._own[adapter] = processor
         return adapter
 
-    def close(self) -> None:
-        self._processor.shared.templates.close()
-
     def __call__(
         self, rows: list[tuple[Request, Variant]], quick: bool
     ) -> list[Attempt[RequestState]]:

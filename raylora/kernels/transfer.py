@@ -1,6 +1,7 @@
 """Moves small tables to and from the device without making the host wait for it."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import numpy.typing as npt
@@ -27,6 +28,18 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
     stream = torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     return stream
+
+
+def lasting_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """As `side_stream`, but the same each time: cuBLAS keeps a workspace for each that it meets."""
+    stream = _stream_for(device, purpose)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    return stream
+
+
+@cache
+def _stream_for(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 class Download:

@@ -7,7 +7,9 @@ from raylora import LLM, LoRARequest, SamplingParams
 from raylora.engine import sizing
 from raylora.reference import Reference
 from raylora.tasks import TASKS
+from tests.support.adapter_files import train
 from tests.support.parity import LOGPROB_TOLERANCE, assert_exact
+from tests.support.steering import wait_until
 from tests.support.tiny import VOCAB_SIZE, make_adapter, tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=8)
@@ -158,6 +160,29 @@ def check_borrowing(folder, device, dtype, monkeypatch):
     assert before - stats.kv_blocks == -(-stats.device_adapter_bytes // block_bytes) > 0
     assert stats.graph_replays and stats.prefix_hit_tokens
     for output, adapter in zip(first + second, [None] * 4 + adapters, strict=True):
+        assert_parity(output, model, adapter, device, dtype)
+
+
+def check_sleeping(folder, device, dtype):
+    """A folder's adapter, a live one, and one that is loaded while asleep, under graphs."""
+    model = tiny_model("llama", **SMALL)
+    trained = [train(model, folder / str(i), seed=i) for i in range(3)]
+    prompts = prompts_of([5, 6, 7])
+    with triton_engine(model, device, dtype) as llm:
+        requests = [None, *requests_for([str(folder / "0")]), llm.load_adapter("a", trained[1])]
+        before = llm.generate(prompts, GREEDY, requests)
+        llm.sleep()
+        late, replays = llm.load_adapter("b", trained[2]), llm.stats().graph_replays
+        llm.wake_up()
+        after = llm.generate(prompts, GREEDY, requests)
+        (last,) = llm.generate(prompts[0], GREEDY, late)
+        assert llm.stats().graph_replays > replays > 0
+        held = llm.stats().device_adapter_bytes
+        llm.unload_adapter(late)
+        wait_until(lambda: llm.stats().device_adapter_bytes < held)
+    assert [output.outputs for output in after] == [output.outputs for output in before]
+    adapters = [None, *(str(folder / str(i)) for i in range(3))]
+    for output, adapter in zip([*after, last], adapters, strict=True):
         assert_parity(output, model, adapter, device, dtype)
 
 

@@ -106,6 +106,13 @@ class HostCache:
             self._record()
         return claims
 
+    def forget(self, source: AdapterSource, digest: str | None) -> None:
+        """That source will not be named again. Those weights leave as soon as nobody holds them."""
+        with self._changed:
+            self._queues.forget(source)
+            if digest is not None:
+                self._memory.discard(digest)
+
     def settled(self) -> bool:
         """No more will be granted until a hold is released, and every callback so far has run."""
         with self._changed:

@@ -13,6 +13,8 @@ class _Resident:
     adapter: Adapter
     size: int
     holds: int = 0
+    # It leaves with its last hold.
+    discarded: bool = False
 
 
 class HostMemory:
@@ -69,6 +71,14 @@ class HostMemory:
         if not resident.holds:
             self._idle[digest] = resident
             self._idle_bytes += resident.size
+            if resident.discarded:
+                self._evict(digest)
+
+    def discard(self, digest: str) -> None:
+        if digest in self._idle:
+            self._evict(digest)
+        elif digest in self:
+            self._residents[digest].discarded = True
 
     def evict_idle(self) -> None:
         while self._idle:
@@ -87,7 +97,10 @@ class HostMemory:
         )
 
     def _evict_oldest(self) -> None:
-        digest, resident = self._idle.popitem(last=False)
+        self._evict(next(iter(self._idle)))
+
+    def _evict(self, digest: str) -> None:
+        resident = self._idle.pop(digest)
         del self._residents[digest]
         self.bytes -= resident.size
         self._idle_bytes -= resident.size

@@ -97,6 +97,10 @@ class HostQueues(Generic[Waiter]):
             self.withdraw(waiter)
         return waiters
 
+    def forget(self, source: AdapterSource) -> None:
+        self._digests.pop(source, None)
+        self._failures.pop(source, None)
+
     def can_check(self) -> bool:
         return self._checks.can_start()
 

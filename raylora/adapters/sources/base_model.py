@@ -13,6 +13,7 @@ from filelock import FileLock
 from raylora.adapters.files import check_sizes
 from raylora.adapters.sources.disk_cache import cache_root
 from raylora.adapters.sources.folder import Stamp, wait_out_tick
+from raylora.adapters.sources.local import LocalFolder
 from raylora.adapters.sources.model_files import model_paths, refuse_gguf
 from raylora.adapters.sources.selection import list_top
 from raylora.errors import AdapterError, ConfigError
@@ -48,6 +49,19 @@ def fetch_model(
         return _from_hub(place.repo, revision, weights)
     except (AdapterError, OSError) as error:
         raise ConfigError(redact(f"cannot read the base model {model}: {error}")) from None
+
+
+def model_stamps(folder: str) -> dict[str, tuple[int, int]]:
+    """The size and time of each file that a local model is read from; of none if it is gone."""
+    try:
+        paths = model_paths(
+            LocalFolder(folder).entries, lambda p: Path(folder, p).read_bytes(), True
+        )
+        found = {path: Path(folder, path) for path in paths}
+        statuses = {path: file.stat() for path, file in found.items() if file.exists()}
+    except (AdapterError, OSError):
+        return {}
+    return {path: (status.st_size, status.st_mtime_ns) for path, status in statuses.items()}
 
 
 def _from_hub(repo: str, revision: str | None, weights: bool) -> str:

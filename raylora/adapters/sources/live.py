@@ -83,8 +83,7 @@ class LiveAdapters:
     """Each name's current version, and older ones for as long as a call uses them. Thread-safe."""
 
     def __init__(self) -> None:
-        # Reentrant, since the collector may close an abandoned stream's call on any thread.
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._current: dict[str, LiveSource] = {}
         self._in_use: dict[str, LiveSource] = {}
         self.bytes = 0
@@ -160,5 +159,5 @@ class LiveAdapters:
                 del self._in_use[source.path]
                 source.files = None
                 self.bytes -= source.size
-                is_last = all(each.digest != source.digest for each in [*self._in_use.values()])
+                is_last = all(each.digest != source.digest for each in self._in_use.values())
             self.on_freed(source, is_last)

@@ -60,6 +60,12 @@ class Runner:
             return StepHandle(lambda: failure, allows_next=False)
         return StepHandle(read, self.model.kernels.runs_ahead and not plan.read_at_once)
 
+    def evict(self, moves: list[Load | Evict]) -> None:
+        """Between steps. Behind a load, which may fail, they wait for the next step."""
+        self._moves += moves
+        if all(isinstance(move, Evict) for move in self._moves):
+            self._move_adapters(leaving=0)
+
     def _move_adapters(self, leaving: int) -> None:
         while len(self._moves) > leaving:
             match self._moves[0]:

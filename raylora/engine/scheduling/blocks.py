@@ -25,7 +25,8 @@ class BlockManager:
         self._pack = Struct(f"{block_size}i").pack
         self._untouched = 0
         self._free: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()
+        # Each with the digest of the last sequence that held it.
+        self._idle: OrderedDict[int, str | None] = OrderedDict()
         self._users: dict[int, int] = {}
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
@@ -99,17 +100,27 @@ class BlockManager:
                 self._hash_of[block] = block_hash
 
     def close(self, sequence: Sequence) -> None:
+        digest = sequence.variant.digest
         # Last block first, so that a prefix outlives what follows it.
         for block in reversed(sequence.blocks):
             if (users := self._users.pop(block)) > 1:
                 self._users[block] = users - 1
             elif block in self._hash_of:
-                self._idle[block] = None
+                self._idle[block] = digest
             elif block in self._leaving:
                 self._leaving.remove(block)
             else:
                 self._free.append(block)
         sequence.blocks, sequence.block_hashes = [], []
+
+    def discard(self, digest: str) -> list[bytes]:
+        """Frees the blocks that an adapter's sequences left, and returns their hashes."""
+        blocks = [block for block, last in self._idle.items() if last == digest]
+        hashes = [self._hash_of.pop(block) for block in blocks]
+        for block, block_hash in zip(blocks, hashes, strict=True):
+            del self._idle[block], self._by_hash[block_hash]
+        self._free += blocks
+        return hashes
 
     def forget(self) -> None:
         """Empty the prefix cache. Every sequence must have been closed."""

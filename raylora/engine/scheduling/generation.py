@@ -232,6 +232,10 @@ class GenerationScheduler(Scheduler):
         if self._states:
             self._states.forget()
 
+    def _forget_prefixes(self, hashes: list[bytes]) -> None:
+        if self._states:
+            self._states.discard(hashes)
+
     def _stop(self, sequence: Sequence) -> None:
         computed = int(self._running.num_computed_tokens[sequence.seat])
         self._running.remove(sequence)

@@ -84,6 +84,12 @@ class Scheduler(ABC):
         if self._blocks is not None:
             self._blocks.epoch += 1
 
+    def discard(self, digest: str) -> list[Load | Evict]:
+        """Frees what an adapter that will not come again has left. Returns the device's part."""
+        if self._slots.discard(digest) and self._blocks is not None:
+            self._forget_prefixes(self._blocks.discard(digest))
+        return self._slots.take_moves()
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)
 
@@ -127,6 +133,9 @@ class Scheduler(ABC):
     @abstractmethod
     def _start_over(self, failed: Planned) -> None:
         """Preempt every running sequence, and forget all that was cached."""
+
+    def _forget_prefixes(self, hashes: list[bytes]) -> None:  # noqa: B027
+        """Those blocks have left the cache."""
 
     def _moves(self) -> tuple[list[Load | Evict], list[Load | Evict]]:
         """What the step being planned needs, and then what the next one is likely to."""

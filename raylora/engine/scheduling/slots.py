@@ -78,6 +78,12 @@ class AdapterSlots:
             del self._leased[lease.variant.digest]
             self._idle[lease.variant.digest] = lease.slot
 
+    def discard(self, digest: str) -> bool:
+        """Evicts it now, if it is here. False if it is leased, and so stays."""
+        if digest in self._idle:
+            self._evict(self._idle.pop(digest))
+        return digest not in self._leased
+
     def prefetch(self, variants: Sequence[Variant]) -> None:
         """Put these on the device in order, while that evicts none of the others."""
         wanted = {variant.digest for variant in variants}

@@ -37,6 +37,12 @@ class StateManager:
         self._guesses: dict[bytes, None] = {}
         self.begin_step()
 
+    def discard(self, hashes: list[bytes]) -> None:
+        """Between steps, frees the snapshots that follow these blocks."""
+        for key in filter(self._snapshots.__contains__, hashes):
+            self._guesses.pop(key, None)
+            self._free.append(self._snapshots.pop(key))
+
     def begin_step(self) -> None:
         self.table[:, StateColumn.READ] = self.table[:, StateColumn.WRITE]
         self.table[:, StateColumn.SNAPSHOT] = NO_STATE

@@ -21,6 +21,7 @@ from raylora.kernels.operands import (
     Sequences,
     StepTables,
 )
+from raylora.kernels.transfer import lasting_stream
 from raylora.kernels.triton import upload
 from raylora.kernels.triton.attention import AttentionPlan, capacities, cut_spans
 from raylora.kernels.triton.bank import ArenaBank
@@ -106,7 +107,7 @@ class StepGraphs:
         collecting = gc.isenabled()
         gc.collect()
         gc.disable()
-        stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        stream, pool = lasting_stream(device, "capture"), torch.cuda.graph_pool_handle()
         torch.cuda.synchronize(device)
         try:
             with torch.cuda.device(device), torch.cuda.stream(stream):

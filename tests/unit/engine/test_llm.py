@@ -5,9 +5,8 @@ import gc
 import shutil
 import sys
 import threading
-import time
 import weakref
-from contextlib import ExitStack, aclosing, contextmanager
+from contextlib import ExitStack, aclosing
 from dataclasses import replace
 
 import pytest
@@ -28,9 +27,14 @@ from raylora.adapters.sources import AdapterSources
 from raylora.engine.request import Call, Request
 from raylora.host import host_budget, usable_cpus
 from raylora.kernels.cpu.memory import ActivationPool
-from raylora.model.blocks import PreNormBlock
 from raylora.tasks import TASKS
 from tests.support.parity import assert_exact
+from tests.support.steering import (
+    failing_inside_steps,
+    final,
+    one_step_for_each_release,
+    wait_until,
+)
 from tests.support.tiny import make_adapter, tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=1, ignore_eos=True)
@@ -42,32 +46,6 @@ def requests(tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapters")
     paths = [make_adapter(tiny_model(), folder / str(i), seed=i) for i in range(6)]
     return [LoRARequest(str(i), i, path) for i, path in enumerate(paths)]
-
-
-async def final(iterator):
-    outputs = [output async for output in iterator]
-    assert outputs[-1].finished
-    return outputs[-1]
-
-
-@contextmanager
-def failing_inside_steps(error, above_tokens=0):
-    """Raises in the middle of a real forward pass, after the first layer has written its KV."""
-
-    def hook(module, inputs, output):
-        if isinstance(module, PreNormBlock) and inputs[0].shape[1] > above_tokens:
-            raise error
-
-    with torch.nn.modules.module.register_module_forward_hook(hook):
-        yield
-
-
-def wait_until(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.01)
-    raise AssertionError("it never came true")
 
 
 def test_outputs_carry_their_own_request_and_the_digest_of_their_weights(requests):
@@ -111,22 +89,6 @@ def test_a_row_in_flight_keeps_its_version_of_an_adapter(requests, tmp_path):
     for output, path in zip(outputs, (old, new), strict=True):
         assert output.lora_digest == AdapterSources().digest(path)
         assert_exact(output, tiny_model(), path)
-
-
-@contextmanager
-def one_step_for_each_release():
-    allowed, stopped = threading.Semaphore(0), threading.Event()
-
-    def wait(module, _):
-        if type(module).__name__ == "LlamaModel" and not stopped.is_set():
-            allowed.acquire(timeout=60)
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(wait):
-        try:
-            yield allowed.release
-        finally:
-            stopped.set()
-            allowed.release()
 
 
 @pytest.mark.parametrize("n", [1, 2])

@@ -230,8 +230,8 @@ def test_a_keyword_that_is_lacking_passes_only_if_it_asks_for_nothing(make, lack
 
 
 def test_a_method_that_is_lacking_says_what_to_do(llm):
-    with pytest.raises(AttributeError, match="has no sleep: call shutdown"):
-        llm.sleep(level=1)
+    with pytest.raises(AttributeError, match="has no release_kv_cache_memory: call sleep"):
+        llm.release_kv_cache_memory()
     assert not hasattr(llm, "beam_search") and not hasattr(llm, "generat")
 
 
