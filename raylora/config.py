@@ -45,8 +45,6 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     num_scheduler_steps: int | None = None
-    # "fcfs" starts requests in the order of their arrival. Otherwise they are grouped by adapter.
-    scheduling_policy: str | None = None
     num_threads: int | None = None
     enable_lora: bool = True
     enforce_eager: bool = False
@@ -59,6 +57,8 @@ class EngineConfig:
     # "bitsandbytes" rounds a plain checkpoint as QLoRA did, and "int8" for faster CPU matmuls.
     # A quantized checkpoint needs no setting.
     quantization: str | None = None
+    # "fcfs" starts requests in the order of their arrival. Otherwise they are grouped by adapter.
+    scheduling_policy: str | None = None
     # What `logprobs` reports of a generated token. Prompt logprobs and likelihoods are always raw.
     logprobs_mode: str = "raw_logprobs"
 
