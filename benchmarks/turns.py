@@ -28,8 +28,9 @@ from benchmarks.pipeline import check_results, stage_arguments, table_of
 from benchmarks.workloads import WORKLOADS, Row, Workload
 from raylora.local_only import keep_local
 from raylora.pipeline.actor import LoRAEngineActor
-from raylora.pipeline.infer import PipelineSettings, add_stage
+from raylora.pipeline.infer import add_stage
 from raylora.pipeline.local_ray import local_ray
+from raylora.pipeline.settings import PipelineSettings
 from raylora.stage.settings import StageSettings
 
 # Ray's timers run on while it is stopped, so short turns would give it more than its share of them.

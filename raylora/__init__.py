@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from raylora.pipeline.infer import infer
     from raylora.pipeline.local_ray import local_ray
     from raylora.pipeline.plugin.processor import LoRAEngineProcessorConfig
+    from raylora.pipeline.pool.pool import EnginePool
     from raylora.pipeline.stage import LoRAEngineStage
     from raylora.pipeline.sweep import sweep
     from raylora.requests import LoRARequest
@@ -54,6 +55,7 @@ __all__ = [
     "EmbeddingRequestOutput",
     "EngineAsleepError",
     "EngineDeadError",
+    "EnginePool",
     "LikelihoodOutput",
     "LoRAEngineProcessorConfig",
     "LoRAEngineStage",
@@ -90,6 +92,7 @@ _HOMES = {
     "pipeline.infer": ("infer",),
     "pipeline.local_ray": ("local_ray",),
     "pipeline.plugin.processor": ("LoRAEngineProcessorConfig",),
+    "pipeline.pool.pool": ("EnginePool",),
     "pipeline.stage": ("LoRAEngineStage",),
     "pipeline.sweep": ("sweep",),
     "requests": ("LoRARequest",),

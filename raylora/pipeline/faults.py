@@ -45,14 +45,17 @@ class DeathLedger:
         self.deaths = Counter(self._before.get("deaths", {}))
         self.deaths.update(set(self._before.get("running", ())))
 
-    def check(self) -> None:
-        """Raises if any work has used up its retries. Ray then stops restarting this actor."""
-        for work, deaths in self.deaths.most_common(1):
-            if deaths > self._max_retries:
-                raise EngineDeadError(
-                    f"the engine's process died {deaths} time(s) while {work}, so the job stops "
-                    f"(max_batch_retries={self._max_retries}). The last cause: {self._last_cause()}"
-                )
+    def check(self, work: str | None) -> None:
+        """Raises if `work`, or with None any work, has used up its retries.
+
+        Ray stops restarting an actor whose constructor raises.
+        """
+        work = work or max(self.deaths, key=self.deaths.__getitem__, default="")
+        if (deaths := self.deaths[work]) > self._max_retries:
+            raise EngineDeadError(
+                f"the engine's process died {deaths} time(s) while {work}, so the job stops "
+                f"(max_batch_retries={self._max_retries}). The last cause: {self._last_cause()}"
+            )
 
     def _last_cause(self) -> str:
         return self._before["cause"] or (

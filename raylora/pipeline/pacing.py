@@ -1,4 +1,4 @@
-"""Rests Ray Data's scheduling loop while engines work through long batches on the CPU.
+"""Rests Ray Data's scheduling loop during long batches on the CPU, and hastens a job's start.
 
 The loop runs ten times a second whether or not anything has happened. When an engine has every core
 of the driver's node, each of those turns holds up a kernel, and so all of the engine's threads.
@@ -18,9 +18,20 @@ _MAX_REST_SECONDS = 0.5
 
 def pace(context: DataContext) -> None:
     """For every job that runs under `context`."""
-    callbacks = ray_internals.execution_callbacks(context)
-    if _Pacer not in callbacks:
-        callbacks.append(_Pacer)
+    ray_internals.add_callback(context, _Pacer)
+
+
+def hasten(context: DataContext) -> None:
+    """A job's first budget is zero, and Ray Data waits a second before it asks for another.
+
+    That goes unseen beside loading a model, but is most of a small job on engines that are up.
+    """
+    ray_internals.add_callback(context, _Hastener)
+
+
+class _Hastener(ray_internals.ExecutionCallback):
+    def on_execution_step(self, executor: Any) -> None:
+        ray_internals.ask_again_for_a_budget(executor)
 
 
 class _Pacer(ray_internals.ExecutionCallback):

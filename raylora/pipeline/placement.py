@@ -124,6 +124,21 @@ def plan_placement(
     )
 
 
+def beside_others(placement: Placement, free: Mapping[str, float]) -> Placement:
+    """For actors that stay, on a cluster where others may stay too. `free` is what they left."""
+    for kind, each in (("CPU", placement.reserved_cpus), ("GPU", placement.reserved_gpus)):
+        # Ray counts to four decimals.
+        if round(each * placement.min_actors, 4) > round(free.get(kind, 0), 4):
+            logger.warning(
+                "the pool needs %g %s(s), and %g are free now; it waits for the rest",
+                *(each * placement.min_actors, kind, free.get(kind, 0)),
+            )
+    wanted = placement.reserved_cpus * (placement.max_actors or 0)
+    if not wanted or not 0 <= free.get("CPU", 0) - wanted < 1:
+        return placement
+    return replace(placement, reserved_cpus=int(placement.reserved_cpus * _RESERVED_SHARE))
+
+
 def _gpus_per_actor(nodes: Nodes, device: str, num_gpus: float | None) -> float:
     has_gpus = any(node.get("GPU") for node in nodes.values())
     wants_cuda = device.startswith("cuda")

@@ -125,10 +125,31 @@ def job_progress(executor: Any) -> tuple[int, int]:
         return 0, 0
 
 
+def ask_again_for_a_budget(executor: Any) -> None:
+    """If a job has none yet. It only saves time, so it never raises."""
+    with suppress(AttributeError):
+        manager = executor._resource_manager
+        if manager._global_limits.is_zero():
+            manager._global_limits_last_update_time = 0
+
+
+def known_row_count(ds: Any) -> int | None:
+    """If that takes no computing. It only saves time, so it never raises."""
+    try:
+        return ds._meta_count()
+    except AttributeError:
+        return None
+
+
 def execution_callbacks(context: Any) -> list[type]:
     """The classes, as a list to add to, that hear of each step of a job under a `DataContext`."""
     _private("ray.data:DataContext.execution_callback_classes", _INFER)
     return context.custom_execution_callback_classes
+
+
+def add_callback(context: Any, callback: type) -> None:
+    if callback not in (callbacks := execution_callbacks(context)):
+        callbacks.append(callback)
 
 
 def one_per_node(name: str) -> str:

@@ -31,18 +31,21 @@ _DRAINED_WHEN_IDLE = 4
 def relay_logs(context: DataContext) -> Callable[[], None]:
     """For every job that runs under `context`. Returns a function that undoes it."""
     ray_internals.cluster_store()  # A Ray that lacks it is refused here, and not in every actor.
-    callbacks = ray_internals.execution_callbacks(context)
-    if _Collector not in callbacks:
-        callbacks.append(_Collector)
+    ray_internals.add_callback(context, _Collector)
     level = min(max(logger.getEffectiveLevel(), logging.INFO), logging.WARNING)
     driver = ray.get_runtime_context().get_worker_id()
     context.set_config(START_RELAY, partial(_start, driver, level))
 
     def undo() -> None:
-        callbacks.remove(_Collector)
+        ray_internals.execution_callbacks(context).remove(_Collector)
         context.remove_config(START_RELAY)
 
     return undo
+
+
+def collect_logs() -> None:
+    """For what actors have logged outside any job."""
+    _Collector().collect()
 
 
 def _start(driver: str, level: int) -> None:
@@ -86,12 +89,12 @@ class _Collector(ray_internals.ExecutionCallback):
         now = time.monotonic()
         if now - self._collected_at >= _COLLECT_SECONDS:
             self._collected_at = now
-            self._collect()
+            self.collect()
         if now - self._nodes_checked_at >= _CHECK_NODES_SECONDS:
             self._nodes_checked_at = now
             self._report_lost_nodes()
 
-    def _collect(self, *_: Any) -> None:
+    def collect(self, *_: Any) -> None:
         # A job that was left unfinished is stopped when it is freed, perhaps after its Ray.
         if not ray.is_initialized():
             return
@@ -106,7 +109,7 @@ class _Collector(ray_internals.ExecutionCallback):
                 self._logged.add(text)
                 logger.log(level, "%s", text)
 
-    after_execution_succeeds = after_execution_fails = _collect
+    after_execution_succeeds = after_execution_fails = collect
 
     def _report_lost_nodes(self) -> None:
         """An actor cannot report its own node's loss, after which the job may wait for good."""

@@ -13,7 +13,7 @@ from ray.data import Dataset
 
 from raylora.adapters.checkpoints import find_checkpoints
 from raylora.errors import ConfigError, RayLoRAError
-from raylora.pipeline.infer import PipelineSettings
+from raylora.pipeline.settings import PipelineSettings
 from raylora.pipeline.streaming import infer_read
 from raylora.stage.evaluation import fitting_metrics
 from raylora.stage.rows import RowReader

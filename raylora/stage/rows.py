@@ -1,11 +1,13 @@
 """Turns a batch's rows into requests for the engine."""
 
+import copy
+import os
 import pickle
 from collections.abc import Callable, Collection, Mapping, Sized
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from raylora.adapters.naming import name_in
-from raylora.errors import AdapterError, RequestError, warning_once
+from raylora.errors import AdapterError, RequestError, unknown_name, warning_once
 from raylora.params import LikelihoodParams
 from raylora.requests import (
     INPUT_COLUMNS,
@@ -50,11 +52,18 @@ class RowReader:
         self._warn = warning_once()
         self._defaults = {name: settings.defaults(name) for name in OPTION_COLUMNS}
         self._template = settings.template()
+        self._loaded: Mapping[str, Any] = {}
+
+    def with_adapters(self, loaded: Mapping[str, Any]) -> Self:
+        """A reader to which these names mean these `LoRARequest`s, before anything else."""
+        reader = copy.copy(self)
+        reader._loaded = loaded
+        return reader
 
     def check_columns(self, names: Collection[str]) -> None:
         """Raises the error that every row under these columns would get."""
         there = f"the columns are: {', '.join(map(repr, names))}"
-        needs_names = self._names.configured or self._settings.require_adapter
+        needs_names = self._names.configured or self._loaded or self._settings.require_adapter
         if needs_names and "model" not in names and self._settings.default_adapter is None:
             raise AdapterError(
                 f"there is no 'model' column to say which adapter each row needs; {there}. To "
@@ -155,9 +164,14 @@ class RowReader:
         return [{"role": "system", "content": settings.system_prompt}, *turns]
 
     def _adapter(self, cell: Any) -> LoRARequest | None:
-        lora_request = self._names.resolve(
-            cell if name_in(cell) else self._settings.default_adapter
-        )
+        name = name_in(cell) or name_in(self._settings.default_adapter)
+        if name in self._loaded:
+            return self._loaded[name]
+        # A bare word that is no folder can only have been meant for a loaded adapter.
+        is_word = "/" not in name and name not in ("", self._settings.model)
+        if self._loaded and is_word and not (self._names.configured or os.path.isdir(name)):
+            raise AdapterError(unknown_name("adapter", name, self._loaded))
+        lora_request = self._names.resolve(name)
         if lora_request is None and self._settings.require_adapter:
             raise AdapterError(
                 f"the row names no adapter (model is {shown(cell)}), and require_adapter is set"

@@ -26,8 +26,9 @@ from raylora import (
     infer,
 )
 from raylora.pipeline.faults import cause_of
-from raylora.pipeline.infer import PipelineSettings, add_stage
+from raylora.pipeline.infer import add_stage
 from raylora.pipeline.plugin import settings as plugin_settings
+from raylora.pipeline.settings import PipelineSettings
 from raylora.stage.settings import StageSettings
 from tests.support import faulty_actors
 from tests.support.ray_cluster import one_node

@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import ray
 
 from raylora import infer
-from raylora.pipeline.infer import PipelineSettings, add_stage
+from raylora.pipeline.infer import add_stage
+from raylora.pipeline.settings import PipelineSettings
 from raylora.stage.settings import StageSettings
 from tests.support.faulty_actors import HeldUntilTwo, StuckOnce
 from tests.support.ray_cluster import OBJECT_STORE_BYTES, one_node, several_nodes

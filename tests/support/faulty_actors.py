@@ -11,6 +11,7 @@ import pyarrow as pa
 import ray
 
 from raylora.pipeline.actor import LoRAEngineActor
+from raylora.pipeline.pool.actor import PoolActor
 
 FAULTY_ID = 21
 
@@ -92,6 +93,24 @@ class BrokenDevice(LoRAEngineActor):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         break_the_device()
+
+
+class ObedientInAPool(PoolActor):
+    """Adds the process's id to each row, and has the fault that a batch's `fault` column names."""
+
+    async def run(self, call, manifest, batch):
+        table = await super().run(call, manifest, batch)
+        return table.append_column("pid", pa.repeat(os.getpid(), len(table)))
+
+    async def _compute(self, batch, rows):
+        if f"kill {os.getpid()}" in batch.cells("fault"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if "device" in batch.cells("fault"):
+            break_the_device()
+        await super()._compute(batch, rows)
+
+    def versions_held(self):
+        return len(self._engine._engine.live._in_use)
 
 
 def break_the_device():

@@ -78,10 +78,19 @@ class Job:
 
     def _outputs(self, row):
         if self.task == "generate":
-            tokens = [int(token) for token in row["generated_tokens"]]
-            return [SimpleNamespace(token_ids=tokens, logprobs=_positions(row["logprobs"]))]
+            return _samples(row)
         column = {"embed": "embeddings", "classify": "probs", "score": "score"}[self.task]
         return SimpleNamespace(data=torch.tensor(row[column], dtype=torch.float32).reshape(-1))
+
+
+def generation_of(row):
+    """A row that has `prompt_token_ids`, as the output that `assert_exact` takes."""
+    return SimpleNamespace(**row | {"outputs": _samples(row)})
+
+
+def _samples(row):
+    tokens = [int(token) for token in row["generated_tokens"]]
+    return [SimpleNamespace(token_ids=tokens, logprobs=_positions(row["logprobs"]))]
 
 
 def _positions(cell):

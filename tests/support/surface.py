@@ -12,7 +12,7 @@ import raylora
 from raylora.cli.main import build_parser
 from raylora.config import EngineConfig
 from raylora.outputs import EngineStats, PoolingOutput
-from raylora.pipeline.infer import PipelineSettings
+from raylora.pipeline.settings import PipelineSettings
 from raylora.requests import INPUT_COLUMNS
 from raylora.stage.schema import output_schema
 from raylora.stage.settings import StageSettings

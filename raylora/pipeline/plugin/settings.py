@@ -15,7 +15,7 @@ from ray.data.llm import (
 
 from raylora.config import EngineConfig
 from raylora.errors import ConfigError, unknown_name
-from raylora.pipeline.infer import PipelineSettings
+from raylora.pipeline.settings import PipelineSettings
 from raylora.stage.settings import StageSettings
 from raylora.vllm_arguments import ONE_GPU, own_arguments, refusal
 

@@ -52,6 +52,14 @@ def test_more_cpus_than_the_cluster_has_are_left_to_an_autoscaler_with_a_warning
     assert "room for 2 of 3 actor(s) with num_cpus=2" in caplog.text
 
 
+@pytest.mark.parametrize(("free", "reserved"), [(8, 4), (4.5, 1), (4, 1), (3, 4)])
+def test_a_pool_does_not_take_the_last_cpu_that_another_has_left(free, reserved, caplog):
+    alone = plan({"CPU": 8}, actors=1, num_cpus=4)
+    beside = placement.beside_others(alone, {"CPU": free})
+    assert ("needs 4 CPU(s), and 3 are free now; it waits" in caplog.text) == (free == 3)
+    assert (alone.reserved_cpus, beside.reserved_cpus, beside.threads) == (4, reserved, 4)
+
+
 def test_one_engine_per_gpu():
     node = {"CPU": 16, "GPU": 4}
     chosen = plan({"CPU": 8}, node, node)

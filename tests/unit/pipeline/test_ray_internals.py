@@ -57,3 +57,9 @@ def test_pacing_finds_rays_figures_and_does_without_them():
 def test_a_death_is_reported_even_if_rays_account_cannot_be_read(monkeypatch):
     monkeypatch.delattr("ray._private.state.GlobalState._connect_and_get_accessor")
     assert ray.__version__ in ray_internals.worker_exit_detail("0" * 56)
+
+
+def test_a_pool_does_without_the_names_that_only_save_time():
+    assert hasattr(ray.data.Dataset, "_meta_count")
+    assert ray_internals.known_row_count(object()) is None
+    ray_internals.ask_again_for_a_budget(object())

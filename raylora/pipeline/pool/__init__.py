@@ -1,0 +1,1 @@
+"""`EnginePool`: engines that outlive a call, and adapters that come from memory."""
