@@ -98,6 +98,13 @@ MUTANTS = [
         "tests/unit/engine/test_llm.py::test_a_row_in_flight_keeps_its_version_of_an_adapter",
     ),
     Mutant(
+        "a replaced live version runs its successor's weights",
+        "raylora/adapters/sources/live.py",
+        "if source is not None and source.path == lora_path:",
+        "if source is not None:",
+        "tests/unit/engine/test_live.py::test_a_request_runs_its_own_version_or_fails",
+    ),
+    Mutant(
         "leftover tensor of no module ignored",
         "raylora/adapters/peft/keys.py",
         "    if leftovers:\n",

@@ -3,17 +3,17 @@
 PEFT is imported only once a model has turned out to be one of its own.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from raylora.adapters.peft.state_dict import saved_vocab_size
-from raylora.errors import AdapterError, some_of
+from raylora.adapters.peft.state_dict import is_of_an_adapter, saved_vocab_size
+from raylora.errors import AdapterError, some_of, warning_once
 
 # Where torch.compile, DDP, DeepSpeed, FSDP and TRL's value head keep the model that they wrap.
 _WRAPPED = ("_orig_mod", "module", "_fsdp_wrapped_module", "pretrained_model")
+_warn = warning_once()
 
 
 class LiveAdapter(NamedTuple):
@@ -29,6 +29,7 @@ def adapter_of_model(wrapped: torch.nn.Module, config: Any, name: str | None) ->
 
     adapter = _choose(model, config, name)
     tensors, options = _tensors(model, adapter), model.peft_config[adapter].to_dict()
+    _warn_of_what_is_left_out(model, options)
     if isinstance(model, PeftModel):
         return LiveAdapter(tensors, options | _added_by_peft(model, options), {})
     # transformers' `add_adapter`, and so its `save_pretrained`.
@@ -87,11 +88,9 @@ def _choose(model: Any, config: Any, name: str | None) -> str:
 def _tensors(model: Any, adapter: str) -> dict[str, Any]:
     from peft import get_peft_model_state_dict
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
-        tensors = get_peft_model_state_dict(
-            model, adapter_name=adapter, save_embedding_layers=_saves_embeddings(model, adapter)
-        )
+    tensors = get_peft_model_state_dict(
+        model, adapter_name=adapter, save_embedding_layers=_saves_embeddings(model, adapter)
+    )
     if not tensors:
         raise AdapterError("the model's adapter has no tensors; give it before merge_and_unload()")
     merged = {name for name, module in model.named_modules() if vars(module).get("merged_adapters")}
@@ -101,6 +100,18 @@ def _tensors(model: Any, adapter: str) -> dict[str, Any]:
             "call unmerge_adapter() first"
         )
     return tensors
+
+
+def _warn_of_what_is_left_out(model: Any, options: Mapping[str, Any]) -> None:
+    # FSDP's flat parameter stands for others, whose names it hides.
+    kept = ("_flat_param", ".bias") if options.get("bias", "none") != "none" else "_flat_param"
+    trained = (name for name, each in model.named_parameters() if each.requires_grad)
+    lost = [name for name in trained if not is_of_an_adapter(name) and not name.endswith(kept)]
+    if lost and options.get("peft_type") == "LORA":
+        _warn(
+            f"the model trains {some_of(lost)} outside its adapter, so rollouts run on the base's "
+            "own and differ from the trainer; name those modules in modules_to_save"
+        )
 
 
 def _saves_embeddings(model: Any, adapter: str) -> Any:

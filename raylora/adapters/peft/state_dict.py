@@ -31,6 +31,10 @@ def adapter_names(weights: Mapping[str, Any]) -> list[str]:
     return sorted({match["adapter"] for match in found if match["part"].endswith("_A")})
 
 
+def is_of_an_adapter(key: str) -> bool:
+    return _PART.search(key) is not None
+
+
 def adapter_tensors(
     weights: Mapping[str, Any], adapter: str, options: Mapping[str, Any]
 ) -> Mapping[str, Any]:

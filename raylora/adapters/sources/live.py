@@ -122,7 +122,7 @@ class LiveAdapters:
         with self._lock:
             source = self._current.get(name)
             if source is None and path is None:
-                raise AdapterError("no adapter of that name is loaded").naming(name)
+                raise AdapterError("none is loaded under that name").because("missing").naming(name)
             if source is None or path not in (None, source.path):
                 return
             del self._current[name]
@@ -148,7 +148,7 @@ class LiveAdapters:
                 f"this request is for another version than the loaded one, {source.digest[:12]}; "
                 "use the LoRARequest that the last load_adapter returned"
             )
-        raise AdapterError(reason).naming(name)
+        raise AdapterError(reason).because("missing").naming(name)
 
     def release(self, sources: Iterable[LiveSource]) -> None:
         for source in sources:
