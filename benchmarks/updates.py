@@ -79,21 +79,27 @@ def run_updates(llm, policy, count):
 
 
 def compare_with_a_folder(llm, policy):
-    """From the trainer's step to the first tokens, either way."""
-
-    def live():
-        return llm.generate(PROMPT, ROLLOUT, llm.load_adapter("policy", policy), use_tqdm=False)
+    """From the trainer's step to the first tokens, by each way."""
 
     def saved():
         policy.save_pretrained(folder, save_embedding_layers=False)
-        return llm.generate(PROMPT, ROLLOUT, LoRARequest("policy", 1, folder), use_tqdm=False)
+        return LoRARequest("policy", 1, folder)
 
-    seconds = {live: [], saved: []}
+    def first_tokens(update):
+        return llm.generate(PROMPT, ROLLOUT, update(), use_tqdm=False)
+
+    ways = {
+        "the model": lambda: llm.load_adapter("policy", policy),
+        "a state dict": lambda: llm.load_adapter("policy", policy.state_dict(), policy.peft_config),
+        "a folder": saved,
+        "no update": lambda: llm.reset_prefix_cache() and LoRARequest("policy", 1, folder),
+    }
+    seconds = {name: [] for name in ways}
     with tempfile.TemporaryDirectory() as folder:
-        for way in [live, saved] * 9:
+        for name in [*ways] * 9:
             step(policy)
-            seconds[way].append(timed(way)[1])
-    medians = (f"{way.__name__} {statistics.median(s) * 1e3:.0f} ms" for way, s in seconds.items())
+            seconds[name].append(timed(first_tokens, ways[name])[1])
+    medians = (f"{name} {statistics.median(each) * 1e3:.0f} ms" for name, each in seconds.items())
     print("an update and its first tokens:", ", ".join(medians))
 
 
