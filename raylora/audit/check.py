@@ -72,7 +72,7 @@ class Checker:
                 yield from pool.map(partial(self._check_one, root), found)
         finally:
             pool.shutdown(cancel_futures=True)
-            self._prepare.close()
+            self._processor.shared.templates.close()
 
     def _check_one(self, root: str, found: tuple[str, str]) -> Finding:
         name, location = found
