@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from errno import ENAMETOOLONG
 
 from raylora.adapters import files
 from raylora.adapters.files import CONFIG_FILE, MODULES_FILE, TEMPLATES_FOLDER, WEIGHTS_FILES
@@ -15,8 +16,12 @@ def list_top(folder: Folder) -> Entries:
     except FileNotFoundError:
         raise NoFolderError("no such folder").because("missing") from None
     except NotADirectoryError:
-        error = AdapterError("it is a file; name the folder that holds it")
-        raise error.because("missing") from None
+        is_file = AdapterError("it is a file; name the folder that holds it")
+        raise is_file.because("missing") from None
+    except OSError as error:
+        if error.errno != ENAMETOOLONG:
+            raise
+        raise AdapterError("no folder can have so long a name").because("missing") from None
 
 
 def adapter_paths(
