@@ -31,7 +31,7 @@ def common_row(output: Any) -> Row:
 
 
 def generated_row(output: RequestOutput, echo: Echo | None = None) -> Row:
-    row = common_row(output) | {
+    row: Row = common_row(output) | {
         "outputs": [*map(_sample, output.outputs)],
         "prompt_logprobs": _positions(output.prompt_logprobs),
         TOKEN_BYTES_COLUMN: [{"token_id": i, "bytes": own} for i, own in token_bytes(output)],

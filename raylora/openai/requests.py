@@ -153,8 +153,8 @@ def read_body(url: str, body: Columns, job_limits_tokens: bool) -> tuple[Columns
 
 def read_prompts(url: str, body: Columns, key: str, is_chat: bool) -> tuple[Columns, list[Columns]]:
     """Takes what bears on the tokens out of `body`: the columns of all inputs, and of each."""
-    shared = {name: body.pop(name) for name in ("model", "chat_template_kwargs") if name in body}
-    if variables := {name: body.pop(name) for name in _TEMPLATE_KEYS if name in body}:
+    shared = _take(body, ("model", "chat_template_kwargs"))
+    if variables := _take(body, _TEMPLATE_KEYS):
         given = as_dict("body.chat_template_kwargs", shared.get("chat_template_kwargs"))
         shared["chat_template_kwargs"] = given | variables
     if shared.get("chat_template_kwargs") and not is_chat:
@@ -167,7 +167,11 @@ def read_prompts(url: str, body: Columns, key: str, is_chat: bool) -> tuple[Colu
 
 
 def take_tokenization(body: Columns) -> Columns:
-    return {name: body.pop(name) for name in _TOKENIZATION_KEYS if name in body}
+    return _take(body, _TOKENIZATION_KEYS)
+
+
+def _take(body: Columns, keys: tuple[str, ...]) -> Columns:
+    return {key: body.pop(key) for key in keys if key in body}
 
 
 def without_effect(values: Mapping[str, Any]) -> Iterator[str]:
