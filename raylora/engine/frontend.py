@@ -47,6 +47,15 @@ class Frontend:
             return error
         return None
 
+    @property
+    def max_model_len(self) -> int:
+        return self._engine.sizes.max_model_len
+
+    @property
+    def model_folder(self) -> str:
+        """Where the base's files are on this machine."""
+        return self._engine.model_folder
+
     def stats(self) -> EngineStats:
         return self._engine.stats()
 

@@ -27,10 +27,14 @@ _SAVED_PARAMS = (
 )
 
 
-def saved_sampling_params(folder: str) -> SamplingParams:
+def saved_sampling_values(folder: str) -> dict[str, Any]:
     saved = read_json(partial(read_local, folder), "generation_config.json")
     values = {name: saved.get(name) for name in _SAVED_PARAMS}
-    return SamplingParams.from_mapping(values | {"max_tokens": saved.get("max_new_tokens")})
+    return values | {"max_tokens": saved.get("max_new_tokens")}
+
+
+def saved_sampling_params(folder: str) -> SamplingParams:
+    return SamplingParams.from_mapping(saved_sampling_values(folder))
 
 
 def candidate_configs(

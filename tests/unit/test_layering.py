@@ -13,11 +13,12 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # Each may import those after it, and the modules at the package's top level.
 LAYERS = (
-    *("cli", "demo", "audit", "reference", "jobs", "openai", "pipeline", "stage", "engine"),
-    *("text", "model", "adapters", "kernels", "storage"),
+    *("cli", "demo", "audit", "reference", "jobs", "server", "openai", "pipeline", "stage"),
+    *("engine", "text", "model", "adapters", "kernels", "storage"),
 )
 ONLY_IMPORTED_BY = {
-    "ray": ("raylora.pipeline", "raylora.cli.demo"),
+    "ray": ("raylora.pipeline", "raylora.cli.demo", "raylora.server.ray_serve"),
+    "fastapi": ("raylora.server.app", "raylora.server.gate"),
     "peft": ("raylora.adapters.peft.live_model", "raylora.demo.train", "raylora.reference"),
     "triton": ("raylora.kernels.triton",),
     "bitsandbytes": ("raylora.model.quantization.bnb",),
