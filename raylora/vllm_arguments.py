@@ -84,6 +84,8 @@ _GRAMMAR_FIELDS: _Fixed = {
     "reasoning_parser_plugin": (("",), _NO_REASONING),
     "enable_in_reasoning": ((False, True), _NO_REASONING),
 }
+_BY_ARGUMENTS = ("runner", "convert", "task", "tokenizer_revision", "structured_outputs_config")
+NAMES = frozenset({*_NO_BEARING, *_FIXED, *_BY_ARGUMENTS})
 
 
 def own_arguments(

@@ -15,7 +15,7 @@ from raylora.cli.suggestions import SuggestingParser
 from raylora.cli.terminal import printable
 from raylora.errors import RayLoRAError
 
-COMMANDS = ("demo", "run", "sweep", "check", "verify")
+COMMANDS = ("demo", "run", "sweep", "serve", "check", "verify")
 COULD_NOT_RUN = 2
 _EXIT_STATUSES = (
     "Exit status: 0 all well; 1 finished, but some rows or adapters failed; 2 did not finish."

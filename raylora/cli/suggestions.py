@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from raylora.cli.terminal import printable
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
+_NAME = re.compile(r"^--[\w-]+")
 
 
 class SuggestingParser(argparse.ArgumentParser):
@@ -16,9 +17,13 @@ class SuggestingParser(argparse.ArgumentParser):
 
     # For the parser whose first word is a command.
     commands: Collection[str] = ()
+    # Whether --max_model_len stands for --max-model-len, as it does in vLLM.
+    takes_underscores = False
     _words: Sequence[str] = ()
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self.takes_underscores:
+            args = [_NAME.sub(lambda name: name[0].replace("_", "-"), word) for word in args]
         self._words = list(args or ())
         parsed, extra = super().parse_known_args(args, namespace)
         if extra:
@@ -35,7 +40,8 @@ class SuggestingParser(argparse.ArgumentParser):
         flags = {"--help", *re.findall(r"(?<![\w-])--?\w[\w-]*", self.format_usage())}
         for word in words[: words.index("--") if "--" in words else None]:
             flag = _FLAG.fullmatch(word)
-            if flag and flag[1] not in flags:
+            # The usage leaves out flags that are only tolerated.
+            if flag and flag[1] not in flags and flag[1] not in self._option_string_actions:
                 return self._nearest("flag", flag[1], flags)
             if not flag and self.commands and word not in self.commands:
                 return self._nearest("command", word, self.commands)
