@@ -17,6 +17,7 @@ _Context = Callable[[], AbstractContextManager[Any]]
 # A part of raylora, and what a user can do without it.
 _LOCAL_RAY = "local_ray", "start Ray yourself (for `raylora run`, pass --address)"
 _INFER = "infer", "pass LoRAEngineStage to map_batches"
+_SERVE = "a Ray Serve application on loopback", "use `raylora serve`"
 _PLUGIN = "LoRAEngineProcessorConfig", "use raylora.infer"
 
 
@@ -39,6 +40,15 @@ def register_processor(config_type: type, build: Callable[..., Any]) -> None:
 def loopback_node_address() -> AbstractContextManager[None]:
     """Ray reads the variable for this once, on import, which may have happened already."""
     return _replaced("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", lambda _: False)
+
+
+def serve_replica_on_loopback() -> None:
+    """A replica of Serve opens a port of its own on every interface, once it is constructed."""
+    name = "ray.serve._private.replica:add_port_to_grpc_server"
+    add_port = _private(name, _SERVE)
+    resolve_name(name.partition(":")[0]).add_port_to_grpc_server = lambda server, _: add_port(
+        server, "127.0.0.1:0"
+    )
 
 
 def around_dashboard_start(context: _Context) -> AbstractContextManager[None]:
