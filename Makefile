@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 # Two processes of one thread each: tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
-.PHONY: demo test test-matrix test-integration lint mutants release-tests bench bench-peers bench-avx2 bench-workloads bench-likelihood bench-pipeline bench-paging bench-updates gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
+.PHONY: demo test test-matrix test-integration lint mutants release-tests bench bench-peers bench-avx2 bench-workloads bench-likelihood bench-pipeline bench-paging bench-updates bench-server gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
 
 demo: $(VENV)/.runtime
 	@$(BIN)/raylora demo
@@ -61,6 +61,9 @@ bench-paging: $(VENV)/.dev
 
 bench-updates: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.updates
+
+bench-server: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.server
 
 # Installs nothing, so that it runs on a GPU machine with no network.
 GPU_CHECK = PYTHONPATH="$$(printf '%s:' $(abspath $(wildcard .whl/*-none-any.whl)) $(CURDIR))$$PYTHONPATH" \
