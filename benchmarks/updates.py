@@ -75,7 +75,10 @@ def run_updates(llm, policy, count):
     assert len(digests) == count, "two versions ran on the same weights"
     print(f"load_adapter: {statistics.median(seconds) * 1e3:.0f} ms, the median")
     tenth = max(count // 10, 1)
-    return request, statistics.median(levels[-tenth:]) - statistics.median(levels[tenth:][:tenth])
+    spans = (levels[start : start + tenth] for start in range(0, count, tenth))
+    print("RSS in each tenth:", ", ".join(f"{min(span):.0f}-{max(span):.0f}" for span in spans))
+    # The least of each, since the allocator at times holds one freed adapter more.
+    return request, min(levels[-tenth:]) - min(levels[tenth:][:tenth])
 
 
 def compare_with_a_folder(llm, policy):

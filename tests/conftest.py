@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from raylora.local_only import keep_local
@@ -7,6 +9,14 @@ keep_local()
 
 def pytest_addoption(parser):
     parser.addoption("--every-mix", action="store_true", help="each family's whole matrix")
+
+
+@pytest.fixture
+def small_heap():
+    """Hides what is older than the test from the collector, whose every full pass takes 0.4 s."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(params=["in step", "running ahead"])

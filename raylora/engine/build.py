@@ -21,6 +21,7 @@ from raylora.engine.device import (
     choose_dtype,
     choose_threads,
     free_bytes,
+    give_back_memory,
     measure_card,
     measure_host,
     refusing_what_does_not_fit,
@@ -103,10 +104,14 @@ class Blueprint:
         config, kernels = self.config, choose_kernels(self.config, self.described)
         if not self.has_own_kernels:
             kernels = ReferenceKernels(kernels.device, kernels.dtype)
+        # A capture cannot use or free what the allocator has cached, a trainer's included.
+        empty_cache = give_back_memory if kernels.device.type == "cuda" else lambda: None
         try:
+            empty_cache()
             model = _new_model(config, self.described, kernels)
             _layers_run(model, self.sizes.block_size * config.task.generates)
             heads = Heads(model)
+            empty_cache()
             _allocate(model, self.sizes)
             graphs = checked_graphs(model, self.sizes) if self.has_graphs else None
             check_room_for_steps(model, self.sizes)

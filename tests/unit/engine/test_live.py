@@ -21,6 +21,8 @@ from tests.support.parity import assert_exact
 from tests.support.steering import final, one_step_for_each_release, wait_until
 from tests.support.tiny import adapted, load_base, save_adapter, tiny_model
 
+pytestmark = pytest.mark.usefixtures("small_heap")
+
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=2, ignore_eos=True)
 PROMPT = "A prompt that fills two blocks of the cache"
 

@@ -26,6 +26,8 @@ from tests.support.parity import assert_exact
 from tests.support.steering import failing_inside_steps, final, one_step_for_each_release
 from tests.support.tiny import tiny_model
 
+pytestmark = pytest.mark.usefixtures("small_heap")
+
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=2, ignore_eos=True)
 
 
