@@ -1,4 +1,4 @@
-"""Each example, run as a user runs it, with no arguments and from another folder."""
+"""Each example, run as a user runs it, from another folder."""
 
 import json
 import subprocess
@@ -8,8 +8,8 @@ from pathlib import Path
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def output_of(name, folder):
-    command = [sys.executable, EXAMPLES / name]
+def output_of(name, folder, *flags):
+    command = [sys.executable, EXAMPLES / name, *flags]
     finished = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     return finished.stdout.splitlines()
@@ -49,3 +49,13 @@ def test_one_query_finds_a_different_passage_in_each_domain(tmp_path):
         ("software", "The shell expands wildcards before it runs a command."),
         ("wildlife", "Hermit crabs move into a larger shell as they grow."),
     ]
+
+
+def test_rollouts_follow_the_trainer_and_have_its_logprobs(tmp_path):
+    _, *rounds = output_of("policy_gradient.py", tmp_path, "--rounds", "3", "--prompts", "1")
+
+    _, digests, rewards, gaps = zip(*map(str.split, rounds), strict=True)
+    # A digest is a hash of the weights that ran.
+    assert len(set(digests)) == 3
+    assert max(map(float, gaps)) < 1e-3
+    assert float(rewards[-1]) > float(rewards[0])
