@@ -6,6 +6,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks.targets import INVARIANT
+
 _PANELS = {
     "generate": "generate, SmolLM2-135M (tokens/s)",
     "embed": "embed, MiniLM-L6 (rows/s)",
@@ -16,7 +18,8 @@ def draw(report: Path, image: Path, cpu: str | None) -> None:
     measured = json.loads(report.read_text())
     results = measured["workloads"]
     for figures in results.values():
-        figures.pop("before", None)
+        for name in ("before", INVARIANT):
+            figures.pop(name, None)
     bars = [len(results[workload]) for workload in _PANELS]
     figure = Figure(figsize=(7, 1.2 + 0.3 * sum(bars)), layout="constrained")
     figure.suptitle(

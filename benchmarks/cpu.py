@@ -25,6 +25,7 @@ from benchmarks.random_models import SHAPES, write_model
 from benchmarks.targets import (
     GIB,
     INT8,
+    INVARIANT,
     LEAST_INT8_COSINE,
     MOST_INT8_PERPLEXITY,
     NO_ADAPTERS,
@@ -41,7 +42,7 @@ from raylora.local_only import keep_local
 # Modules beside this one, each with `measure(before, repeats)`.
 _HOST_COSTS = ("rows", "steps")
 _DEFAULT_NAMES = ("generate", "embed", *_HOST_COSTS)
-_SKIPPABLE = ("before", "int8", "onnx", "peft")
+_SKIPPABLE = ("before", "int8", "invariant", "onnx", "peft")
 _COMPILE = "import torch; from raylora.kernels.cpu.backend import CPUKernels"
 # These are compiled when a weight first needs them.
 _COMPILE_FORMATS = "; [CPUKernels(int8=each).pack(torch.ones(1, 1)) for each in (False, True)]"
@@ -63,12 +64,14 @@ def _onnx(name: str, file: str, exact: bool) -> Contender:
 _OURS, _PEFT = Contender("raylora", "raylora"), Contender("PEFT baseline", "peft")
 _BEFORE = Contender("before", "before")
 _INT8 = Contender(INT8, "int8", {"quantization": "int8"}, exact=False)
+_INVARIANT = Contender(INVARIANT, "invariant", {"batch_invariant": True})
 _NO_ADAPTERS = Contender(NO_ADAPTERS, "raylora", arrange=_without_adapters)
 CONTENDERS = {
     "generate": [
         _OURS,
         _BEFORE,
         _NO_ADAPTERS,
+        _INVARIANT,
         _INT8,
         _PEFT,
         Contender("vLLM", "vllm"),
@@ -77,6 +80,7 @@ CONTENDERS = {
     "embed": [
         _OURS,
         _BEFORE,
+        _INVARIANT,
         _INT8,
         _onnx(ONNX, "model.onnx", exact=True),
         _onnx(ONNX_INT8, "model_quantized.onnx", exact=False),
@@ -87,8 +91,8 @@ CONTENDERS = {
         _OURS,
         Contender("raylora, no prefix cache", "raylora", {"enable_prefix_caching": False}),
     ],
-    "hybrid": [_OURS, _NO_ADAPTERS, _PEFT],
-    "experts": [_OURS, _NO_ADAPTERS, _PEFT],
+    "hybrid": [_OURS, _NO_ADAPTERS, _INVARIANT, _PEFT],
+    "experts": [_OURS, _NO_ADAPTERS, _INVARIANT, _PEFT],
 }
 
 

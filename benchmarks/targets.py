@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 GIB = 1 << 30
 INT8, NO_ADAPTERS = "raylora, int8", "raylora, no adapters"
+INVARIANT = "raylora, batch-invariant"
 ONNX, ONNX_INT8 = "ONNX Runtime, no adapters", "ONNX Runtime int8, no adapters"
 
 # (workload, contender, the one it is divided by, the least ratio)
@@ -26,6 +27,7 @@ _RATIOS = [
     ("hybrid", "raylora", NO_ADAPTERS, 0.8),
     ("experts", "raylora", "PEFT baseline", 4.0),
     ("experts", "raylora", NO_ADAPTERS, 0.8),
+    *((name, INVARIANT, "raylora", 0.95) for name in ("generate", "embed", "hybrid", "experts")),
 ]
 _MOST_GIB = {"generate": 1.5, "embed": 2.5}
 LEAST_INT8_COSINE, MOST_INT8_PERPLEXITY = 0.99, 1.02

@@ -61,6 +61,8 @@ class EngineConfig:
     scheduling_policy: str | None = None
     # What `logprobs` reports of a generated token. Prompt logprobs and likelihoods are always raw.
     logprobs_mode: str = "raw_logprobs"
+    # Whether a row's results are the same, bit for bit, whatever runs beside it or before it.
+    batch_invariant: bool = False
 
     @classmethod
     def from_kwargs(

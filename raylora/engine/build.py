@@ -28,6 +28,7 @@ from raylora.engine.device import (
 )
 from raylora.engine.engine import Engine
 from raylora.engine.execution.graphs import GraphRunner, checked_graphs
+from raylora.engine.execution.invariance import invariance_fault
 from raylora.engine.execution.runner import Runner
 from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
@@ -53,7 +54,12 @@ from raylora.kernels.interface import Kernels
 from raylora.kernels.openmp import dismiss_team
 from raylora.kernels.operands import BASE_SLOT, KernelUse
 from raylora.kernels.reference import ReferenceKernels
-from raylora.kernels.select import is_checked, kernels_are_sound, select_kernels
+from raylora.kernels.select import (
+    is_checked,
+    kernels_are_sound,
+    passes_start_up_check,
+    select_kernels,
+)
 from raylora.kernels.transfer import lasting_stream
 from raylora.model.description import ModelDescription, describe
 from raylora.model.heads.lookup import Heads
@@ -202,7 +208,8 @@ def build_engine(config: EngineConfig, live: LiveAdapters) -> tuple[Engine, Blue
 def choose_kernels(config: EngineConfig, description: ModelDescription) -> Kernels:
     device = choose_device(config)
     dtype = choose_dtype(config, description, device)
-    return select_kernels(config.kernel_backend, device, dtype, config.quantization)
+    settings = config.quantization, config.batch_invariant
+    return select_kernels(config.kernel_backend, device, dtype, *settings)
 
 
 def _describe(config: EngineConfig) -> ModelDescription:
@@ -229,6 +236,9 @@ def _checked_model(
     elif not kernels_are_sound(kernels, layers_run):
         del model, layers_run  # The card may not hold two.
         return _checked_model(config, description, ReferenceKernels(device, kernels.dtype))
+    if config.batch_invariant and (kernels.name != "triton" or is_checked(device)):
+        check = partial(invariance_fault, model, block_size * generates)
+        passes_start_up_check("batch invariance", check, device, fallback=None)
     return model
 
 

@@ -16,6 +16,7 @@ from raylora.engine.sampling.sampler import sample
 from raylora.engine.sizing import SMALLER_MODEL, Card, Host, Sizes
 from raylora.errors import ConfigError
 from raylora.host import gpus_on_node, host_budget, trim_allocator, usable_cpus
+from raylora.kernels.invariant_ops import torch_ops
 from raylora.kernels.operands import BASE_SLOT
 from raylora.model.description import ModelDescription
 from raylora.model.heads.lm import LMHead
@@ -105,9 +106,10 @@ def run_full_step(model: PackedModel, tokens: int, seats: int) -> None:
         return
     params = np.zeros(seats, SAMPLING_ROW)
     params["temperature"], params["top_p"], params["logprobs"] = 1.0, 0.9, 1
-    logits = LMHead(model).logits(hidden[:seats], model.runs(spans.slots))
     plan = SamplingPlan(np.arange(seats), params, np.zeros(seats, np.int64))
-    sample(logits, plan, model.kernels.draw).read()
+    with torch_ops(model.kernels):
+        logits = LMHead(model).logits(hidden[:seats], model.runs(spans.slots))
+        sample(logits, plan, model.kernels.draw).read()
 
 
 def _full_spans(model: PackedModel, tokens: int, seats: int) -> Spans:

@@ -138,6 +138,19 @@ class Draw(Protocol):
         [draws, (log2(e) / temperature, min_p, top_p)]."""
 
 
+class Reductions(Protocol):
+    """Each entry of a result is summed in one order, whatever the other rows and columns are."""
+
+    def matmul(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """[batch, rows, in] and [batch, out, in] -> contiguous [batch, rows, out]."""
+
+    def row_sums(self, x: torch.Tensor) -> torch.Tensor:
+        """Contiguous float32 [rows, n] -> [rows, 1]. Zeros at a row's end change nothing."""
+
+    def log_softmax(self, x: torch.Tensor) -> torch.Tensor:
+        """Of contiguous float32 [rows, n]. -inf at a row's end changes nothing."""
+
+
 @runtime_checkable
 class Arena(Protocol):
     """A bank whose memory can hold the KV cache too."""
@@ -162,6 +175,9 @@ class Kernels(Protocol):
     runs_ahead: bool
     # None leaves sampling to torch.
     draw: Draw | None
+    # If set, no bit of a token's results depends on the step that it is in. `invariant_ops.py`
+    # extends that to torch's ops.
+    invariant: Reductions | None
 
     def new_bank(self, slots: int, slices: int, budget_bytes: int) -> AdapterBank: ...
 

@@ -317,8 +317,9 @@ def _attend(
     bias: torch.Tensor | None,
 ) -> torch.Tensor:
     """Consecutive queries, the first at `position`, over one sequence's keys and values."""
-    grouped = q.unflatten(1, (k.shape[1], -1))
-    scores = torch.einsum("ihgd,jhd->hgij", grouped, k) * options.scale
+    # [key heads, their query heads, queries, keys]
+    grouped = q.transpose(0, 1).reshape(k.shape[1], -1, q.shape[2])
+    scores = (grouped @ k.permute(1, 2, 0)).unflatten(1, (-1, len(q))) * options.scale
     if bias is not None:
         scores += bias.permute(2, 0, 1).reshape(scores.shape)
     if options.softcap:
@@ -331,8 +332,9 @@ def _attend(
         scores.masked_fill_(behind.abs() >= options.window, -torch.inf)
     if sinks is not None:
         column = sinks.float().view(*scores.shape[:2], 1, 1).expand(-1, -1, len(q), 1)
-        scores = torch.cat([scores, column], dim=-1)
-    return torch.einsum("hgij,jhd->ihgd", scores.softmax(-1)[..., : len(k)], v).flatten(1, 2)
+        scores = torch.cat([column, scores], dim=-1)
+    shares = scores.softmax(-1)[..., -len(k) :].flatten(1, 2)
+    return (shares @ v.transpose(0, 1)).reshape(-1, len(q), v.shape[2]).transpose(0, 1)
 
 
 def difference(

@@ -19,27 +19,41 @@ CHECKED_DEVICES: tuple[str, ...] = ("cuda",)
 
 
 def select_kernels(
-    backend: str, device: torch.device, dtype: torch.dtype, quantization: str | None = None
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantization: str | None = None,
+    invariant: bool = False,
 ) -> Kernels:
     if quantization == INT8:
-        return _int8_kernels(backend, device, dtype)
+        return _int8_kernels(backend, device, dtype, invariant)
     if backend == "triton" or (backend == "auto" and device.type == "cuda"):
         if find_spec("triton") is None:
             raise ConfigError("the triton kernel backend needs the triton package")
         from raylora.kernels.triton.backend import TritonKernels
+        from raylora.kernels.triton.invariant import InvariantTritonKernels
 
-        return TritonKernels(device, dtype)
+        return (InvariantTritonKernels if invariant else TritonKernels)(device, dtype)
     if device.type != "cpu":
         raise ConfigError(f"kernel_backend='cpu' cannot run on {device}; set device='cpu'")
+    if invariant and find_spec("numba") is None:
+        raise refusal("batch_invariant=True", "on a CPU it needs the numba package; install that")
     if dtype != torch.float32 or find_spec("numba") is None:
         logger.warning("the fast CPU kernels need float32 and numba; using slower plain torch")
-        return ReferenceKernels(device, dtype)
+        plain = ReferenceKernels(device, dtype)
+        if invariant:
+            from raylora.kernels.cpu.reductions import CPUReductions
+
+            plain.invariant = CPUReductions()
+        return plain
     from raylora.kernels.cpu.backend import CPUKernels
 
-    return CPUKernels()
+    return CPUKernels(invariant=invariant)
 
 
-def _int8_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+def _int8_kernels(
+    backend: str, device: torch.device, dtype: torch.dtype, invariant: bool
+) -> Kernels:
     needs = {
         "runs on a CPU only; set device='cpu'": device.type == "cpu",
         "is not in the triton backend; set kernel_backend='cpu'": backend != "triton",
@@ -57,7 +71,7 @@ def _int8_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> Ker
             "this CPU has no VNNI instructions, so quantization='int8' saves memory, and may be no "
             "faster than float32"
         )
-    return CPUKernels(int8=True)
+    return CPUKernels(int8=True, invariant=invariant)
 
 
 def is_checked(device: torch.device) -> bool:
@@ -71,14 +85,18 @@ def kernels_are_sound(kernels: Kernels, uses: Callable[[], Iterable[KernelUse]])
     def check() -> str | None:
         return next(filter(None, (kernel_fault(kernels, use) for use in uses())), None)
 
-    fallback = "The engine will run on plain torch"
+    # On a GPU, plain torch is batch-invariant only by way of the kernels that have just failed.
+    fallback = "The engine will run on plain torch" if kernels.invariant is None else None
     return passes_start_up_check("Triton kernels", check, kernels.device, fallback)
 
 
 def passes_start_up_check(
-    what: str, check: Callable[[], str | None], device: torch.device, fallback: str
+    what: str, check: Callable[[], str | None], device: torch.device, fallback: str | None
 ) -> bool:
-    """`check` returns what is wrong, or None. A failure is logged, with the `fallback` taken."""
+    """`check` returns what is wrong, or None. A failure is logged, with the `fallback` taken.
+
+    With no fallback that would keep batch invariance, it is an error.
+    """
     try:
         fault = check()
     except (ConfigError, torch.OutOfMemoryError):  # No fallback would do better.
@@ -96,5 +114,7 @@ def passes_start_up_check(
             "a new process with other versions of torch and Triton, with device='cpu', or, if it "
             "was the graphs that failed, with enforce_eager=True"
         ) from error
+    if fallback is None:
+        raise refusal("batch_invariant=True", f"{failed}; leave it unset")
     logger.warning("%s. %s, which is correct but much slower.", failed, fallback)
     return False

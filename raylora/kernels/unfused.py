@@ -5,12 +5,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from raylora.kernels.interface import Draw, Kernels, LinearCall
+from raylora.kernels.interface import Draw, Kernels, LinearCall, Reductions
 from raylora.kernels.operands import Activation, AttentionOptions, AttentionShape, Rotary
 
 
 class UnfusedKernels:
     draw: Draw | None = None
+    invariant: Reductions | None = None
 
     def gated_linear(self: Kernels, call: LinearCall, activation: Activation) -> torch.Tensor:
         return self.act_and_mul(call.run(), activation)

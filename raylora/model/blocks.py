@@ -3,11 +3,13 @@
 Rows whose adapter replaces one of those modules whole take the modules one by one.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
+from raylora.kernels.invariant_ops import kernels_only
 from raylora.kernels.operands import Activation
 from raylora.model.attention import PlainAttention, refuse_unknown
 from raylora.model.layers import LoRALinear
@@ -57,11 +59,14 @@ class PreNormBlock(nn.Module):
         self, hidden_states: torch.Tensor, position_embeddings: Any, **others: Any
     ) -> torch.Tensor:
         attention, mlp = self.self_attn, self.mlp
-        heads = attention.heads(self.input_layernorm(hidden_states), position_embeddings, others)
-        hidden_states = attention.o_proj.added_to(hidden_states, heads)
-        normed = self.post_attention_layernorm(hidden_states)
-        if isinstance(mlp, GatedMLP):
-            return mlp.down.added_to(hidden_states, mlp.gated(normed))
+        qkv = attention.qkv
+        with nullcontext() if qkv.context.step.patches else kernels_only(qkv.kernels):
+            normed = self.input_layernorm(hidden_states)
+            heads = attention.heads(normed, position_embeddings, others)
+            hidden_states = attention.o_proj.added_to(hidden_states, heads)
+            normed = self.post_attention_layernorm(hidden_states)
+            if isinstance(mlp, GatedMLP):
+                return mlp.down.added_to(hidden_states, mlp.gated(normed))
         return hidden_states + mlp(normed)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from raylora.adapters.adapter import Adapter
 from raylora.kernels.interface import AdapterBank, Arena, Kernels
+from raylora.kernels.invariant_ops import torch_ops
 from raylora.kernels.operands import BASE_SLOT, Segments, StepTables
 from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
@@ -120,7 +121,7 @@ class PackedModel:
 
     def embed(self, step: Step) -> torch.Tensor:
         """[tokens, hidden]: each token's embedding under its own adapter."""
-        with self._context.to(step):
+        with self._context.to(step), torch_ops(self.kernels):
             return self.layers.owners[self.layout.token_embedding](step.token_ids)[0]
 
     def run(self, step: Step, embeds: torch.Tensor) -> torch.Tensor:
@@ -129,7 +130,7 @@ class PackedModel:
         extras: dict[str, Any] = {"use_cache": False} if family.decoder else {}
         if family.token_types:
             extras["token_type_ids"] = step.token_type_ids
-        with self._context.to(step):
+        with self._context.to(step), torch_ops(self.kernels):
             if family.token_inputs:
                 extras |= family.token_inputs(self.layers.backbone, step.token_ids)
             output = self.layers.backbone(

@@ -99,7 +99,7 @@ def checked_graphs(model: PackedModel, sizes: Sizes) -> GraphRunner | None:
 def _replay_fault(graphs: GraphRunner, model: PackedModel, sizes: Sizes) -> str | None:
     """Captures, then compares a prefill and a decode step, of an adapter's row and a base row."""
     graphs.capture()
-    adapter = _random_adapter(model)
+    adapter = random_adapter(model)
     # A bank too small for this one has no room for an adapter of any use.
     slot = 0 if adapter.weights.nbytes <= sizes.lora_device_bytes else BASE_SLOT
     slots = [slot, BASE_SLOT][: min(sizes.max_num_seqs, sizes.blocks or 2)]
@@ -120,15 +120,22 @@ def _replay_fault(graphs: GraphRunner, model: PackedModel, sizes: Sizes) -> str 
                 # First, so that it cannot lean on keys and values that the eager step wrote.
                 replayed = graphs.replay(spans)
                 assert replayed is not None
-                if fault := difference("a replay", replayed, model.forward(spans), replayed.dtype):
+                eager = model.forward(spans)
+                if fault := difference("a replay", replayed, eager, replayed.dtype):
                     return fault
+                if model.kernels.invariant is not None and not same_bits(replayed, eager):
+                    return "a replay rounds differently, which batch_invariant rules out"
         return None
     finally:
         if slot != BASE_SLOT:
             model.evict(slot)
 
 
-def _random_adapter(model: PackedModel) -> Adapter:
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def random_adapter(model: PackedModel) -> Adapter:
     """Rank 1 on every slice of the blocks, all reading the same two vectors."""
     layout = model.layout
     slices = {index: name for name, index in layout.slices.items() if name != LM_HEAD}

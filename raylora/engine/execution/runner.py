@@ -13,6 +13,7 @@ from raylora.engine.execution.graphs import GraphRunner
 from raylora.engine.execution.pooler import pool_step
 from raylora.engine.plan import Evict, Load, PromptScoring, StepOutput, StepPlan, TokenScores
 from raylora.engine.sampling.sampler import sample, score_tokens
+from raylora.kernels.invariant_ops import torch_ops
 from raylora.kernels.operands import BASE_SLOT
 from raylora.kernels.transfer import upload
 from raylora.model.heads.lm import LMHead
@@ -82,8 +83,20 @@ class Runner:
             self._moves.popleft()
 
     def _compute(self, plan: StepPlan) -> Callable[[], StepOutput]:
+        hidden, replayed = self._hidden(plan.spans)
+        with torch_ops(self.model.kernels):
+            read = self._run_heads(plan, hidden, replayed)
+
+        def read_within_ops() -> StepOutput:
+            with torch_ops(self.model.kernels):  # A head's activation is applied on the host.
+                return read()
+
+        return read_within_ops if plan.pooling else read
+
+    def _run_heads(
+        self, plan: StepPlan, hidden: torch.Tensor, replayed: bool
+    ) -> Callable[[], StepOutput]:
         spans, held = plan.spans, self.model.slots
-        hidden, replayed = self._hidden(spans)
         output = StepOutput([held[slot].digest for slot in spans.slots.tolist()], replayed)
         if plan.prompt_scoring:
             output.prompt_scores = self._score(plan.prompt_scoring, spans, hidden)

@@ -116,18 +116,24 @@ def _nucleus_floor(
     weights: torch.Tensor, top_p: torch.Tensor, heaviest: torch.Tensor | None
 ) -> torch.Tensor:
     """The weight of the last token in the shortest run of heaviest tokens that reaches `top_p`."""
-    count = weights.shape[1]
-    totals = _block_weights(weights).sum(1, keepdim=True, dtype=torch.float64)
+    width = weights.shape[1]
+    totals = (_block_weights(weights) / _MASS_UNIT).long().sum(1, keepdim=True).double()
+
+    def last_among(ordered: torch.Tensor) -> torch.Tensor:
+        masses = (ordered / _MASS_UNIT).long().cumsum_(1)
+        return torch.searchsorted(masses, (totals * top_p).long())
+
+    if heaviest is None and not weights.is_cuda:
+        # All the tokens lighter than this weigh less than 1 - top_p together.
+        negligible = (totals * _MASS_UNIT * (1 - top_p) / width).float()
+        heavy = torch.ge(weights, negligible, out=torch.empty_like(weights))
+        some = _heaviest(weights, max(1, int(heavy.sum(1).max())))
+        # Rounding can leave them short of a top_p next to 1. The neighbours must not decide then.
+        if (last := last_among(some)).max() < some.shape[1]:
+            return some.gather(1, last)
     if heaviest is None:
-        if not weights.is_cuda:
-            # All the tokens lighter than this weigh less than 1 - top_p together.
-            negligible = (totals * (1 - top_p) / count).float()
-            heavy = torch.ge(weights, negligible, out=torch.empty_like(weights))
-            count = max(1, int(heavy.sum(1).max()))
-        heaviest = _heaviest(weights, count)
-    masses = (heaviest / _MASS_UNIT).long().cumsum_(1)
-    last = torch.searchsorted(masses, (totals * top_p / _MASS_UNIT).long())
-    return heaviest.gather(1, last.clamp_(max=heaviest.shape[1] - 1))
+        heaviest = _heaviest(weights, width)
+    return heaviest.gather(1, last_among(heaviest).clamp_(max=heaviest.shape[1] - 1))
 
 
 def _block_weights(weights: torch.Tensor) -> torch.Tensor:

@@ -46,10 +46,14 @@ class CPUKernels(UnfusedKernels):
     dtype = torch.float32
     runs_ahead = False
 
-    def __init__(self, openmp: bool = True, int8: bool = False) -> None:
+    def __init__(self, openmp: bool = True, int8: bool = False, invariant: bool = False) -> None:
         self._int8 = int8
         self._work = Workspace(openmp)
         self._slabs = HugePageSlabs()
+        if invariant:
+            from raylora.kernels.cpu.reductions import CPUReductions
+
+            self.invariant = CPUReductions(self._work)
 
     def new_bank(self, slots: int, slices: int, budget_bytes: int) -> InPlaceBank:
         return InPlaceBank()

@@ -48,7 +48,10 @@ class AttentionPlan(NamedTuple, Generic[Table]):
     block_tables: Table
 
 
-def cut_spans(sequences: Sequences, shape: AttentionShape) -> AttentionPlan[np.ndarray]:
+def cut_spans(
+    sequences: Sequences, shape: AttentionShape, invariant: bool = False
+) -> AttentionPlan[np.ndarray]:
+    """If `invariant`, a span of one token is a prefill tile too, and so is never split."""
     new, cached = sequences.query_lens, sequences.cached_lens
     blocks = sequences.block_tables
     if blocks is None:
@@ -63,7 +66,7 @@ def cut_spans(sequences: Sequences, shape: AttentionShape) -> AttentionPlan[np.n
         place = (first_row[span] + offset, rows, cached[span] + offset)
         return columns(*place, length[span], table_start[span], *split)
 
-    single = (new == 1) & (sequences.block_tables is not None)
+    single = (new == 1) & (sequences.block_tables is not None and not invariant)
     queries = _queries_per_tile(shape)
     # Reversed: a span's last tiles have the most keys, and should not be the last to start.
     prefill = tiles(*cut(np.where(single, 0, new), queries), 0, 1)[::-1]
@@ -120,6 +123,7 @@ def launch_attention(
     options: AttentionOptions,
     sinks: torch.Tensor | None,
     bias: RelativeBias | None,
+    aligned: bool = False,
 ) -> torch.Tensor:
     """With a cache, k and v must be in it already."""
     _, heads, dim = q.shape
@@ -149,6 +153,7 @@ def launch_attention(
                 WINDOW=int(options.window),
                 SOFTCAP=float(options.softcap),
                 SPLIT=decoding,
+                ALIGNED=aligned,
                 BLOCK_D=block_d,
                 **_block_sizes(decoding, group, block_d, q.itemsize, has_terms),
             )

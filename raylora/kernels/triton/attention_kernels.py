@@ -102,6 +102,7 @@ def paged_attention(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SPLIT: tl.constexpr,
+    ALIGNED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -110,7 +111,8 @@ def paged_attention(
 
     With PAGE, the cache's block size, k and v are the cache; with 0 they are the step's own. With
     SPLIT a tile is one query, and one that covers a share of its keys writes `pieces`
-    [tiles, heads, DIM] and `log_sums` [tiles, heads] for `merge_attn_states`.
+    [tiles, heads, DIM] and `log_sums` [tiles, heads] for `merge_attn_states`. With ALIGNED, a
+    window's blocks of keys are the same whichever tile a query is in.
 
     `sinks` and the tensors of a `RelativeBias` may each be None. `middle` is distance 0's bucket.
     """
@@ -130,6 +132,8 @@ def paged_attention(
         end = first_position + rows
     if WINDOW > 0:
         begin = tl.maximum(first_position - WINDOW + 1, 0)
+        if ALIGNED:
+            begin = begin // BLOCK_N * BLOCK_N
         end = tl.minimum(end, first_position + rows - 1 + WINDOW)
     if SPLIT:
         share = tl.cdiv(end - begin, splits * BLOCK_N) * BLOCK_N

@@ -31,6 +31,7 @@ from raylora.kernels.triton.fused import FusedKernels, TritonWeight
 from raylora.kernels.triton.graphs import StepGraphs
 from raylora.kernels.triton.launch import launcher
 from raylora.kernels.triton.lora import LoRAPlan, launch_lora, plan_lora
+from raylora.kernels.triton.pointwise import PointwiseKernels
 from raylora.kernels.triton.routing import Routing, route
 from raylora.kernels.triton.sampling import launch_sample
 from raylora.kernels.triton.states import StatePlan, cut_states
@@ -38,7 +39,7 @@ from raylora.kernels.triton.upload import upload
 from raylora.kernels.unfused import UnfusedKernels
 
 
-class TritonKernels(FusedKernels, UnfusedKernels):
+class UnfusedTritonKernels(PointwiseKernels, UnfusedKernels):
     name = "triton"
     # On a CPU too, so that the interpreter tests the GPU's way.
     runs_ahead = True
@@ -63,19 +64,16 @@ class TritonKernels(FusedKernels, UnfusedKernels):
         return PagedCache(keys, torch.empty_like(keys), block_size, block_size)
 
     def new_graphs(self, bank: ArenaBank, limits: GraphLimits) -> StepGraphs:
-        return StepGraphs(bank, limits)
-
-    def pack(self, weight: torch.Tensor) -> TritonWeight:
-        return TritonWeight(weight.to(self.device, self.dtype).contiguous(), self)
+        return StepGraphs(bank, limits, self.invariant is not None)
 
     def pack_experts(self, weight: torch.Tensor) -> Experts:
         return Experts(weight.to(self.device, self.dtype).contiguous(), self)
 
     def plan_lora(self, segments: Segments, bank: ArenaBank) -> LoRAPlan:
-        return plan_lora(segments, bank)
+        return plan_lora(segments, bank, self.invariant is not None)
 
     def plan_attention(self, sequences: Sequences, shape: AttentionShape) -> AttentionPlan:
-        tables = cut_spans(sequences, shape)
+        tables = cut_spans(sequences, shape, self.invariant is not None)
         return AttentionPlan(*upload(tables, self.device))
 
     def plan_states(self, sequences: Sequences) -> StatePlan:
@@ -103,7 +101,8 @@ class TritonKernels(FusedKernels, UnfusedKernels):
     ) -> torch.Tensor:
         if cache is not None:
             launch_write_kv(self.launch, k, v, cache, plan)
-        return launch_attention(self.launch, q, k, v, cache, plan, options, sinks, bias)
+        aligned = self.invariant is not None
+        return launch_attention(self.launch, q, k, v, cache, plan, options, sinks, bias, aligned)
 
     def causal_conv(
         self,
@@ -127,7 +126,13 @@ class TritonKernels(FusedKernels, UnfusedKernels):
         states: torch.Tensor | None,
         plan: StatePlan,
     ) -> torch.Tensor:
-        return launch_delta_rule(self.launch, q, k, v, a, b, gates, states, plan)
+        recurrent = self.invariant is not None
+        return launch_delta_rule(self.launch, q, k, v, a, b, gates, states, plan, recurrent)
 
     def gelu(self, x: torch.Tensor) -> torch.Tensor:
         return F.gelu(x)
+
+
+class TritonKernels(FusedKernels, UnfusedTritonKernels):
+    def pack(self, weight: torch.Tensor) -> TritonWeight:
+        return TritonWeight(weight.to(self.device, self.dtype).contiguous(), self)

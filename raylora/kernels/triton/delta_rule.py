@@ -25,26 +25,30 @@ def launch_delta_rule(
     gates: torch.Tensor,
     states: torch.Tensor | None,
     plan: StatePlan[torch.Tensor],
+    recurrent: bool,
 ) -> torch.Tensor:
+    """With `recurrent` no span is chunked, so it cannot matter where a prompt was cut."""
     (rows, heads, dv), (_, k_heads, dk) = v.shape, k.shape
     group = heads // k_heads
     block_k = max(16, power_of_two_from(dk))
     gate_strides = (stride(a, 0), stride(b, 0))
     state_stride = 0 if states is None else states.stride(0)
     out = torch.empty(v.shape, dtype=v.dtype, device=v.device)
-    if len(plan.decode):
+    spans = plan.spans if recurrent else plan.decode
+    if len(spans):
         block_v = min(power_of_two_from(heads * dv), ceil_div(_DECODE_ENTRIES, block_k))
         launch(
             delta_rule_decode,
-            (len(plan.decode), ceil_div(heads * dv, block_v)),
-            *(q, k, v, a, b, gates, states, out, plan.decode),
+            (len(spans), ceil_div(heads * dv, block_v)),
+            *(q, k, v, a, b, gates, states, out, spans),
             *(*strides(q, k, v), *gate_strides, state_stride, heads, group),
             DK=dk,
             DV=dv,
             BLOCK_V=block_v,
             BLOCK_K=block_k,
+            WHOLE=recurrent,
         )
-    if len(plan.prefill):
+    if len(plan.prefill) and not recurrent:
         units = v.new_empty(rows, k_heads, 2, dk)
         squares = v.new_empty(rows, heads, 2, CHUNK)
         decays = v.new_empty(rows, heads, 2, dtype=torch.float32)

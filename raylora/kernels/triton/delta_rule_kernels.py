@@ -39,6 +39,46 @@ def _log_decay(a: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
     return -tl.exp(a_log) * softplus
 
 
+@triton.jit
+def _advance(
+    state: tl.tensor,
+    row: tl.tensor,
+    tensors: tl.tuple,
+    strides: tl.tuple,
+    heads: tl.tensor,
+    group: tl.tensor,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """Takes this program's block of a state past one token, and stores its part of the output."""
+    q, k, v, a, b, gates, out = tensors
+    q_row, q_head, k_row, k_head, v_row, v_head, a_row, b_row = strides
+    line = tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)
+    real = line < heads * DV
+    head = line // DV
+    d = tl.arange(0, BLOCK_K)[None, :]
+    if DV % BLOCK_V == 0:
+        # The block lies within one head, and one query and key serve all its rows.
+        key_head = tl.full((1, 1), 0, tl.int64) + tl.program_id(1) * BLOCK_V // DV // group
+        in_head = d < DK
+    else:
+        key_head = (head // group).to(tl.int64)[:, None]
+        in_head = real[:, None] & (d < DK)
+    query = _unit(tl.load(q + row * q_row + key_head * q_head + d, in_head, 0.0))
+    key = _unit(tl.load(k + row * k_row + key_head * k_head + d, in_head, 0.0))
+    value = tl.load(v + row * v_row + head.to(tl.int64) * v_head + line % DV, real, 0.0)
+    a_log, dt_bias = tl.load(gates + head, real, 0.0), tl.load(gates + heads + head, real, 0.0)
+    decay = tl.exp(_log_decay(tl.load(a + row * a_row + head, real, 0.0), a_log, dt_bias))
+    beta = 1 / (1 + tl.exp(-tl.load(b + row * b_row + head, real, 0.0).to(tl.float32)))
+    state *= decay[:, None]
+    state += (beta * (value - tl.sum(state * key, 1)))[:, None] * key
+    result = tl.sum(state * query, 1) * DK**-0.5
+    tl.store(out + row * heads * DV + line, result.to(out.dtype.element_ty), real)
+    return state
+
+
 @triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["a", "b"])
 def delta_rule_decode(
     q: tl.tensor,
@@ -49,7 +89,7 @@ def delta_rule_decode(
     gates: tl.tensor,
     states: tl.tensor,
     out: tl.tensor,
-    decode: tl.tensor,
+    spans: tl.tensor,
     q_row: tl.tensor,
     q_head: tl.tensor,
     k_row: tl.tensor,
@@ -65,46 +105,42 @@ def delta_rule_decode(
     DV: tl.constexpr,
     BLOCK_V: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> None:
-    """Grid: (spans, blocks of the state's `heads * DV` rows). `states` may be None."""
-    entry = decode + tl.program_id(0) * 4
+    """Grid: (spans, blocks of the state's `heads * DV` rows). `states` may be None.
+
+    `spans` is `StatePlan.decode`, or with WHOLE `StatePlan.spans`, which go token by token too.
+    """
+    entry = spans + tl.program_id(0) * (6 if WHOLE else 4)
     row = tl.load(entry).to(tl.int64)
     if row < 0:  # Padding.
         return
-    line = tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)
-    real = line < heads * DV
-    head = line // DV
+    of_states = entry + (2 if WHOLE else 1)
+    line = (tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V))[:, None]
     d = tl.arange(0, BLOCK_K)[None, :]
-    mask = real[:, None] & (d < DK)
-    if DV % BLOCK_V == 0:
-        # The block lies within one head, and one query and key serve all its rows.
-        key_head = tl.full((1, 1), 0, tl.int64) + tl.program_id(1) * BLOCK_V // DV // group
-        in_head = d < DK
-    else:
-        key_head = (head // group).to(tl.int64)[:, None]
-        in_head = mask
-    query = _unit(tl.load(q + row * q_row + key_head * q_head + d, in_head, 0.0))
-    key = _unit(tl.load(k + row * k_row + key_head * k_head + d, in_head, 0.0))
-    value = tl.load(v + row * v_row + head.to(tl.int64) * v_head + line % DV, real, 0.0)
-    a_log, dt_bias = tl.load(gates + head, real, 0.0), tl.load(gates + heads + head, real, 0.0)
-    decay = tl.exp(_log_decay(tl.load(a + row * a_row + head, real, 0.0), a_log, dt_bias))
-    beta = 1 / (1 + tl.exp(-tl.load(b + row * b_row + head, real, 0.0).to(tl.float32)))
-
+    within, mask = line * DK + d, (line < heads * DV) & (d < DK)
     state = tl.full((BLOCK_V, BLOCK_K), 0, tl.float32)
     if states is not None:
-        own = states + line[:, None] * DK + d
-        read = tl.load(entry + 1).to(tl.int64)
-        state = tl.load(own + read * state_stride, mask & (read >= 0), 0.0) * decay[:, None]
-    state += (beta * (value - tl.sum(state * key, 1)))[:, None] * key
-    result = tl.sum(state * query, 1) * DK**-0.5
-    tl.store(out + row * heads * DV + line, result.to(out.dtype.element_ty), real)
+        read = tl.load(of_states).to(tl.int64)
+        state = tl.load(states + read * state_stride + within, mask & (read >= 0), 0.0)
+    tensors = (q, k, v, a, b, gates, out)
+    strides = (q_row, q_head, k_row, k_head, v_row, v_head, a_row, b_row)
+    tokens = tl.load(entry + 1) if WHOLE else 1
+    for token in range(tokens):
+        state = _advance(
+            state, row + token, tensors, strides, heads, group, DK, DV, BLOCK_V, BLOCK_K
+        )
+        if states is not None:
+            # A small block is held by several threads at once. All must read it before one writes.
+            tl.debug_barrier()
+            snapshot = tl.load(of_states + 2).to(tl.int64)
+            after = tl.load(entry + 5) if WHOLE else 1
+            if (snapshot >= 0) & (token + 1 == after):
+                tl.store(states + snapshot * state_stride + within, state, mask)
     if states is not None:
-        # A small block is held by several threads at once. All must read it before one writes.
-        tl.debug_barrier()
-        for column in tl.static_range(2, 4):
-            target = tl.load(entry + column).to(tl.int64)
-            if target >= 0:
-                tl.store(own + target * state_stride, state, mask)
+        write = tl.load(of_states + 1).to(tl.int64)
+        if write >= 0:
+            tl.store(states + write * state_stride + within, state, mask)
 
 
 @triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["a", "b"])

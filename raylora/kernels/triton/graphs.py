@@ -60,9 +60,10 @@ def prefill_sizes(max_tokens: int) -> list[int]:
 class StepGraphs:
     """One buffer serves every bucket. Each `write` replaces all that its step will read."""
 
-    def __init__(self, bank: ArenaBank, limits: GraphLimits) -> None:
+    def __init__(self, bank: ArenaBank, limits: GraphLimits, invariant: bool) -> None:
         self._bank = bank
         self._limits = limits
+        self._invariant = invariant
         self._sizes = {
             False: decode_sizes(limits.spans if limits.decodes else 0),
             True: prefill_sizes(limits.tokens),
@@ -84,10 +85,11 @@ class StepGraphs:
         limits, tables = self._limits, iter(upload.views(self._padding(bucket), self._buffer))
         per_token, count, tiles, slots = (next(tables) for _ in range(4))
         lora = LoRAPlan(
-            *(self._bank, tiling_for(bucket.tokens), count, tiles, slots),
+            *(self._bank, tiling_for(bucket.tokens, self._invariant), count, tiles, slots),
             max_rank=MAX_FIXED_RANK if bucket.adapted else 1,
             adapts=[bucket.adapted] * self._bank.table.shape[1],
             rank_lanes=1,
+            invariant=self._invariant,
             beside=self._beside if bucket.tokens <= MAX_BESIDE_TOKENS else None,
         )
         states = None
@@ -179,7 +181,7 @@ class StepGraphs:
             _grown(segments.lengths, runs, missing), _grown(segments.slots, runs, BASE_SLOT)
         )
         spans = min(rows, limits.spans + 1) if bucket.prefills else rows
-        height = tiling_for(rows).rows
+        height = tiling_for(rows, self._invariant).rows
         tiles = cut_tiles(segments, self._bank, height)
         # An activated LoRA's span is two runs.
         most_tiles = min(rows, rows // height + (2 * spans if bucket.adapted else 2))
@@ -198,8 +200,11 @@ class StepGraphs:
             sizes = (rows, spans, spans, long, chunks)
             tables += map(_grown, cut_states(padded), sizes, [NO_STATE] * len(sizes))
         for shape in limits.shapes:
-            cut = cut_spans(padded, shape)
-            most = capacities(shape, rows if bucket.prefills else 0, spans, limits.context)
+            cut = cut_spans(padded, shape, self._invariant)
+            if self._invariant:  # It has only prefill tiles, as a step without a cache has.
+                most = capacities(shape, rows, spans, 0)
+            else:
+                most = capacities(shape, rows if bucket.prefills else 0, spans, limits.context)
             tables += [*map(_grown, cut[:3], most), cut.tokens]
         return [*tables, cut.block_tables if limits.blocks else cut.block_tables[:1]]
 

@@ -18,7 +18,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from raylora.kernels.triton.shortcuts import shortcuts
+from raylora.kernels.triton.shortcuts import dot_by_rows, shortcuts
 
 # The interpreter patches `triton.language` and keeps the program's id in a global.
 _ONE_AT_A_TIME = threading.Lock()
@@ -64,12 +64,18 @@ def _patches() -> list[tuple[Any, str, Any]]:
         # This check triples the cost of integer arithmetic, and only reports in debug mode.
         unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)
         patches.set_attr(builder, "options", unchecked)
+        patches.set_attr(builder, "create_dot", _create_dot)
         for patch in shortcuts():
             patches.set_attr(*patch)
         changed = {(id(owner), name): (owner, name) for owner, name, _ in patches._changes}
         return [(owner, name, vars(owner)[name]) for owner, name in changed.values()]
     finally:
         patches.restore()
+
+
+def _create_dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
+    product = dot_by_rows(a.data, b.data, total.data.dtype)
+    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
 
 def _call(kernel: Any, *args: Any, **named: Any) -> Any:

@@ -52,6 +52,8 @@ class LoRAPlan:
     adapts: list[bool]
     # How many programs share one tile's rank.
     rank_lanes: int
+    # Whether no tiling or split may depend on the number of rows.
+    invariant: bool
     # Where shrink runs while the base's matmul does. Forking costs the host, so only a graph does.
     beside: torch.cuda.Stream | None = None
 
@@ -68,8 +70,8 @@ class ExpertRows(NamedTuple):
     by_token: int
 
 
-def tiling_for(rows: int) -> Tiling:
-    return SHORT if rows <= MAX_SHORT_ROWS else TALL
+def tiling_for(rows: int, invariant: bool) -> Tiling:
+    return SHORT if invariant or rows <= MAX_SHORT_ROWS else TALL
 
 
 def cut_tiles(segments: Segments, bank: ArenaBank, tile_rows: int) -> np.ndarray:
@@ -85,8 +87,8 @@ def slot_of_each_row(segments: Segments) -> np.ndarray:
     return np.repeat(segments.slots, segments.lengths).astype(np.int32, copy=False)
 
 
-def plan_lora(segments: Segments, bank: ArenaBank) -> LoRAPlan:
-    tiling = tiling_for(int(segments.lengths.sum()))
+def plan_lora(segments: Segments, bank: ArenaBank, invariant: bool) -> LoRAPlan:
+    tiling = tiling_for(int(segments.lengths.sum()), invariant)
     tiles = cut_tiles(segments, bank, tiling.rows)
     slots = segments.slots[segments.slots != BASE_SLOT]
     max_rank = int(bank.max_rank[slots].max(initial=1))
@@ -94,7 +96,7 @@ def plan_lora(segments: Segments, bank: ArenaBank) -> LoRAPlan:
     count, on_device, by_row = upload(tables, bank.table.device)
     rank_lanes = min(ceil_div(max_rank, RANK_STEP), _MAX_RANK_LANES)
     adapts = bank.adapts[slots].any(axis=0).tolist()
-    return LoRAPlan(bank, tiling, count, on_device, by_row, max_rank, adapts, rank_lanes)
+    return LoRAPlan(bank, tiling, count, on_device, by_row, max_rank, adapts, rank_lanes, invariant)
 
 
 class Update:
@@ -118,7 +120,8 @@ class Update:
         self.columns = tiling.columns if x.itemsize == 2 else tiling.columns // 2
         self._max_splits = tiling.max_splits if depth > self._block_k else 1
         # Split the input's width until even the fewest tiles that these rows make fill the card.
-        wanted = ceil_div(_SHRINK_PROGRAMS, ceil_div(rows, tiling.rows) * parts)
+        tiles = 1 if plan.invariant else ceil_div(rows, tiling.rows)
+        wanted = ceil_div(_SHRINK_PROGRAMS, tiles * parts)
         self._splits = min(self._max_splits, ceil_div(depth, self._block_k), wanted)
         shape = (ceil_div(plan.max_rank, RANK_STEP), self._splits, parts, rows, RANK_STEP)
         low = torch.empty(shape, dtype=torch.float32, device=x.device)

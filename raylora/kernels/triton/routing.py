@@ -120,7 +120,7 @@ def route(launch: Launch, expert_ids: torch.Tensor, experts: int, plan: LoRAPlan
         BLOCK=BLOCK_PAIRS,
         num_warps=8,
     )
-    tile_rows = SHORT_ROWS if pairs <= SHORT_ROWS * experts else TALL_ROWS
+    tile_rows = SHORT_ROWS if pairs <= SHORT_ROWS * experts and not plan.invariant else TALL_ROWS
     # Each expert has at most one tile that is not full.
     count, tiles = table(1), table(min(pairs, pairs // tile_rows + experts), 3)
     lora = replace(plan, tiling=SHORT, count=table(1), tiles=table(pairs, 3))

@@ -25,6 +25,12 @@ def shortcuts() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield tl, "store", _store_shortcut(tl.store)
 
 
+def dot_by_rows(a: np.ndarray, b: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A GPU rounds every row of a block alike. BLAS would round each by its place there."""
+    rows, columns = a.astype(dtype, copy=False)[:, None], b.astype(dtype, copy=False)
+    return np.matmul(rows, columns)[:, 0]
+
+
 def _shortcut(checked: Callable[..., Any], formula: Formula) -> Callable[..., Any]:
     known: dict[Hashable, Any] = {}
 
@@ -172,7 +178,7 @@ _FUNCTIONS: dict[str, Formula] = {
     "exp": _plain(np.exp),
     "exp2": _plain(np.exp2),
     "trans": _plain(np.transpose),
-    "dot": lambda dtype, _, a, b, total=0: np.matmul(a, b, dtype=dtype) + total,
+    "dot": lambda dtype, _, a, b, total=0: dot_by_rows(a, b, dtype) + total,
     "sum": lambda dtype, shape, a, axis: a.sum(axis, dtype).reshape(shape),
     "max": lambda dtype, shape, a, axis: np.fmax.reduce(a, axis, dtype).reshape(shape),
 }

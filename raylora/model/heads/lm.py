@@ -15,6 +15,8 @@ from raylora.model.layers import replaced_tokens
 from raylora.model.packed import PackedModel
 from raylora.model.step import Run, patches_of, segments_of
 
+_ALIGNED_WIDTH = 16
+
 
 @dataclass(frozen=True)
 class LMHead(Head):
@@ -28,12 +30,16 @@ class LMHead(Head):
         return replace(self, plain=False) if is_own else self
 
     def logits(self, hidden: torch.Tensor, runs: Sequence[Run]) -> torch.Tensor:
-        """float32 [rows, the largest vocabulary among them], with -inf past a row's own."""
+        """float32 [rows, at least their largest vocabulary], with -inf past a row's own."""
         model, head = self.model, self.model.layers.lm_head
         assert head is not None
         plan = model.kernels.plan_lora(segments_of(runs), model.bank)
         logits = head.packed.linear(hidden, head.bias, head.site, plan).float()
-        if (added := max(run.held.vocab_size for run in runs) - logits.shape[1]) > 0:
+        width = max(logits.shape[1], *(run.held.vocab_size for run in runs))
+        if model.kernels.invariant is not None and model.kernels.draw is not None:
+            # A neighbour may widen the table, and Triton would compile another draw for that.
+            width += -width % _ALIGNED_WIDTH
+        if (added := width - logits.shape[1]) > 0:
             logits = F.pad(logits, (0, added))
         for run in patches_of(runs).get(LM_HEAD, ()):
             rows, patch = slice(run.start, run.stop), run.held.patch(LM_HEAD)

@@ -31,9 +31,8 @@ def concatenated(parts: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
 
 def layer_norms(x: torch.Tensor, each: list[Tensors], rows: np.ndarray, eps: float) -> torch.Tensor:
     """`each[i]` applies to the next `rows[i]` of x. All have the same shapes."""
-    if len(each) == 1:
-        return F.layer_norm(x, x.shape[1:], *_floats(each[0]), eps)
-    owners, (weights, biases) = upload(spread(rows)[0], x.device), _stacked(each)
+    # One adapter's rows round as several adapters' do, since torch does not get the weights.
+    owners, (weights, biases) = upload(spread(rows)[0], x.device) if each[1:] else 0, _stacked(each)
     y = F.layer_norm(x, x.shape[1:], eps=eps) * weights[owners]
     return y if biases is None else y + biases[owners]
 
