@@ -19,7 +19,7 @@ test: $(VENV)/.dev
 	$(PYTEST) tests/unit
 
 test-matrix: $(VENV)/.dev
-	$(PYTEST) --dist load --every-mix tests/unit/engine/scheduling/test_families.py
+	$(PYTEST) --dist load --every-mix tests/unit/engine/scheduling/test_families.py tests/unit/engine/test_batch_invariance.py
 
 test-integration: $(VENV)/.dev
 	$(PYTEST) tests/integration tests/gpu

@@ -16,6 +16,7 @@ import torch
 from benchmarks.gpu_models import config_of
 from raylora.adapters.adapter import Adapter
 from raylora.engine.execution.graphs import GraphRunner
+from raylora.kernels.invariant_ops import torch_ops
 from raylora.kernels.operands import (
     ABSENT,
     BASE_SLOT,
@@ -30,6 +31,7 @@ from raylora.kernels.operands import (
     Sequences,
 )
 from raylora.kernels.triton.backend import TritonKernels
+from raylora.kernels.triton.invariant import InvariantTritonKernels
 from raylora.kernels.triton.lora import MAX_SHORT_ROWS
 from raylora.kernels.triton.sampling import launch_sample
 from raylora.model import packed
@@ -47,12 +49,15 @@ FUSED = {"lora_expand_act_and_mul", "lora_expand_rope_write_kv"}
 MULTIPLY_IN_LONE_LAYERS = {"expert_matmul", "delta_rule_solve", "delta_rule_scan"}
 # These read only indices.
 ROUTING = {"sort_by_expert", "cut_expert_tiles"}
+# These may not know how a row is aligned.
+UNALIGNED = {"row_sums", "log_softmax"}
 # A kernel that is given one of these reads it a number at a time.
 GATHERED = {
     "paged_attention": ("sinks", "by_query"),
     "delta_rule_decode": ("a",),
     "delta_rule_solve": ("a",),
     "expert_matmul": ("bias",),
+    "matmul": ("bias",),
     "combine_experts": ("weights",),
     "rms_norm": ("weight",),
 }
@@ -94,7 +99,7 @@ USES = {
 class ShapesOnly:
     """One layer of a model, and steps to run through it."""
 
-    def __init__(self, folder, task, dtype, variants):
+    def __init__(self, folder, task, dtype, variants, backend=TritonKernels):
         def load(description, dtype):
             with torch.device("meta"):
                 model = description.model_class._from_config(
@@ -102,7 +107,7 @@ class ShapesOnly:
                 )
             return model.eval().requires_grad_(False), description
 
-        kernels = TritonKernels("meta", dtype)
+        kernels = backend("meta", dtype)
         kernels.launch = variants
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(packed, "load_checkpoint", load)
@@ -140,14 +145,16 @@ class ShapesOnly:
             tables = np.zeros((len(rows), 4), np.int64), np.zeros((len(rows), 3), np.float32)
             for mask in (False, True):
                 launch_sample(self.model.kernels.launch, logits, *logits.max(1), *tables, mask)
+            with torch_ops(self.model.kernels):
+                logits.log_softmax(1).sum(1)
 
 
 class LoneLayer:
     """One of `USES`, and steps as `ShapesOnly` takes them."""
 
-    def __init__(self, name, dtype, variants):
+    def __init__(self, name, dtype, variants, backend=TritonKernels):
         self.name, (self.use, _) = name, USES[name]
-        self.kernels = TritonKernels("meta", dtype)
+        self.kernels = backend("meta", dtype)
         self.kernels.launch = variants
         self.empty = partial(torch.empty, dtype=dtype, device="meta")
         self.bank, self.slots = self.kernels.new_bank(8, 2, 1 << 20), {0: BASE_SLOT}
@@ -278,10 +285,10 @@ def faults_of(launch, capability):
     checks = {
         f"spills {compiled.spilled_bytes} bytes": compiled.spilled_bytes > 0,
         f"takes {compiled.shared_bytes} shared bytes": compiled.shared_bytes > SHARED_BYTES,
-        "uses no tensor cores": name in MULTIPLY | FUSED | MULTIPLY_IN_LONE_LAYERS
+        "uses no tensor cores": name in {*MULTIPLY, *FUSED, *MULTIPLY_IN_LONE_LAYERS, "matmul"}
         and tall.get(capability, "mma.sync") not in compiled.ptx,
         "loads 16 bits at a time": not gathers and compiled.ptx.count("ld.global.b16") > lone,
-        "has no 16-byte loads": name not in ROUTING
+        "has no 16-byte loads": name not in ROUTING | UNALIGNED
         and not re.search(r"ld\.global\.v4|cp\.async\.cg", compiled.ptx),
         "reads nothing ahead": reads_ahead and buffered(compiled) < 2,
         f"has {compiled.registers} registers, too many for two programs at once": name.startswith(
@@ -374,3 +381,35 @@ def test_no_product_of_a_lone_layer_is_left_to_default_to_tf32():
         warmed_layer(name, torch.float32, variants)
     for kernel, *_ in variants.launches.values():
         assert kernel.src.count("tl.dot(") == kernel.src.count('input_precision="ieee"')
+
+
+def invariant_uses(folders, variants):
+    backend = torch.bfloat16, variants, InvariantTritonKernels
+    layers = ("qwen3.5 delta 32", "gpt-oss sliding", "qwen3-30b experts")
+    return [
+        *(ShapesOnly(folders / name, MODELS[name], *backend) for name in ("qwen3-0.6b", "bert")),
+        *(LoneLayer(name, *backend) for name in layers),
+    ]
+
+
+def test_batch_invariant_steps_of_any_size_run_the_same_compiled_code(folders):
+    """Other code may sum in another order, which the interpreter would not show."""
+    variants = Variants()
+    for use in invariant_uses(folders, variants):
+        use.step([(16, 2, 0)])
+        known = set(variants.launches)
+        for rows in ([(16, 1, 3000)], [(0, 1, 0)], [(16, 512, 0)] * 3, *random_steps(0)):
+            use.step(rows)
+        assert set(variants.launches) == known
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_batch_invariant_kernels_compile_well(folders, capability):
+    variants = Variants()
+    for use in invariant_uses(folders, variants):
+        use.step([(16, 2, 0)])
+    # The others compile as they do without the setting.
+    own = {"matmul", "delta_rule_decode", *UNALIGNED, *["paged_attention"] * (capability == 90)}
+    variants.launches = {key: each for key, each in variants.launches.items() if key[0] in own}
+    assert {name for name, *_ in variants.launches} == own
+    assert_compile_well(variants, capability)
