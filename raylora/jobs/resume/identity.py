@@ -56,8 +56,9 @@ def identify(source: Source, settings: StageSettings) -> Identity:
         "return_token_ids": settings.return_token_ids or None,
         **{f"input.{name}": value for name, value in asdict(source.options).items()},
         **{name: getattr(engine, name) for name in _ENGINE_SETTINGS},
-        # Null at the default, as in a job that began before the setting existed.
+        # Null at the default, as in a job that began before these settings existed.
         "logprobs_mode": None if engine.logprobs_mode == "raw_logprobs" else engine.logprobs_mode,
+        "batch_invariant": engine.batch_invariant or None,
         **{
             f"{group}.{name}": value
             for group in OPTION_COLUMNS

@@ -38,6 +38,8 @@ MAX_SHORT_ROWS = 1024
 # A few waves of programs on a card of 100 to 150 multiprocessors.
 _SHRINK_PROGRAMS = 512
 _MAX_RANK_LANES = 4
+# The largest step has these too, and `low` takes memory for each.
+_INVARIANT_SPLITS = 2
 
 
 @dataclass(frozen=True)
@@ -120,8 +122,8 @@ class Update:
         self.columns = tiling.columns if x.itemsize == 2 else tiling.columns // 2
         self._max_splits = tiling.max_splits if depth > self._block_k else 1
         # Split the input's width until even the fewest tiles that these rows make fill the card.
-        tiles = 1 if plan.invariant else ceil_div(rows, tiling.rows)
-        wanted = ceil_div(_SHRINK_PROGRAMS, tiles * parts)
+        wanted = ceil_div(_SHRINK_PROGRAMS, ceil_div(rows, tiling.rows) * parts)
+        wanted = _INVARIANT_SPLITS if plan.invariant else wanted
         self._splits = min(self._max_splits, ceil_div(depth, self._block_k), wanted)
         shape = (ceil_div(plan.max_rank, RANK_STEP), self._splits, parts, rows, RANK_STEP)
         low = torch.empty(shape, dtype=torch.float32, device=x.device)
