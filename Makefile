@@ -61,6 +61,7 @@ bench-paging: $(VENV)/.dev
 
 bench-updates: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.updates
+	$(BIN)/python -m benchmarks.engine_pool
 
 bench-server: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.server
