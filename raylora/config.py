@@ -115,6 +115,7 @@ _CHECKS: dict[str, values.Check] = {
     "dtype": partial(values.as_choice, choices=("auto", "float32", "float16", "bfloat16")),
     "kernel_backend": partial(values.as_choice, choices=("auto", "cpu", "triton")),
     "logprobs_mode": partial(values.as_choice, choices=LOGPROBS_MODES),
+    "scheduling_policy": partial(values.as_choice, choices=("fcfs", "priority")),
     "gpu_memory_utilization": partial(values.as_real, low=0, high=1, above=True),
     "adapter_refresh_seconds": partial(values.as_real, low=0, high=math.inf),
     "seed": partial(values.as_whole, low=-math.inf),

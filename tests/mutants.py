@@ -201,8 +201,8 @@ MUTANTS = [
     Mutant(
         "default adapter dropped",
         "raylora/stage/rows.py",
-        "else self._settings.default_adapter",
-        "else None",
+        " or name_in(self._settings.default_adapter)",
+        "",
         "tests/unit/stage/test_built_rows.py::test_the_default_is_for_rows_that_name_nothing",
     ),
     Mutant(

@@ -188,6 +188,7 @@ def test_unusable_locations_and_files_say_why(sources, tmp_path):
     os.mkfifo(f"{pipe}/{WEIGHTS}")
     dangling = write_folder(tmp_path / "dangling", {CONFIG: b"{}"})
     os.symlink("../gone", f"{dangling}/{WEIGHTS}")
+    os.symlink("loop", tmp_path / "loop")
     reaching = adapter_contents(extra={"modules.json": b'[{"path": "../good"}]'})
     for location, message in {
         str(tmp_path / "absent"): "no such folder",
@@ -195,7 +196,8 @@ def test_unusable_locations_and_files_say_why(sources, tmp_path):
         pipe: "not a regular file",
         dangling: "link to a file that is gone",
         write_folder(tmp_path / "reaching", reaching): "outside its folder",
-        "/" + "x" * 5000: "cannot be read",
+        "/" + "x" * 5000: "so long a name",
+        str(tmp_path / "loop"): "cannot be read",
         "a\0b": "NUL",
     }.items():
         with pytest.raises(AdapterError, match=message):
