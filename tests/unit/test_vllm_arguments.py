@@ -46,6 +46,7 @@ def test_one_with_no_bearing_on_results_is_passed_over(given):
         ({"load_format": "bitsandbytes"}, "set quantization='bitsandbytes'"),
         ({"quantization_config": {"load_in_8bit": True}}, "save the quantized model"),
         ({"logprobs_mode": "processed"}, "unknown logprobs_mode.*did you mean"),
+        ({"scheduling_policy": "FCFS"}, "unknown scheduling_policy"),
         ({"override_pooler_config": {"pooling_type": "CLS"}}, "what the model declares"),
         ({"tokenizer_revision": "v2"}, "give a folder as tokenizer"),
         ({"kv_cache_memory_bytes": 1 << 30}, "num_gpu_blocks_override"),
