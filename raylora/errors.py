@@ -8,7 +8,10 @@ from typing import Literal, Self
 
 # What SGLang, transformers, older vLLM and our own flags call a setting.
 _OTHER_TOOLS_NAMES = {
-    "guided_decoding": "structured_outputs",
+    **{
+        f"guided_{kind}": "structured_outputs"
+        for kind in ("decoding", "json", "choice", "regex", "grammar")
+    },
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "mem_fraction_static": "gpu_memory_utilization",

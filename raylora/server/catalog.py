@@ -79,6 +79,8 @@ class Catalog:
             message = f"lora_path {shown(redact(path))} is no folder inside the adapter root"
             raise ApiError(400, "invalid_request", message, "lora_path")
         self._check_free(name, replaces)
+        if not replaces and name != self._relative(path) and await self._is_known(name, backend):
+            raise _bad_name(f"a folder has the name {shown(name)}; set load_inplace to replace it")
         try:
             loaded = await check(backend, target)
         except ApiError as error:
@@ -94,29 +96,41 @@ class Catalog:
         """The name is unknown from now on, even if a folder has it. Running requests finish."""
         target = self.find(name)
         if target.lora_request is None:
-            raise ApiError(400, "invalid_request", "the base model cannot be unloaded", "lora_name")
+            raise _bad_name("the base model cannot be unloaded")
         if name not in self._changes and name not in self._module_names:
             await check(backend, target)
         self._changes[name] = None
 
+    async def _is_known(self, name: str, backend: Backend) -> bool:
+        try:
+            await check(backend, self.find(name))
+        except ApiError as error:
+            if error.status >= 500:
+                raise
+            return error.status != 404
+        return True
+
     def _check_free(self, name: str, replaces: bool) -> None:
         is_taken = self._changes.get(name, name if name in self._module_names else None)
         if not name or name in self.base_names:
-            problem = f"lora_name cannot be {shown(name)}"
+            problem = "lora_name cannot be empty, or a name of the base model"
         elif is_taken and not replaces:
             problem = f"{shown(name)} is loaded already; set load_inplace to replace it"
         elif name not in self._changes and len(self._changes) >= _MAX_LOADED_NAMES:
             problem = f"a server remembers at most {_MAX_LOADED_NAMES:,} loaded names"
         else:
             return
-        raise ApiError(400, "invalid_request", problem, "lora_name")
+        raise _bad_name(problem)
 
     def _relative(self, path: str) -> str:
         """vLLM's clients send a whole path."""
         return path.removeprefix(f"{str(self._root).rstrip('/')}/").rstrip("/")
 
     def _folder(self, name: str, relative: str) -> Target | None:
-        return _exactly(self._folders, relative, name) if self._root else None
+        # A second spelling of a folder's name would outlive the unloading of the first.
+        if not self._root or relative.endswith("/"):
+            return None
+        return _exactly(self._folders, relative, name)
 
     def _folder_names(self) -> list[str]:
         if self._root is None:
@@ -129,6 +143,10 @@ class Catalog:
 async def check(backend: Backend, target: Target) -> Json:
     async with aclosing(backend.answer(CHECK, {}, target)) as answers:
         return await anext(answers)
+
+
+def _bad_name(problem: str) -> ApiError:
+    return ApiError(400, "invalid_request", problem, "lora_name")
 
 
 def _exactly(names: AdapterNames, key: str, label: str) -> Target | None:

@@ -53,6 +53,7 @@ def serve(
             listener.listen(_BACKLOG)
             on_ready(_url(listener, config.is_ssl))
             server.run([listener])
+            gc.unfreeze()  # Or Triton's bindings report leaks at exit.
 
 
 def _bound(host: str, port: int) -> socket.socket:

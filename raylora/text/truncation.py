@@ -111,6 +111,7 @@ class Tokenization:
             raise RequestError(
                 f"the prompt has {length} and the limit is {self.limit}; shorten it, raise "
                 f"max_model_len if the model has more, or truncate with tokenization_kwargs={cut}"
+                " (in an OpenAI request, with truncate_prompt_tokens)"
             )
 
     def kept(self, fixed: Sequence[int], first_length: int | None, default_side: str) -> list[int]:

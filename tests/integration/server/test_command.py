@@ -75,5 +75,5 @@ def test_sigterm_lets_a_running_request_finish_and_leaves_no_process(process):
     )
     process.send_signal(signal.SIGTERM)
     assert list(stream)[-1].usage.completion_tokens == 48
-    assert process.wait(120) == 0 and "Traceback" not in process.stderr.read()
+    assert process.wait(120) == 0 and not re.search("Traceback|leaked", process.stderr.read())
     assert psutil.wait_procs(children, 30)[1] == []

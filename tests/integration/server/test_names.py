@@ -56,7 +56,7 @@ def test_the_list_has_the_base_the_modules_and_the_folders(server, top):
 @pytest.mark.parametrize("stream", [False, True])
 def test_any_other_name_is_not_found(server, top, stream):
     paths = [top / "root/a", top / "outside", top / "module", tiny_model()]
-    near = ["A", "a ", "M", "run", "run/7.0", "notes.txt", "a/adapter_config.json", "x" * 300]
+    near = ["A", "a ", "a/", "M", "run", "run/7.0", "notes.txt", "a/adapter_config.json", "x" * 300]
     leaving = ["link", "../outside", "run/../../outside", "%2e%2e/outside", "a\0", "x" * 5000]
     for name in ["nobody", "", None, 7, ["a"], *map(str, paths), *near, *leaving]:
         error = server.post(COMPLETIONS, 404, model=name, stream=stream, **HELLO)["error"]
@@ -109,8 +109,9 @@ def test_adapters_are_loaded_and_unloaded_inside_the_root(server, top):
         assert loaded.startswith("Success") and digest(top / "root/a") in loaded
         assert served_digest(server, "x") == digest(top / "root/a")
 
-        for name in ("x", "m"):
+        for name in ("x", "m", "a", "damaged"):
             assert "load_inplace" in server.refusal(LOAD, 400, lora_name=name, lora_path="run/7")
+        server.post(LOAD, lora_name="run/7", lora_path="run/7/")
         again = {"lora_name": "x", "load_inplace": True}
         for path in (
             top / "outside",
@@ -134,6 +135,6 @@ def test_adapters_are_loaded_and_unloaded_inside_the_root(server, top):
             server.refusal(UNLOAD, 404, lora_name=name)
         server.refusal(UNLOAD, 404, lora_name="nobody")
         server.refusal(UNLOAD, 400, lora_name="base")
-        assert [card.id for card in server.openai.models.list()] == ["base", "damaged", "run/7"]
+        assert [card.id for card in server.openai.models.list()] == ["base", "run/7", "damaged"]
         server.post(LOAD, lora_name="a", lora_path="a")
         assert served_digest(server, "a") == digest(top / "root/a")
