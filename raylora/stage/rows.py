@@ -170,7 +170,8 @@ class RowReader:
         # A bare word that is no folder can only have been meant for a loaded adapter.
         is_word = "/" not in name and name not in ("", self._settings.model)
         if self._loaded and is_word and not (self._names.configured or os.path.isdir(name)):
-            raise AdapterError(unknown_name("adapter", name, self._loaded))
+            problem = unknown_name("adapter", name, self._loaded)
+            raise AdapterError(f"{problem} (a Dataset has those loaded before `infer` made it)")
         lora_request = self._names.resolve(name)
         if lora_request is None and self._settings.require_adapter:
             raise AdapterError(

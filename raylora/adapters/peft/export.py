@@ -78,6 +78,15 @@ def _options(config: Any) -> dict[str, Any]:
     if not isinstance(config, Mapping) and not hasattr(config, "peft_type"):
         raise AdapterError(f"config must be a LoraConfig or a dict, not a {type(config).__name__}")
     options = dict(config) if isinstance(config, Mapping) else config.to_dict()
+    # PEFT always saves it, so this dict was typed, and PEFT's default would be a guess.
+    if (
+        "r" in options
+        and "lora_alpha" not in options
+        and options.get("peft_type") in (None, "LORA")
+    ):
+        raise AdapterError(
+            "its config needs lora_alpha, since the weights do not record their scale"
+        )
     if options.get("inference_mode") is False:
         options["inference_mode"] = True
     return options
