@@ -74,12 +74,13 @@ class Catalog:
 
     async def load(self, name: str, path: str, replaces: bool, backend: Backend) -> Json:
         """Gives a name to a folder under the root, once the engine has loaded it."""
-        target = self._folder(name, self._relative(path))
+        relative = self._relative(path)
+        target = self._folder(name, relative)
         if target is None:
             message = f"lora_path {shown(redact(path))} is no folder inside the adapter root"
             raise ApiError(400, "invalid_request", message, "lora_path")
         self._check_free(name, replaces)
-        if not replaces and name != self._relative(path) and await self._is_known(name, backend):
+        if not replaces and name != relative and await self._is_known(name, backend):
             raise _bad_name(f"a folder has the name {shown(name)}; set load_inplace to replace it")
         try:
             loaded = await check(backend, target)
@@ -89,7 +90,7 @@ class Catalog:
             message = f"no adapter is at lora_path {shown(redact(path))}"
             raise ApiError(404, "adapter_not_found", message, "lora_path") from None
         self._check_free(name, replaces)  # Another request may have taken it meanwhile.
-        self._changes[name] = self._relative(path)
+        self._changes[name] = relative
         return loaded
 
     async def unload(self, name: str, backend: Backend) -> None:
