@@ -97,6 +97,8 @@ class Adapter:
     tokenizer_bytes: int = 0
     # Activated LoRA's tokens. Empty for an adapter that is always on.
     invocation: tuple[int, ...] = ()
+    # Under tensor parallelism `weights` is one rank's shard. This is what the others take.
+    other_shards_bytes: int = 0
 
     def active_from(self, token_ids: list[int]) -> int:
         """The first of a prompt's tokens that it applies to: where its last invocation starts."""
@@ -114,7 +116,8 @@ class Adapter:
     @property
     def host_bytes(self) -> int:
         files = sum(map(len, self.side_files.values()))
-        return self.weights.nbytes + self.table.nbytes + files + self.tokenizer_bytes
+        own = self.weights.nbytes + self.table.nbytes + files + self.tokenizer_bytes
+        return own + self.other_shards_bytes
 
 
 @dataclass(frozen=True)

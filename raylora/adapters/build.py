@@ -21,6 +21,8 @@ from raylora.kernels.operands import ABSENT, Column
 
 # (module, "weight" or "bias") -> the base's tensor, on its device; a linear's weight as [out, in].
 BaseWeights = Callable[[str, str], torch.Tensor]
+# (a linear module, a, b, scale) -> `row_lengths` of its weight, for a base that lies in parts.
+RowLengths = Callable[[str, torch.Tensor, torch.Tensor, float], torch.Tensor]
 # Large weights are compared and measured in pieces of this many elements, to bound temporaries.
 _PIECE = 1 << 22
 # An untrained DoRA magnitude misses the base's norm by rounding alone.
@@ -36,6 +38,7 @@ def load_adapter(
     base: BaseWeights,
     dtype: torch.dtype,
     max_rank: int | None,
+    lengths: RowLengths | None = None,
 ) -> Adapter:
     parsed = parse_adapter(files, layout)
     if max_rank is not None and (rank := max(parsed.ranks, default=0)) > max_rank:
@@ -46,7 +49,7 @@ def load_adapter(
     if parsed.vocab_size != layout.vocab_size and LM_HEAD in layout.modules:
         # A smaller vocabulary cuts the base's head short.
         deltas.setdefault(LM_HEAD, ModuleDelta())
-    builder = AdapterBuilder(layout, base, parsed.vocab_size)
+    builder = AdapterBuilder(layout, base, parsed.vocab_size, lengths)
     for name, delta in deltas.items():
         builder.add(name, delta)
     if parsed.config.invocation and builder.patches:
@@ -132,7 +135,14 @@ def _warn_once(about: str, message: str) -> None:
 class AdapterBuilder:
     """Builds an adapter's table and patches. Plain LoRA never reads the base's weights."""
 
-    def __init__(self, layout: ModelLayout, base: BaseWeights, vocab_size: int) -> None:
+    def __init__(
+        self,
+        layout: ModelLayout,
+        base: BaseWeights,
+        vocab_size: int,
+        lengths: RowLengths | None = None,
+    ) -> None:
+        self._lengths = lengths
         self._layout = layout
         self._on_device = base
         self._vocab_size = vocab_size
@@ -252,20 +262,17 @@ class AdapterBuilder:
     def _gain(self, name: str, delta: ModuleDelta) -> torch.Tensor:
         """DoRA's factor less one: magnitude / the length of each output feature's weights."""
         assert delta.a is not None and delta.b is not None and delta.magnitude is not None
-        if delta.weight is None and delta.rows is None:
+        a, b, kind = delta.a, delta.b, self._layout.modules[name].kind
+        if delta.weight is not None or delta.rows is not None:
+            weight = self._replaced_weight(name, delta)
+        elif self._lengths is not None and kind == "linear" and name != LM_HEAD:
+            return delta.magnitude.float() / self._lengths(name, a, b, delta.scale) - 1
+        else:
             # Measured where it lies: from a GPU, each load would copy the whole base to the host.
             weight = self._within_vocabulary(name, self._on_device(name, "weight"))
-        else:
-            weight = self._replaced_weight(name, delta)
-        a, b = delta.a.to(weight.device).float(), delta.b.to(weight.device).float()
-        if self._layout.modules[name].kind == "embedding":
+        if kind == "embedding":
             weight, a, b = weight.T, b.T, a.T
-        step = max(1, _PIECE // weight.shape[1])
-        lengths = [
-            piece.float().addmm(b_piece, a, alpha=delta.scale).norm(dim=1)
-            for piece, b_piece in zip(weight.split(step), b.split(step), strict=True)
-        ]
-        return delta.magnitude.float() / torch.cat(lengths).cpu() - 1
+        return delta.magnitude.float() / row_lengths(weight, a, b, delta.scale) - 1
 
     def _replaced_weight(self, name: str, delta: ModuleDelta) -> torch.Tensor:
         """The weight that LoRA is added to."""
@@ -292,6 +299,19 @@ class AdapterBuilder:
     def _within_vocabulary(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         per_token = name in (self._layout.token_embedding, LM_HEAD)
         return weight[: self._vocab_size] if per_token else weight
+
+
+def row_lengths(
+    weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """Of `weight + scale * b @ a`: computed on the weight's device, and returned on the host."""
+    a, b = a.to(weight.device).float(), b.to(weight.device).float()
+    step = max(1, _PIECE // weight.shape[1])
+    lengths = [
+        piece.float().addmm(b_piece, a, alpha=scale).norm(dim=1)
+        for piece, b_piece in zip(weight.split(step), b.split(step), strict=True)
+    ]
+    return torch.cat(lengths).cpu()
 
 
 def _equal(saved: torch.Tensor, base: torch.Tensor) -> bool:

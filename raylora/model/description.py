@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from raylora.model.families.entry import Family
 from raylora.model.heads.task import task_as_saved
 from raylora.model.quantization import Quantization, quantization_of
 from raylora.model.recurrent import RecurrentSizes
+from raylora.model.sharding.plan import Sharding, plan_sharding
 from raylora.model.skeleton import attention_shape, kv_sources, module_specs
 from raylora.model.task_model import backbone_prefix, named_modules, task_class
 from raylora.storage.uris import model_name
@@ -54,6 +55,13 @@ class ModelDescription:
     states: tuple[RecurrentSizes, ...]
     # Whether the kernels round its weights to int8.
     int8: bool = False
+    # `attention` and `states` are this rank's, and `layout` is always the whole model's.
+    sharding: Sharding = field(default_factory=Sharding)
+    rank: int = 0
+
+    def held_shape(self, module: str) -> tuple[int, ...]:
+        """That of this rank's part of a module's weight."""
+        return self.sharding.shape(self.layout, module, self.rank)
 
     @cached_property
     def attention_shapes(self) -> list[AttentionShape]:
@@ -90,7 +98,12 @@ class ModelDescription:
 
 
 def describe(
-    model: str, task: Task, revision: str | None = None, quantization: str | None = None
+    model: str,
+    task: Task,
+    revision: str | None = None,
+    quantization: str | None = None,
+    ranks: int = 1,
+    rank: int = 0,
 ) -> ModelDescription:
     """Describe a model in a folder or on the Hub, reading none of its weights.
 
@@ -147,11 +160,15 @@ def describe(
             "--task) to embed"
         )
     sources = kv_sources({name: modules[name] for name in attention}, family)
+    sharding = plan_sharding(ranks, config, family, layout, modules, attention)
+    sharding.narrow(modules, rank)
+    attention = {name: sharding.attention(name, whole, rank) for name, whole in attention.items()}
     states = tuple(sizes for name, entry in own.items() for sizes in entry.states(modules[name]))
     description = ModelDescription(
         model, revision, config, whole_config, family, quantized, layout, attention, sources, states
     )
-    return replace(description, int8=quantization == INT8).lacking(_absent_heads(description))
+    description = replace(description, int8=quantization == INT8, sharding=sharding, rank=rank)
+    return description.lacking(_absent_heads(description))
 
 
 def _absent_heads(description: ModelDescription) -> set[str]:

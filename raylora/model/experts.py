@@ -56,7 +56,8 @@ class Experts(nn.Module):
     def _pack(self, base: Any, name: str) -> Callable[..., torch.Tensor]:
         weight = getattr(base, name).data
         packed = self.kernels.pack_experts(weight.mT if base.is_transposed else weight)
-        bias = adopt(getattr(base, f"{name}_bias"), self.kernels) if base.has_bias else None
+        if (bias := getattr(base, f"{name}_bias", None)) is not None:
+            bias = adopt(bias, self.kernels)
         return partial(
             packed.linear, bias=bias, index=self.first_slice + EXPERT_PARAMETERS.index(name)
         )
@@ -69,9 +70,8 @@ class Experts(nn.Module):
         self.sizes = ExpertsSizes(
             self.count, weights.shape[1], x.shape[1], inner.shape[1], self.has_bias
         )
-        return self.kernels.combine(
-            self.down(inner, routing=routing, by_token=False), weights, routing
-        )
+        y = self.down(inner, routing=routing, by_token=False)
+        return self.context.group.all_reduce(self.kernels.combine(y, weights, routing))
 
 
 class RouterWeight:

@@ -18,8 +18,10 @@ from raylora.model.attention import ATTENTION_NAME
 from raylora.model.configuration import IS_AN_ADAPTER
 from raylora.model.description import ModelDescription
 from raylora.model.quantization.checkpoint import load_quantized, refuse_unscaled
+from raylora.model.quantization.deferred import DeferredWeight
 from raylora.model.quantization.int8 import mark_unrounded
 from raylora.model.saved_tensors import SavedTensors
+from raylora.model.sharding.weights import keep_shard, load_unread
 
 
 def load_checkpoint(
@@ -29,9 +31,11 @@ def load_checkpoint(
 
     Weights that are all stored in one type keep it, and so stay mapped from their files. Each is
     converted as its layer is replaced. Any other checkpoint is converted to `dtype` whole.
-    A quantized weight is dequantized each time that it is read from its module.
+    A quantized weight is dequantized each time that it is read from its module, and so is a rank's
+    part of a divided one read from its file.
     """
-    layout = description.layout
+    layout, is_divided = description.layout, description.sharding.size > 1
+    unread: dict[str, DeferredWeight] = {}
     load = partial(
         description.model_class.from_pretrained,
         attn_implementation=ATTENTION_NAME,
@@ -42,6 +46,9 @@ def load_checkpoint(
             saved = SavedTensors(description.source)
             if description.quantization:
                 model, report = load_quantized(description, saved, dtype, load)
+            elif is_divided and saved.left:
+                refuse_unscaled(saved)
+                model, report, unread = load_unread(description, saved, dtype, load)
             else:
                 refuse_unscaled(saved)
                 stored = saved.float_type() or dtype
@@ -62,6 +69,8 @@ def load_checkpoint(
         )
     if layout.tied and _is_untied(model):
         description = replace(description, layout=replace(layout, tied=False))
+    if is_divided:
+        keep_shard(model, description, unread)
     if description.int8:
         mark_unrounded(model, layout)
     return model.eval().requires_grad_(False), description.lacking(missing)

@@ -15,6 +15,7 @@ from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
 from raylora.model.loading import load_checkpoint
 from raylora.model.replace_layers import ReplacedLayers
+from raylora.model.sharding.group import ALONE, Group
 from raylora.model.step import (
     ForwardContext,
     Run,
@@ -29,13 +30,16 @@ from raylora.model.step import (
 class PackedModel:
     bank: AdapterBank
 
-    def __init__(self, description: ModelDescription, kernels: Kernels) -> None:
+    def __init__(
+        self, description: ModelDescription, kernels: Kernels, group: Group = ALONE
+    ) -> None:
         task_model, self.description = load_checkpoint(description, kernels.dtype)
         self.layout = self.description.layout
         self.kernels = kernels
+        self.group = group
         self.slots = {BASE_SLOT: SlotWeights(None, self.layout.vocab_size, torch.empty(0), {})}
         self._patched: set[int] = set()
-        self._context = ForwardContext()
+        self._context = ForwardContext(group)
         self.layers = ReplacedLayers(task_model, self.description, kernels, self._context)
 
     def allocate(
@@ -74,7 +78,7 @@ class PackedModel:
         self._patched.discard(slot)
 
     def base_tensor(self, module: str, parameter: str) -> torch.Tensor:
-        """One of the base's own tensors, where it lies: on a GPU, a view."""
+        """This rank's part of one of the base's tensors, where it lies: on a GPU, a view."""
         if module in self.layers.head_tensors:
             return self.layers.head_tensors[module][parameter]
         return self.layers.owners[module].base_tensor(module, parameter)

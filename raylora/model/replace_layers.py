@@ -23,6 +23,7 @@ from raylora.model.layers import (
 )
 from raylora.model.recurrent import RecurrentSizes, State
 from raylora.model.rope import PerRequestRope, rope_rule
+from raylora.model.sharding.layers import ParallelNorm, RowParallelLinear, VocabParallelEmbedding
 from raylora.model.step import ForwardContext
 from raylora.model.task_model import backbone_of, named_modules
 
@@ -41,6 +42,7 @@ class ReplacedLayers:
     ) -> None:
         self._description = description
         self._layout = description.layout
+        self._cuts = description.sharding.cuts
         self.kernels = kernels
         self.context = context
         named = description.family.activation
@@ -196,7 +198,9 @@ class ReplacedLayers:
         transposed = self._layout.modules[names[0]].transposed
         weights = [module.weight.data.T if transposed else module.weight.data for module in modules]
         biases = [getattr(module, "bias", None) for module in modules]
-        linear = LoRALinear(names, weights, biases, first, self.kernels, self.context)
+        cut = self._cuts.get(names[0])
+        kind = RowParallelLinear if cut and cut.of_inputs else LoRALinear
+        linear = kind(names, weights, biases, first, self.kernels, self.context)
         self.owners.update(dict.fromkeys(names, linear))
         trim_allocator()  # Or the checkpoint's copies would add up to a second model.
         return linear
@@ -206,11 +210,14 @@ class ReplacedLayers:
         token_dim = 2 if name.endswith(family.heads_first_norms) else 1
         base = self._originals.pop(name)
         offset = 0.0 if name.endswith(family.norms_without_offset) else family.norm_offset
-        return Norm(name, base, offset, token_dim, self.kernels, self.context)
+        parts = name, base, offset, token_dim, self.kernels, self.context
+        return ParallelNorm(cut, *parts) if (cut := self._cuts.get(name)) else Norm(*parts)
 
     def _embedding(self, name: str) -> Embedding:
         tied = self.lm_head if self._layout.tied and name == self._layout.token_embedding else None
-        return Embedding(name, self._originals.pop(name), tied, self.kernels, self.context)
+        parts = name, self._originals.pop(name), tied, self.kernels, self.context
+        cut = self._cuts.get(name)
+        return VocabParallelEmbedding(cut, *parts) if cut else Embedding(*parts)
 
     def _swap(self, name: str, layer: Any) -> None:
         self.backbone.set_submodule(name, layer)

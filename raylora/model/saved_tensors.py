@@ -18,6 +18,8 @@ class SavedTensor(NamedTuple):
     dtype: str
     # Gives a copy, so that no page of the file stays resident.
     read: Callable[[], torch.Tensor]
+    # Maps the file anew. Only the pages that are touched are read, and they go with the view.
+    view: Callable[[], torch.Tensor]
 
 
 class SavedTensors:
@@ -31,7 +33,8 @@ class SavedTensors:
             file = safe_open(path, "pt", backend="pread")
             for name in file.offset_keys():
                 header, read = file.get_slice(name), partial(file.get_tensor, name)
-                self.left[name] = SavedTensor(tuple(header.get_shape()), header.get_dtype(), read)
+                shape, view = tuple(header.get_shape()), partial(_view, path, name)
+                self.left[name] = SavedTensor(shape, header.get_dtype(), read, view)
 
     def stems(self, *suffixes: str) -> list[str]:
         """The names that end in one of these, without it."""
@@ -62,6 +65,11 @@ class SavedTensors:
             with safe_open(path, "pt") as file:
                 tensors |= {n: file.get_tensor(n) for n in file.offset_keys() if n in self.left}
         return tensors
+
+
+def _view(path: Path, name: str) -> torch.Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
 
 
 def _shards(folder: Path) -> list[Path]:

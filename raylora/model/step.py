@@ -10,6 +10,7 @@ import torch
 
 from raylora.adapters.adapter import Patch
 from raylora.kernels.operands import BASE_SLOT, AttentionShape, Segments, Sequences, StepTables
+from raylora.model.sharding.group import ALONE, Group
 
 # The rows of `token_table`.
 TOKEN_FIELDS = 4
@@ -101,7 +102,8 @@ class ForwardContext:
 
     plan_lora: Callable[[Segments], Any]
 
-    def __init__(self) -> None:
+    def __init__(self, group: Group = ALONE) -> None:
+        self.group = group
         self._step: Step | None = None
 
     @property

@@ -54,7 +54,9 @@ FAMILIES = {
         _GEMMA, heads_first_norms=("q_norm", "k_norm"), may_attend_both_ways=True
     ),
     "gemma4_text": GEMMA4,
-    "gpt_oss": Family(),
+    "gpt_oss": Family(
+        tp_plan={"layers.*.self_attn.[qkv]_proj": "colwise", "layers.*.self_attn.o_proj": "rowwise"}
+    ),
     "smollm3": Family(),
     "ministral3": Family(),
     "glm4": Family(gate_up=("gate_up_proj",)),

@@ -11,6 +11,7 @@ from raylora.kernels.interface import Kernels
 from raylora.model.attention import LayerAttention
 from raylora.model.layers import LoRALinear
 from raylora.model.recurrent import RecurrentSizes, State
+from raylora.model.sharding.cuts import Cutter, ModuleCuts
 from raylora.model.step import ForwardContext
 from raylora.tasks import Task
 
@@ -37,6 +38,8 @@ class OwnModule:
     # What that module carries from one token to the next.
     states: Callable[[Any], tuple[RecurrentSizes, ...]] = lambda _: ()
     is_attention: bool = False
+    # How that module is divided among ranks. transformers' plan knows only of linear modules.
+    cuts: Callable[[Any, Cutter], ModuleCuts] = lambda *_: ModuleCuts({}, {})
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,8 @@ class Family:
     token_inputs: Callable[[Any, torch.Tensor], dict[str, Any]] | None = None
     # Config fields that raylora runs at only one value.
     requires: Mapping[str, Any] = field(default_factory=dict)
+    # What transformers' `tp_plan` leaves out, in its terms.
+    tp_plan: Mapping[str, str] = field(default_factory=dict)
 
     def own_module(self, module: nn.Module) -> OwnModule | None:
         name = type(module).__name__

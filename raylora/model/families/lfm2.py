@@ -8,10 +8,18 @@ from torch import nn
 from raylora.kernels.operands import ConvSizes
 from raylora.model.families.entry import Family, LayerFactory, OwnModule
 from raylora.model.recurrent import CausalConv, conv_sizes
+from raylora.model.sharding.cuts import Cutter, ModuleCuts
 
 
 def _states(base: Any) -> tuple[ConvSizes]:
     return (conv_sizes(base.conv, silu=False),)
+
+
+def _cuts(base: Any, cutter: Cutter) -> ModuleCuts:
+    own = cutter.features(base.conv.out_channels, "channels in a convolution")
+    cuts = {"in_proj": own.then(own).then(own), "out_proj": own.as_inputs()}
+    cuts |= {f"conv.{name}": own for name, _ in base.conv.named_parameters()}
+    return ModuleCuts(cuts, {"conv.out_channels": own})
 
 
 class ShortConv(nn.Module):
@@ -31,5 +39,5 @@ LFM2 = Family(
     gate_up=("w1", "w3"),
     down="w2",
     activation="silu",
-    own_modules={"ShortConv": OwnModule(ShortConv, _states)},
+    own_modules={"ShortConv": OwnModule(ShortConv, _states, cuts=_cuts)},
 )

@@ -10,11 +10,23 @@ from raylora.kernels.operands import ConvSizes, DeltaRuleSizes
 from raylora.model.families.entry import Family, LayerFactory, OwnModule
 from raylora.model.layers import adopt
 from raylora.model.recurrent import CausalConv, conv_sizes
+from raylora.model.sharding.cuts import Cutter, ModuleCuts
 
 
 def _states(base: Any) -> tuple[ConvSizes, DeltaRuleSizes]:
     rule = DeltaRuleSizes(base.num_k_heads, base.num_v_heads, base.head_k_dim, base.head_v_dim)
     return conv_sizes(base.conv1d, silu=True), rule
+
+
+def _cuts(base: Any, cutter: Cutter) -> ModuleCuts:
+    heads, k_heads = cutter.heads(base.num_v_heads, base.num_k_heads, "linear-attention heads")
+    keys, values = k_heads.times(base.head_k_dim), heads.times(base.head_v_dim)
+    channels = keys.then(keys).then(values)
+    cuts = {"in_proj_z": values, "out_proj": values.as_inputs()}
+    cuts |= dict.fromkeys(("in_proj_qkv", "conv1d.weight"), channels)
+    cuts |= dict.fromkeys(("in_proj_b", "in_proj_a", "A_log", "dt_bias"), heads)
+    counts = {"num_v_heads": heads, "num_k_heads": k_heads, "conv1d.out_channels": channels}
+    return ModuleCuts(cuts, counts)
 
 
 class GatedDeltaNet(nn.Module):
@@ -42,6 +54,6 @@ class GatedDeltaNet(nn.Module):
 QWEN3_5 = Family(
     norm_offset=1.0,
     norms_without_offset=("linear_attn.norm",),
-    own_modules={"GatedDeltaNet": OwnModule(GatedDeltaNet, _states)},
+    own_modules={"GatedDeltaNet": OwnModule(GatedDeltaNet, _states, cuts=_cuts)},
     requires={"hidden_act": "silu"},
 )

@@ -94,13 +94,13 @@ class LogitScoreHead(PoolingHead):
 
     def vectors(self, hidden: torch.Tensor, prompts: Prompts) -> torch.Tensor:
         model, device = self.model, hidden.device
-        assert model is not None and model.layers.lm_head is not None
+        assert model is not None
         last = hidden[upload(prompts.starts + prompts.lengths - 1, device)]
-        tokens = upload(self.tokens, device)
+        head = LMHead(model)
         if self.plain:
-            logits = F.linear(last.float(), model.layers.lm_head.packed.rows(tokens).float())
+            logits = F.linear(last.float(), head.rows(self.tokens))
         else:
-            head, parts = LMHead(model), []
+            tokens, parts = upload(self.tokens, device), []
             for start in range(0, len(last), _PROMPTS_AT_ONCE):
                 rows = slice(start, start + _PROMPTS_AT_ONCE)
                 parts.append(head.logits(last[rows], model.runs(prompts.slots[rows]))[:, tokens])

@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -79,7 +79,6 @@ def _load_rounded(
 def _load_saved(
     description: ModelDescription, saved: SavedTensors, dtype: torch.dtype, load: Load
 ) -> tuple[Any, dict[str, Any]]:
-    """transformers renames, ties and checks a stand-in for each weight, which takes no memory."""
     if not saved.left:
         raise ValueError("a quantized checkpoint must be in model.safetensors, or its shards")
     weights = _take_weights(description, saved)
@@ -90,19 +89,37 @@ def _load_saved(
     saved.left = {name: t for name, t in saved.left.items() if not name.endswith(_UNUSED)}
 
     stored = saved.float_type() or dtype
+    model, report, unread = load_with_stand_ins(description, saved, weights, stored, load)
+    for name, weight in unread.items():
+        _install(description, model, name, weight.read, dtype)
+    return model, report
+
+
+def load_with_stand_ins(
+    description: ModelDescription,
+    saved: SavedTensors,
+    weights: Mapping[str, DeferredWeight],
+    dtype: torch.dtype,
+    load: Load,
+) -> tuple[Any, dict[str, Any], dict[str, DeferredWeight]]:
+    """transformers renames, ties and checks a stand-in for each weight, which takes no memory.
+
+    With the model and the report come the weights, by the names that their stand-ins now have.
+    """
     stand_ins = {
-        name: torch.full((), math.nan, dtype=stored).expand(weight.shape)
+        name: torch.full((), math.nan, dtype=dtype).expand(weight.shape)
         for name, weight in weights.items()
     }
-    reads = {stand_ins[name].data_ptr(): weight.read for name, weight in weights.items()}
     config = _without_quantization(description.whole_config)
-    model, report = load(None, config=config, dtype=stored, state_dict=saved.mapped() | stand_ins)
-    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        if read := reads.get(parameter.data_ptr()):
-            _install(description, model, name, read, dtype)
+    model, report = load(None, config=config, dtype=dtype, state_dict=saved.mapped() | stand_ins)
+    by_address = {stand_ins[name].data_ptr(): weight for name, weight in weights.items()}
+    unread = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if weight := by_address.get(parameter.data_ptr()):
+            unread[name] = weight
         elif parameter.ndim > 1 and parameter[(0,) * parameter.ndim].isnan():
-            raise ValueError(f"{name} is made of quantized tensors in a layout that is unknown")
-    return model, report
+            raise ValueError(f"{name} is made of saved tensors in a layout that is unknown")
+    return model, report, unread
 
 
 def _take_weights(description: ModelDescription, saved: SavedTensors) -> dict[str, DeferredWeight]:
@@ -124,7 +141,7 @@ def _take_weights(description: ModelDescription, saved: SavedTensors) -> dict[st
     from raylora.model.quantization import bnb
 
     weights = bnb.saved_weights(saved)
-    for name, (shape, read) in weights.items():
+    for name, (shape, read, _) in weights.items():
         module = name.removeprefix(f"{description.layout.prefix}.").removesuffix(".weight")
         if (spec := description.layout.modules.get(module)) and spec.transposed:
             weights[name] = DeferredWeight(shape[::-1], partial(_transposed, read))

@@ -36,7 +36,7 @@ def join_experts(
             rows, columns = parts[0].shape
             shape = (count, len(names) * rows, columns)
             weights[f"{layer}.{joined}"] = DeferredWeight(
-                shape, partial(_stack, parts, shape, dtype)
+                shape, partial(_stack, parts, shape, dtype), partial(_stack_part, parts, count)
             )
 
 
@@ -47,3 +47,12 @@ def _stack(
     for place, part in zip(stacked, parts, strict=True):
         place.copy_(part.read())
     return stacked.view(shape)
+
+
+def _stack_part(
+    parts: Sequence[DeferredWeight], count: int, axis: int, spans: Sequence[range]
+) -> torch.Tensor:
+    """Gate and up are cut alike, so the first one's spans serve for both."""
+    own = spans[: len(spans) * count // len(parts)]
+    stacked = torch.stack([part.part(axis - 1, own) for part in parts])
+    return stacked.view(count, -1, stacked.shape[2])

@@ -13,7 +13,7 @@ from raylora.adapters.sources import AdapterSources
 from raylora.adapters.sources.live import snapshot
 from tests.support.adapter_files import CONFIG, WEIGHTS, train
 from tests.support.tiny import adapted, load_base, save_adapter, tiny_model
-from tests.unit.adapters.test_kinds import KINDS
+from tests.support.kinds import KINDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
