@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 # Two processes of one thread each: tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
-.PHONY: demo test test-matrix test-integration lint mutants release-tests bench bench-peers bench-avx2 bench-workloads bench-likelihood bench-pipeline bench-paging bench-updates bench-server gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
+.PHONY: demo test test-matrix test-integration lint mutants release-tests bench bench-peers bench-avx2 bench-workloads bench-likelihood bench-pipeline bench-paging bench-updates bench-parallel bench-server gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
 
 demo: $(VENV)/.runtime
 	@$(BIN)/raylora demo
@@ -20,6 +20,7 @@ test: $(VENV)/.dev
 
 test-matrix: $(VENV)/.dev
 	$(PYTEST) --dist load --every-mix tests/unit/engine/scheduling/test_families.py tests/unit/engine/test_batch_invariance.py
+	$(PYTEST) --every-mix tests/integration/parallel/test_exact.py -k every_mix
 
 test-integration: $(VENV)/.dev
 	$(PYTEST) tests/integration tests/gpu
@@ -62,6 +63,9 @@ bench-paging: $(VENV)/.dev
 bench-updates: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.updates
 	$(BIN)/python -m benchmarks.engine_pool
+
+bench-parallel: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.parallel
 
 bench-server: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.server

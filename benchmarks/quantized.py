@@ -58,8 +58,9 @@ def save_empty(vocab_size, folder):
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
 
-def resident(field):
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+def resident(field, pid="self"):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) << 10
 
 
 def measure(empty, checkpoint, dtype):

@@ -15,6 +15,7 @@ from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from benchmarks.workloads import Row, Workload
@@ -71,20 +72,28 @@ class Worker:
         # Each is rows and their outputs.
         self.warm_up = self.last_run = self._rows, self._receive()["outputs"]
         self.start_up = time.monotonic() - began
+        root = psutil.Process(self.process.pid)
+        self._family = (
+            [root, *root.children()] if "tensor_parallel_size" in contender.settings else [root]
+        )
+
+    def signal(self, number: int) -> None:
+        for process in self._family:
+            process.send_signal(number)
 
     def begin(self, draw: int) -> None:
         began = time.monotonic()
         self._send(self.workload.rows(draw))
-        self.process.send_signal(signal.SIGSTOP)
+        self.signal(signal.SIGSTOP)
         self._turns = [(began, time.monotonic())]
 
     def take_turn(self) -> bool:
         """Whether its run has finished."""
         began = time.monotonic()
-        self.process.send_signal(signal.SIGCONT)
+        self.signal(signal.SIGCONT)
         finished = bool(select.select([self.process.stdout], [], [], self._turn_seconds)[0])
         if not finished:
-            self.process.send_signal(signal.SIGSTOP)
+            self.signal(signal.SIGSTOP)
         self._turns.append((began, time.monotonic()))
         if finished:
             reply = self._receive()
@@ -115,7 +124,7 @@ def run_in_turns(workers: Sequence[Worker], draw: int) -> None:
             running = [worker for worker in running if not worker.take_turn()]
     finally:
         for worker in workers:
-            worker.process.send_signal(signal.SIGCONT)
+            worker.signal(signal.SIGCONT)
 
 
 def _vllm_environment(python: str) -> dict[str, str]:

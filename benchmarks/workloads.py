@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks.random_models import SHAPES
 
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_GENERATOR = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 # Prompts draw from these ids, which are ordinary tokens in every model.
 _TOKEN_RANGE = (1000, 30000)
@@ -136,6 +137,7 @@ WORKLOADS = {
         Workload("embed", EMBEDDER, "embed", (16,) * 16),
         Workload("tenants", GENERATOR, "generate", _TENANT_RANKS, {"max_loras": 16}),
         Workload("sweep", GENERATOR, "generate", (16,) * 4),
+        Workload("larger", LARGER_GENERATOR, "generate", (16,) * 16),
         Workload("hybrid", "qwen3.5-0.8b", "generate", (16,) * 16),
         Workload("experts", "small-moe", "generate", (16,) * 16),
     )

@@ -63,6 +63,8 @@ class EngineConfig:
     logprobs_mode: str = "raw_logprobs"
     # Whether a row's results are the same, bit for bit, whatever runs beside it or before it.
     batch_invariant: bool = False
+    # The processes that the model is divided among, each with a GPU or with `num_threads` cores.
+    tensor_parallel_size: int = 1
 
     @classmethod
     def from_kwargs(
@@ -111,6 +113,7 @@ class EngineConfig:
 _CHECKS: dict[str, values.Check] = {
     **{field.name: values.as_count for field in fields(EngineConfig) if field.type == int | None},
     **{field.name: values.as_switch for field in fields(EngineConfig) if field.type is bool},
+    "tensor_parallel_size": values.as_count,
     "task_type": partial(values.as_choice, choices=TASKS),
     "dtype": partial(values.as_choice, choices=("auto", "float32", "float16", "bfloat16")),
     "kernel_backend": partial(values.as_choice, choices=("auto", "cpu", "triton")),

@@ -87,6 +87,10 @@ class NotQuickError(Exception):
         self.cause = cause
 
 
+class RankError(Exception):
+    """One of an engine's processes has died or hangs. Callers see an EngineDeadError."""
+
+
 _KINDS = {kind.__name__: kind for kind in RayLoRAError.__subclasses__()}
 
 

@@ -24,7 +24,7 @@ _NO_BEARING = {
     *("limit_mm_per_prompt", "mm_processor_cache_gb", "mm_processor_kwargs"),
     *("allowed_local_media_path", "allowed_media_domains", "language_model_only"),
 }
-ONE_GPU = "an engine runs on one GPU; use concurrency for more engines"
+_OTHER_PARALLELISM = "use tensor_parallel_size for a larger engine, and concurrency for more"
 # raylora's own matmuls, for a plain checkpoint. The others are formats of checkpoints.
 INT8 = "int8"
 QUANTIZATIONS = ("bitsandbytes", "compressed-tensors", "fp8", "mxfp4")
@@ -37,9 +37,7 @@ _CONVERSIONS = {"embed": ("embed",), "classify": ("classify",), "score": ("class
 # The values that ask for what raylora does anyway, and why the others are refused.
 _Fixed = dict[str, tuple[tuple[Any, ...], str]]
 _FIXED: _Fixed = {
-    "tensor_parallel_size": ((1,), ONE_GPU),
-    "pipeline_parallel_size": ((1,), ONE_GPU),
-    "data_parallel_size": ((1,), ONE_GPU),
+    **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size"), ((1,), _OTHER_PARALLELISM)),
     "quantization_config": (
         (),
         "a checkpoint's own is read; for other settings, save the quantized model and load that",
@@ -132,3 +130,8 @@ def _check(kind: str, given: Mapping[str, Any], free: Collection[str], fixed: _F
 
 def refusal(setting: str, reason: str) -> ConfigError:
     return ConfigError(f"{setting} cannot be honoured: {reason}")
+
+
+def sizes_up_to(most: int) -> str:
+    """For the refusal of a `tensor_parallel_size`."""
+    return f"the sizes that work are 1 to {most}" if most > 1 else "the only size that works is 1"

@@ -16,8 +16,8 @@ from raylora.attempts import only
 from raylora.config import EngineConfig
 from raylora.engine.prepare import Preparer
 from raylora.engine.request import Request
+from raylora.engine.start_up import describe_rank
 from raylora.errors import AdapterError, RequestError
-from raylora.model.description import describe
 from raylora.model.heads.lookup import Heads
 from raylora.model.loading import eos_token_ids
 from raylora.model.rope import rope_rule
@@ -49,10 +49,13 @@ class Finding:
 class Checker:
     """Takes each adapter, and a row for it, down a job's own path as far as the first step."""
 
-    def __init__(self, model: str, task: str, revision: str | None = None) -> None:
-        self._config = config = EngineConfig.from_kwargs(model, task, {"revision": revision})
+    def __init__(
+        self, model: str, task: str, revision: str | None = None, ranks: int | None = None
+    ) -> None:
+        settings = {"revision": revision, "tensor_parallel_size": ranks}
+        self._config = config = EngineConfig.from_kwargs(model, task, settings)
         source = fetch_model(model, revision=revision, weights=False)
-        self._description = base = describe(source, config.task, revision)
+        self._description = base = describe_rank(config, source)
         rope_rule(base)
         self._heads = Heads(base)
         self._processor = PromptProcessor.load(source, revision, False, eos_token_ids(base))

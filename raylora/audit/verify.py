@@ -15,7 +15,7 @@ from raylora.audit.probes import Probe, Values, run_probes
 from raylora.audit.rounding import Rounding, gaps, rounding_of
 from raylora.audit.samples import Sample
 from raylora.config import EngineConfig
-from raylora.engine.build import choose_kernels
+from raylora.engine.start_up import choose_kernels
 from raylora.model.description import describe
 from raylora.reference import Prompt, Reference
 from raylora.stage.settings import StageSettings

@@ -10,6 +10,7 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from raylora.cli.engine_flags import add_ranks_flag
 from raylora.cli.verdicts import print_verdicts
 from raylora.tasks import TASKS
 
@@ -27,13 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, help="the base model: a Hub id, folder or URI")
     parser.add_argument("--task", choices=TASKS, default="generate", help="default: generate")
     parser.add_argument("--revision", help="of the base model, on the Hub")
+    add_ranks_flag(parser)
     parser.add_argument("--json", action="store_true", help="print a JSON list, not a table")
 
 
 def run(args: argparse.Namespace) -> int:
     from raylora.audit.check import Checker
 
-    findings = list(Checker(args.model, args.task, args.revision).check(args.adapters))
+    checker = Checker(args.model, args.task, args.revision, args.tensor_parallel_size)
+    findings = list(checker.check(args.adapters))
     if args.json:
         print(json.dumps([asdict(finding) for finding in findings], indent=2))
     else:

@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from raylora.cli.engine_flags import add_ranks_flag
 from raylora.cli.terminal import plain
 from raylora.demo import ADAPTERS, MODEL
 
@@ -29,16 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--verbose", action="store_true", help="show Ray's logs and progress bars as well"
     )
+    add_ranks_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     Console(stderr=True).print(plain(f"Starting a local Ray and loading {MODEL} ...", "dim"))
-    results = _answers(args.verbose)
+    results = _answers(args.verbose, args.tensor_parallel_size)
     Console().print(_table(results))
     return 0
 
 
-def _answers(verbose: bool) -> list[dict[str, Any]]:
+def _answers(verbose: bool, ranks: int | None) -> list[dict[str, Any]]:
     import ray.data
 
     from raylora import cause_of, infer, local_ray
@@ -52,6 +54,7 @@ def _answers(verbose: bool) -> list[dict[str, Any]]:
             ray.data.from_items(rows, override_num_blocks=1),
             MODEL,
             concurrency=1,
+            engine_kwargs={"tensor_parallel_size": ranks},
             dynamic_lora_loading_path=str(ADAPTERS),
             sampling_params={"temperature": 0, "max_tokens": 24},
         )

@@ -14,7 +14,8 @@ _PREFIX = "engine:"
 _SWITCH = re.compile(r"(enable|disable|skip|use|async|fully|return)_.*|language_model_only")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmg])", re.IGNORECASE)
 _TASKS = ("auto", "generate", "embed", "classify", "score", "token_classify")
-_SHORT = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+RANKS_HELP = "divide the model among this many GPUs, or CPU processes; default: 1"
+SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str]) -> None:
@@ -32,8 +33,12 @@ def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str]) 
         else:
             metavar = "N" if int in kinds else "X"
             options |= {"type": str if str in kinds else _value, "metavar": metavar}
-        flags = f"--{name.replace('_', '-')}", *_SHORT.get(name, ())
+        flags = f"--{name.replace('_', '-')}", *SHORT_FLAGS.get(name, ())
         group.add_argument(*flags, dest=_PREFIX + name, **options)
+
+
+def add_ranks_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--tensor-parallel-size", "-tp", type=int, metavar="N", help=RANKS_HELP)
 
 
 def engine_arguments(args: argparse.Namespace) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from raylora.cli.engine_flags import RANKS_HELP, SHORT_FLAGS
 from raylora.cli.input_options import json_object, read_options, with_chat_template
 from raylora.errors import ConfigError
 from raylora.values import as_count, as_real, as_settings
@@ -37,6 +38,7 @@ _SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
             "metavar": "NAME",
             "help": "bitsandbytes: round the base as QLoRA did; int8: faster on a CPU, not exact",
         },
+        "tensor_parallel_size": {"type": int, "help": RANKS_HELP},
         "max_model_len": {"type": int},
         "max_num_seqs": {"type": int},
         "gpu_memory_utilization": {"type": float},
@@ -70,12 +72,14 @@ def add_job_arguments(parser: argparse.ArgumentParser, without: Collection[str] 
             if "type" in options:
                 options = {"metavar": "N" if options["type"] is int else "X", **options}
             if name not in without:
-                group.add_argument(_flag(name), **options)
+                group.add_argument(_flag(name), *SHORT_FLAGS.get(name, ()), **options)
         group.add_argument(_flag(argument), metavar="JSON", help=f"any of {argument}")
 
     group = parser.add_argument_group("the cluster")
     group.add_argument("--address", help="a running Ray, or auto; default: start a local one")
-    group.add_argument("--concurrency", type=int, metavar="N", help="engines; default: one per GPU")
+    group.add_argument(
+        "--concurrency", type=int, metavar="N", help="engines; default: all that fit"
+    )
     group.add_argument("--batch-size", type=int, metavar="N")
     group.add_argument("--accelerator-type", metavar="TYPE")
     group.add_argument(

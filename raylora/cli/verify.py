@@ -13,6 +13,7 @@ import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from raylora.cli.engine_flags import add_ranks_flag
 from raylora.cli.input_options import (
     add_input_arguments,
     add_model_arguments,
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 _BASE = "(base model)"
 _ROW_DEFAULTS = ("pooling_params", "tokenization_kwargs", "chat_template_kwargs")
-_ENGINE_FLAGS = ("device", "dtype", "quantization", "revision")
+_ENGINE_FLAGS = ("device", "dtype", "quantization", "revision", "tensor_parallel_size")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="as for `raylora run`; int8 reports how far rows move",
     )
+    add_ranks_flag(group)
     group.add_argument("--revision", help="of a model on the Hub")
     group.add_argument("--engine-kwargs", default={}, metavar="JSON", help="any other setting")
 
@@ -75,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
 
     transformers.utils.logging.disable_progress_bar()
     source = survey(args.input, read_options(args), args.task, _note)
-    flags = {name: v for name in _ENGINE_FLAGS if (v := getattr(args, name))}
+    flags = {name: v for name in _ENGINE_FLAGS if (v := getattr(args, name)) not in (None, "")}
     defaults: dict[str, Any] = {
         name: json_object(_flag(name), getattr(args, name)) for name in _ROW_DEFAULTS
     }

@@ -55,6 +55,7 @@ class EngineControl:
             if not self._engine.is_sleeping:
                 self._blueprint.check_checkpoint()
                 self._engine.suspend()
+                self._blueprint.unload_ranks()
                 give_back_memory()
 
     def wake_up(self, tags: Iterable[str] | None) -> None:
@@ -68,7 +69,9 @@ class EngineControl:
             with ThreadPoolExecutor(1, "raylora-wake") as thread:
                 built = thread.submit(self._build).result()
             if isinstance(built, str):
+                self._blueprint.unload_ranks()
                 give_back_memory()
+                self._engine.check_health()
                 raise ConfigError(
                     f"the engine is still asleep, and wake_up can be retried: {built}"
                 )

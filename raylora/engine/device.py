@@ -11,6 +11,7 @@ import torch
 
 from raylora.config import EngineConfig
 from raylora.engine.execution.graphs import graph_tokens
+from raylora.engine.parallel.backends import is_built
 from raylora.engine.plan import SAMPLING_ROW, SamplingPlan
 from raylora.engine.sampling.sampler import sample
 from raylora.engine.sizing import SMALLER_MODEL, Card, Host, Sizes
@@ -22,6 +23,7 @@ from raylora.model.description import ModelDescription
 from raylora.model.heads.lm import LMHead
 from raylora.model.packed import PackedModel
 from raylora.model.step import Spans
+from raylora.vllm_arguments import refusal, sizes_up_to
 
 
 def choose_device(config: EngineConfig) -> torch.device:
@@ -34,6 +36,18 @@ def choose_device(config: EngineConfig) -> torch.device:
     if not index.isdigit() or int(index) >= torch.cuda.device_count():
         raise ConfigError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", int(index))
+
+
+def check_devices(config: EngineConfig) -> None:
+    """Ranks take the GPUs from `device` on. On a CPU they may outnumber the cores."""
+    if (size := config.tensor_parallel_size) == 1:
+        return
+    first, setting = choose_device(config), f"tensor_parallel_size={size}"
+    if first.type == "cuda" and size > (most := torch.cuda.device_count() - first.index):
+        raise refusal(setting, f"torch sees {most} GPU(s) from {first} on, so {sizes_up_to(most)}")
+    if not is_built(first):
+        backend = "NCCL" if first.type == "cuda" else "gloo"
+        raise refusal(setting, f"this torch has no {backend}, so {sizes_up_to(1)}")
 
 
 def choose_dtype(
@@ -51,20 +65,24 @@ def choose_dtype(
 
 
 def choose_threads(config: EngineConfig) -> int:
-    return config.num_threads or min(torch.get_num_threads(), usable_cpus())
+    """Each rank's."""
+    cores = min(torch.get_num_threads(), usable_cpus())
+    return config.num_threads or max(1, cores // config.tensor_parallel_size)
 
 
 def measure_host(config: EngineConfig) -> Host:
-    return Host(host_budget(1.0), min(1.0, choose_threads(config) / usable_cpus()), gpus_on_node())
+    cores = choose_threads(config) * config.tensor_parallel_size
+    return Host(host_budget(1.0), min(1.0, cores / usable_cpus()), gpus_on_node())
 
 
 def measure_card(model: PackedModel) -> Card | None:
-    """None on CPU. The model needs a bank and one block of KV cache, for trial steps."""
+    """The worst of the ranks' cards, or None on CPU. Trial steps need a bank and one KV block."""
     device = model.kernels.device
     if device.type != "cuda":
         return None
-    free, total = free_bytes(device), torch.cuda.mem_get_info(device)[1]
-    return Card(total, free, torch.cuda.memory_reserved(device), partial(_step_bytes, model))
+    own = free_bytes(device), torch.cuda.mem_get_info(device)[1], torch.cuda.memory_reserved(device)
+    free, total, held = zip(*model.group.everyones(own), strict=True)
+    return Card(min(total), min(free), max(held), partial(_step_bytes, model))
 
 
 def free_bytes(device: torch.device) -> int:
@@ -127,17 +145,18 @@ def _step_bytes(model: PackedModel, tokens: int, seats: int) -> int:
     spans = _full_spans(model, replayed, min(seats, replayed))
     buffers = 2 * replayed * model.description.config.hidden_size * model.kernels.dtype.itemsize
     steps = partial(run_full_step, model, tokens, seats), partial(model.forward, spans)
-    return buffers + sum(_peak_bytes(step, model.kernels.device) for step in steps)
+    return buffers + max(model.group.everyones(sum(_peak_bytes(step, model) for step in steps)))
 
 
 @torch.inference_mode()
-def _peak_bytes(step: Callable[[], object], device: torch.device) -> int:
+def _peak_bytes(step: Callable[[], object], model: PackedModel) -> int:
     """As the allocator reserves it, so that its fragments count too."""
+    device = model.kernels.device
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
     try:
-        with torch.cuda.device(device):
+        with torch.cuda.device(device), model.group.together():
             step()
         peak = torch.cuda.max_memory_reserved(device) - before
     except torch.OutOfMemoryError:

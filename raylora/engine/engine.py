@@ -17,10 +17,11 @@ from raylora.config import EngineConfig
 from raylora.engine.device import give_back_memory
 from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
+from raylora.engine.parallel.ranks import Ranks
 from raylora.engine.request import Bundle, Call, Ended, Request, TokenizeParams
 from raylora.engine.sizing import Sizes
 from raylora.engine.workers import Workers, totals
-from raylora.errors import AdapterError, EngineAsleepError, EngineDeadError, RequestError
+from raylora.errors import AdapterError, EngineAsleepError, EngineDeadError, RankError, RequestError
 from raylora.kernels.openmp import dismiss_team
 from raylora.outputs import EngineStats
 from raylora.params import LikelihoodParams
@@ -48,6 +49,7 @@ class Engine:
     model_folder: str
     processor: PromptProcessor
     is_multimodal: bool
+    ranks: Ranks | None
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
@@ -61,6 +63,8 @@ class Engine:
         self._shut_down = False
         self.is_sleeping = False
         self.live.on_freed = self._forget
+        if self.ranks is not None:
+            self.ranks.on_death = self._die
         self._start(self.workers)
 
     @property
@@ -133,7 +137,7 @@ class Engine:
             self.check_health()
 
     def shutdown(self) -> None:
-        """Stops every thread, and frees every tensor before it returns.
+        """Stops every thread and process, and frees every tensor before it returns.
 
         A caller's thread must not be left to free one. If that is a daemon thread and Python is
         exiting, torch aborts the process.
@@ -141,6 +145,8 @@ class Engine:
         self._shut_down = True
         self._fail_all(EngineDeadError(_SHUT_DOWN))
         self.workers.close()
+        if self.ranks is not None:
+            self.ranks.close()
         self.processor.shared.templates.close()
         if torch.cuda.is_initialized():
             give_back_memory()
@@ -291,9 +297,12 @@ class Engine:
         self.live.release(call.live.values())
 
     def _die(self, cause: BaseException) -> None:
-        death = EngineDeadError(f"the engine stopped: {type(cause).__name__}: {cause}")
+        kind = "" if isinstance(cause, RankError) else f"{type(cause).__name__}: "
+        death = EngineDeadError(f"the engine stopped: {kind}{cause}")
         death.__cause__ = cause
         self._fail_all(death)
+        if self.ranks is not None:
+            self.ranks.stop()
 
     def _fail_all(self, death: EngineDeadError) -> None:
         with self._lock:

@@ -38,7 +38,10 @@ _GPU_POOLING_STEP_TOKENS = (32768, 16384, *_GPU_STEP_TOKENS)
 _PLANNED_RANK = 64
 _LEAST_RANK = 16
 
-SMALLER_MODEL = "use a larger or emptier GPU, a smaller model, or device='cpu'"
+SMALLER_MODEL = (
+    "use a larger or emptier GPU, more of them (tensor_parallel_size), a smaller model, or "
+    "device='cpu'"
+)
 
 
 class Host(NamedTuple):
@@ -97,8 +100,10 @@ def choose_sizes(
 ) -> Sizes:
     """`card` is None on CPU. `can_borrow` says whether the KV cache may lie in the arena.
 
-    `shares_prefixes` says whether a task that pools has a use for one.
+    `shares_prefixes` says whether a task that pools has a use for one. `lora_host_bytes` is for all
+    the ranks together, and every other size is for each.
     """
+    ranks = config.tensor_parallel_size
     generates, block_size = config.task.generates, config.block_size or DEFAULT_BLOCK_SIZE
     max_len = config.max_model_len or model.max_positions
     if max_len > model.max_positions:
@@ -119,10 +124,10 @@ def choose_sizes(
         seats = min(tokens, config.max_num_seqs or (128 if generates else 1024))
         # Other actors on the node have its other cores, and so get as much of its memory.
         share = config.gpu_memory_utilization or _CPU_UTILIZATION * host.core_share
-        budget = int(host.available_bytes * share)
-        host_bytes = budget // 4
+        budget = int(host.available_bytes * share) // ranks
+        host_bytes = budget // 4 * ranks
         lora_bytes = config.lora_device_bytes or _aligned(max(budget // 4, _MIB))
-        budget -= config.lora_host_bytes or host_bytes
+        budget -= (config.lora_host_bytes or host_bytes) // ranks
     else:
         share = config.gpu_memory_utilization or _GPU_UTILIZATION
         allowed = int(card.total_bytes * share) - card.held_bytes
@@ -142,7 +147,7 @@ def choose_sizes(
                 f"lora_device_bytes, max_model_len or num_gpu_blocks_override, or {SMALLER_MODEL}"
             )
         # The node's host memory is divided as its GPUs are.
-        of_node = min(1.0, share / _GPU_UTILIZATION) / host.gpus
+        of_node = min(1.0, share / _GPU_UTILIZATION) * min(1.0, ranks / host.gpus)
         host_bytes = int(host.available_bytes * _CPU_UTILIZATION * of_node)
 
     blocks = borrowed = states = 0
@@ -206,22 +211,22 @@ def log_sizes(config: EngineConfig, model: ModelDescription, sizes: Sizes) -> No
 def check_weights_fit(model: ModelDescription, dtype: torch.dtype, free_bytes: int) -> None:
     if (needed := weight_bytes(model, dtype)) > free_bytes:
         narrower = "set dtype='bfloat16' or 'float16', " * (dtype == torch.float32)
+        each = " on each rank" * (model.sharding.size > 1)
         raise ConfigError(
-            f"the weights of {model.layout.name} take {_gib(needed)}, and the GPU has "
+            f"the weights of {model.layout.name} take {_gib(needed)}{each}, and the GPU has "
             f"{_gib(free_bytes)} free; {narrower}{SMALLER_MODEL}"
         )
 
 
 def weight_bytes(model: ModelDescription, dtype: torch.dtype) -> int:
-    """At least: biases are not counted."""
-    layout = model.layout
-    own = (spec for name, spec in layout.modules.items() if not (name == LM_HEAD and layout.tied))
-    return sum(math.prod(spec.shape) for spec in own) * dtype.itemsize
+    """This rank's, at least: biases are not counted."""
+    own = (name for name in model.layout.modules if not (name == LM_HEAD and model.layout.tied))
+    return sum(math.prod(model.held_shape(name)) for name in own) * dtype.itemsize
 
 
 def adapter_bytes(model: ModelDescription, dtype: torch.dtype, rank: int) -> int:
     """With A, B and DoRA's gain on all linear layers and experts."""
-    shapes = (model.layout.modules[name].shape for name in model.layout.slices if name != LM_HEAD)
+    shapes = (model.held_shape(name) for name in model.layout.slices if name != LM_HEAD)
     sizes = (math.prod(each) * rank * (width + depth) + width for *each, width, depth in shapes)
     return _aligned(sum(sizes) * dtype.itemsize)
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from raylora.errors import ConfigError
+from raylora.errors import ConfigError, RankError
 from raylora.kernels.interface import Kernels
 from raylora.kernels.operands import KernelUse
 from raylora.kernels.reference import ReferenceKernels
@@ -16,6 +16,8 @@ logger = logging.getLogger("raylora")
 
 # Where the Triton backend is checked at start-up. The interpreter is slow, and CI covers it.
 CHECKED_DEVICES: tuple[str, ...] = ("cuda",)
+# Returns what is wrong, or None.
+Check = Callable[[], str | None]
 
 
 def select_kernels(
@@ -78,7 +80,9 @@ def is_checked(device: torch.device) -> bool:
     return device.type in CHECKED_DEVICES
 
 
-def kernels_are_sound(kernels: Kernels, uses: Callable[[], Iterable[KernelUse]]) -> bool:
+def kernels_are_sound(
+    kernels: Kernels, uses: Callable[[], Iterable[KernelUse]], jointly: Callable[[Check], Check]
+) -> bool:
     """`uses` runs the model, which may itself fail, and gives its distinct uses of the kernels."""
     from raylora.kernels.self_check import kernel_fault
 
@@ -87,19 +91,19 @@ def kernels_are_sound(kernels: Kernels, uses: Callable[[], Iterable[KernelUse]])
 
     # On a GPU, plain torch is batch-invariant only by way of the kernels that have just failed.
     fallback = "The engine will run on plain torch" if kernels.invariant is None else None
-    return passes_start_up_check("Triton kernels", check, kernels.device, fallback)
+    return passes_start_up_check("Triton kernels", jointly(check), kernels.device, fallback)
 
 
 def passes_start_up_check(
-    what: str, check: Callable[[], str | None], device: torch.device, fallback: str | None
+    what: str, check: Check, device: torch.device, fallback: str | None
 ) -> bool:
-    """`check` returns what is wrong, or None. A failure is logged, with the `fallback` taken.
+    """A failure is logged, with the `fallback` taken.
 
     With no fallback that would keep batch invariance, it is an error.
     """
     try:
         fault = check()
-    except (ConfigError, torch.OutOfMemoryError):  # No fallback would do better.
+    except (ConfigError, RankError, torch.OutOfMemoryError):  # No fallback would do better.
         raise
     except Exception as error:  # Triton, ptxas and the C compiler each fail in their own way.
         fault = f"{type(error).__name__}: {error}"

@@ -50,15 +50,17 @@ def plan_actors(stage: StageSettings, pipeline: PipelineSettings) -> ActorPlan:
 
 
 def place(stage: StageSettings, pipeline: PipelineSettings, joined: bool) -> Placement:
+    engine = stage.engine_config()
     return plan_placement(
         {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]},
-        stage.engine_config().device,
+        engine.device,
         pipeline.concurrency,
         pipeline.num_cpus,
         pipeline.num_gpus,
         pipeline.resources,
         pipeline.accelerator_type,
         joined,
+        engine.tensor_parallel_size,
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from raylora.errors import ConfigError, some_of
 from raylora.host import usable_cpus
+from raylora.vllm_arguments import refusal, sizes_up_to
 
 logger = logging.getLogger("raylora")
 
@@ -40,6 +41,8 @@ class Placement:
     nodes_to_avoid: tuple[str, ...] = ()
     # For CPU actors of no fixed number, whose reservation alone would let many share a node.
     one_per_node: bool = False
+    # Of each actor's engine. They divide its threads.
+    ranks: int = 1
 
     @property
     def reserved_memory(self) -> int | None:
@@ -51,12 +54,10 @@ class Placement:
         cores = min(node.get("CPU", 1), usable_cpus())
         if not self.reserved_gpus:
             threads = self.threads or max(1, int(cores / self.actors_per_node))
-            return {"device": "cpu", "num_threads": threads}
+            return {"device": "cpu", "num_threads": max(1, threads // self.ranks)}
         share = int(cores * self.reserved_gpus / node.get("GPU", 1))
-        defaults = {
-            "device": "cuda",
-            "num_threads": self.threads or min(max(1, share), _MAX_THREADS_BESIDE_GPU),
-        }
+        threads = self.threads or min(share, _MAX_THREADS_BESIDE_GPU * self.ranks)
+        defaults = {"device": "cuda", "num_threads": max(1, threads // self.ranks)}
         if self.reserved_gpus < 1:
             defaults["gpu_memory_utilization"] = _GPU_MEMORY_SHARE * self.reserved_gpus
         return defaults
@@ -71,28 +72,33 @@ def plan_placement(
     resources: Mapping[str, float] | None = None,
     accelerator_type: str | None = None,
     joined: bool = False,
+    ranks: int = 1,
 ) -> Placement:
     """`nodes` holds each live node's resources by its id. None leaves a choice to the cluster.
 
     `joined`: another process started this Ray, so its workers may still be on their way.
+    `ranks`: the tensor_parallel_size. An engine is one actor, which reserves for all its ranks.
     """
     needs = dict(resources or {})
     if accelerator_type is not None:
         # A node has 1 of it, and an actor takes next to none.
         needs[_ACCELERATOR + accelerator_type] = 1
-        num_gpus = 1 if num_gpus is None else num_gpus
+        num_gpus = ranks if num_gpus is None else num_gpus
     fitting = {name: node for name, node in nodes.items() if not _lacked(node, needs)}
     gpus_were_chosen = num_gpus is not None or device != "auto"
-    num_gpus = _gpus_per_actor(fitting or nodes, device, num_gpus)
+    num_gpus = _gpus_per_actor(fitting or nodes, device, num_gpus, ranks)
     threads = math.ceil(num_cpus) if num_cpus else None
-    workers = [node for node in fitting.values() if node.get("GPU" if num_gpus else "CPU")]
+    workers = [node for node in fitting.values() if node.get("CPU")]
     if num_gpus:
-        fit = max(1, int(sum(node["GPU"] for node in workers)) * int(1 / num_gpus))
+        workers = [node for node in fitting.values() if node.get("GPU", 0) >= ranks]
+        sets = sum(int(node["GPU"]) // ranks for node in workers)
+        fit = max(1, sets * int(ranks / num_gpus))
         low, high = actors or (fit, fit)
         reserved = _leaving_one(fitting or nodes, high, num_cpus or 0)
         placement = Placement(low, high, reserved, num_gpus, threads=threads)
     else:
         placement = _on_cpus(fitting, actors, num_cpus, threads)
+    placement = replace(placement, ranks=ranks)
 
     only_a_head = joined and not (num_gpus or actors) and all(_HEAD in node for node in workers)
     if workers and not only_a_head:
@@ -101,14 +107,20 @@ def plan_placement(
         logger.warning("%s; the job waits until such a node is added", _unmet(nodes, needs))
     elif num_gpus:
         kind = f" on a node with {some_of(needs)}" if needs else ""
-        logger.warning("this Ray cluster has no GPU%s now; the job waits until one is added", kind)
+        what = "GPU" if ranks == 1 else f"set of {ranks} GPUs"
+        kind = kind or " on one node" * (ranks > 1)
+        logger.warning(
+            "this Ray cluster has no %s%s now; the job waits until one is added", what, kind
+        )
     else:
         logger.warning(
             "this Ray cluster has no worker node yet; the job %s%s",
             "starts on the head node, and adds an engine for each node that joins"
             if workers
             else "waits until one is added",
-            "" if gpus_were_chosen else ". It runs on CPUs: pass num_gpus=1 to wait for GPUs",
+            ""
+            if gpus_were_chosen
+            else f". It runs on CPUs: pass num_gpus={ranks} to wait for GPUs",
         )
     if actors:
         return placement
@@ -139,16 +151,31 @@ def beside_others(placement: Placement, free: Mapping[str, float]) -> Placement:
     return replace(placement, reserved_cpus=int(placement.reserved_cpus * _RESERVED_SHARE))
 
 
-def _gpus_per_actor(nodes: Nodes, device: str, num_gpus: float | None) -> float:
-    has_gpus = any(node.get("GPU") for node in nodes.values())
+def check_gpus(num_gpus: float | None, ranks: int) -> None:
+    if num_gpus and num_gpus != ranks and (num_gpus > 1 or ranks > 1):
+        takes = "one GPU" if ranks == 1 else f"{ranks} whole GPUs"
+        raise refusal(
+            f"num_gpus={num_gpus:g}",
+            f"an engine with tensor_parallel_size={ranks} runs on {takes}; make them equal or "
+            "leave num_gpus unset, and use concurrency for more engines",
+        )
+
+
+def _gpus_per_actor(nodes: Nodes, device: str, num_gpus: float | None, ranks: int) -> float:
+    check_gpus(num_gpus, ranks)
+    most = int(max((node.get("GPU", 0) for node in nodes.values()), default=0))
     wants_cuda = device.startswith("cuda")
     if num_gpus is None:
-        if wants_cuda and not has_gpus:
-            raise ConfigError(
-                f"device is {device!r}, but this Ray cluster has no GPU; pass num_gpus=1 to wait "
-                "for an autoscaler to add one"
+        wait = f"pass num_gpus={ranks} to wait for an autoscaler to add"
+        if wants_cuda and not most:
+            raise ConfigError(f"device is {device!r}, but this Ray cluster has no GPU; {wait} one")
+        num_gpus = ranks if most and device != "cpu" else 0
+        if num_gpus > most:
+            raise refusal(
+                f"tensor_parallel_size={ranks}",
+                f"an engine's GPUs are on one node, and none here has more than {most}, so "
+                f"{sizes_up_to(most)}; or {wait} a larger node",
             )
-        num_gpus = 1 if has_gpus and device != "cpu" else 0
     if device != "auto" and wants_cuda != bool(num_gpus):
         raise ConfigError(f"device={device!r} contradicts num_gpus={num_gpus}")
     return num_gpus

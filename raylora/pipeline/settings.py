@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from raylora.errors import ConfigError
+from raylora.pipeline.placement import check_gpus
 from raylora.stage.settings import StageSettings, check_argument_names
 from raylora.values import (
     Check,
@@ -70,11 +71,6 @@ class PipelineSettings:
     def __post_init__(self) -> None:
         with as_settings():
             check_fields(self, _CHECKS)
-        if (self.num_gpus or 0) > 1:
-            raise ConfigError(
-                f"num_gpus={self.num_gpus:g} cannot be honoured: an engine runs on one GPU; "
-                "use concurrency for more engines"
-            )
 
 
 def read_arguments(
@@ -83,5 +79,6 @@ def read_arguments(
     names = tuple(field.name for field in fields(PipelineSettings))
     own = {name: arguments.pop(name) for name in names if name in arguments}
     check_argument_names(arguments, names)
-    pipeline = PipelineSettings(**own)
-    return StageSettings(model, **arguments), pipeline
+    pipeline, stage = PipelineSettings(**own), StageSettings(model, **arguments)
+    check_gpus(pipeline.num_gpus, stage.engine_config().tensor_parallel_size)
+    return stage, pipeline

@@ -12,6 +12,7 @@ from raylora.pipeline.ray_internals import serve_replica_on_loopback
 from raylora.server.catalog import Catalog
 from raylora.server.protocol import ApiError, EngineStatus, Json, Target
 from raylora.server.settings import ServerSettings
+from raylora.values import as_count, as_settings
 
 try:
     import ray
@@ -39,9 +40,12 @@ def build_app(args: Mapping[str, Any]) -> Any:
     several = routers.get("num_replicas", 1) != 1 or "autoscaling_config" in routers
     if several and settings.allow_runtime_lora_updating:
         raise ConfigError("a name that is loaded at run time would reach only one of the routers")
-    resources = _resources(settings, engines.pop("ray_actor_options", {}))
+    with as_settings():
+        size = settings.engine_arguments().get("tensor_parallel_size")
+        ranks = 1 if size is None else as_count("tensor_parallel_size", size)
+    resources = _resources(settings, engines.pop("ray_actor_options", {}), ranks)
     if not resources.get("num_gpus"):
-        threads = {"num_threads": max(1, math.ceil(resources.get("num_cpus", 1)))}
+        threads = {"num_threads": max(1, math.ceil(resources.get("num_cpus", 1)) // ranks)}
         settings = replace(settings, engine_kwargs=threads | dict(settings.engine_kwargs or {}))
     draining = {"graceful_shutdown_timeout_s": _DRAIN_SECONDS}
     engines = draining | {"max_ongoing_requests": _REQUESTS_PER_REPLICA} | engines
@@ -53,11 +57,11 @@ def build_app(args: Mapping[str, Any]) -> Any:
     return router.bind(settings, replicas.bind(settings))
 
 
-def _resources(settings: ServerSettings, given: Mapping[str, Any]) -> dict[str, Any]:
+def _resources(settings: ServerSettings, given: Mapping[str, Any], ranks: int) -> dict[str, Any]:
     device = str(settings.engine_arguments().get("device", "auto"))
     has_gpus = ray.is_initialized() and ray.cluster_resources().get("GPU", 0) > 0
     on_gpu = device.startswith("cuda") or (device == "auto" and has_gpus)
-    return {"num_gpus": int(on_gpu), **given}
+    return {"num_gpus": ranks * on_gpu, **given}
 
 
 def _stay_on_loopback() -> None:

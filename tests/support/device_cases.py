@@ -148,7 +148,7 @@ def check_borrowing(folder, device, dtype, monkeypatch):
     block_bytes = 16 * 2 * 2 * 32 * dtype.itemsize
     spare = sizing._UNMEASURED_BYTES + 24 * block_bytes
     card = sizing.Card(1 << 30, spare, 0, step_bytes=lambda tokens, seats: 0)
-    monkeypatch.setattr("raylora.engine.build.measure_card", lambda model: card)
+    monkeypatch.setattr("raylora.engine.start_up.measure_card", lambda model: card)
     settings = {"lora_device_bytes": None, "max_model_len": 100, "max_lora_rank": 8}
     with triton_engine(model, device, dtype, **settings) as llm:
         before = llm.stats().kv_blocks

@@ -23,7 +23,7 @@ def named(paths):
     return [path and LoRARequest("adapter", 1, path) for path in paths]
 
 
-def run_with(model, adapters, backend, longest, switches):
+def run_with(model, adapters, backend, longest, switches, **settings):
     """`switches` follow FEATURES. Each must have fired if it is on, and not if it is off."""
     multi_step, caching, chunking, preemption, few_slots = switches
     rng = random.Random(0)
@@ -40,6 +40,7 @@ def run_with(model, adapters, backend, longest, switches):
         max_num_batched_tokens=18,
         num_gpu_blocks_override=longest // 2 + 7 if preemption else 200,
         max_loras=2 if few_slots else 8,
+        **settings,
     ) as llm:
         outputs = llm.generate(
             prompts, [greedy(longest - i // 2) for i in range(len(paths))], named(paths)
@@ -47,6 +48,7 @@ def run_with(model, adapters, backend, longest, switches):
         stats = llm.stats()
     for output, path in zip(outputs, paths, strict=True):
         assert_exact(output, model, path)
+        assert (output.lora_request and output.lora_request.lora_path) == path
     assert [len(output.outputs[0].token_ids) for output in outputs] == [
         longest - i // 2 for i in range(len(paths))
     ]

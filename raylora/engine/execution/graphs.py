@@ -65,6 +65,7 @@ class GraphRunner:
         if token_ids is not None:  # Into the graph's own buffer, since some backbones read them.
             step.token_ids[0, :count] = token_ids
         self._embeds[: bucket.tokens] = model.embed(replace(step, patches=patches))
+        model.group.agree(bucket, "which graph to replay")  # No rank can vote inside it.
         self._graphs.replay(bucket, self.run_bucket)
         return self._hidden[:count]
 
@@ -79,7 +80,7 @@ def graph_tokens(model: PackedModel, tokens: int) -> int:
     layout = model.layout
     # A token passes through few of the experts, so one stands for them.
     shapes = (layout.modules[name].shape[-2:] for name in layout.slices if name != LM_HEAD)
-    flops = 2 * sum(map(math.prod, shapes))
+    flops = 2 * sum(map(math.prod, shapes)) / model.description.sharding.size
     return min(tokens, max(int(_MAX_GRAPH_FLOPS / flops) // 512 * 512, 512))
 
 
@@ -90,7 +91,7 @@ def checked_graphs(model: PackedModel, sizes: Sizes) -> GraphRunner | None:
     graphs = GraphRunner.of(model, *limits)
     if graphs is None or not is_checked(model.kernels.device):
         return graphs
-    check = partial(_replay_fault, graphs, model, sizes)
+    check = model.group.jointly(partial(_replay_fault, graphs, model, sizes))
     fallback = "Every step will be launched eagerly"
     sound = passes_start_up_check("CUDA graphs", check, model.kernels.device, fallback)
     return graphs if sound else None

@@ -47,15 +47,18 @@ class Runner:
         # A move stays here until it is done, so a step that fails loses none.
         self._moves: deque[Load | Evict] = deque()
         self._last_sampled = torch.empty(0)
+        # The other ranks only give their columns of the logits.
+        self._samples = model.group.rank == 0
 
     def launch(self, plan: StepPlan) -> StepHandle:
         self._moves += plan.moves + plan.prefetches
         try:
-            self._move_adapters(leaving=len(plan.prefetches))
-            read = self._compute(plan)
-            self._move_adapters(leaving=0)
+            with self.model.group.together():
+                self._move_adapters(leaving=len(plan.prefetches))
+                read = self._compute(plan)
+                self._move_adapters(leaving=0)
         except (RuntimeError, MemoryError, OSError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             failure = StepOutput(out_of_memory=f"{type(error).__name__}: {error}")
             return StepHandle(lambda: failure, allows_next=False)
@@ -83,9 +86,11 @@ class Runner:
             self._moves.popleft()
 
     def _compute(self, plan: StepPlan) -> Callable[[], StepOutput]:
+        digests = [self.model.slots[slot].digest for slot in plan.spans.slots.tolist()]
+        self.model.group.agree(digests, "the digests of a step's adapters")
         hidden, replayed = self._hidden(plan.spans)
         with torch_ops(self.model.kernels):
-            read = self._run_heads(plan, hidden, replayed)
+            read = self._run_heads(plan, hidden, StepOutput(digests, replayed))
 
         def read_within_ops() -> StepOutput:
             with torch_ops(self.model.kernels):  # A head's activation is applied on the host.
@@ -94,10 +99,9 @@ class Runner:
         return read_within_ops if plan.pooling else read
 
     def _run_heads(
-        self, plan: StepPlan, hidden: torch.Tensor, replayed: bool
+        self, plan: StepPlan, hidden: torch.Tensor, output: StepOutput
     ) -> Callable[[], StepOutput]:
-        spans, held = plan.spans, self.model.slots
-        output = StepOutput([held[slot].digest for slot in spans.slots.tolist()], replayed)
+        spans = plan.spans
         if plan.prompt_scoring:
             output.prompt_scores = self._score(plan.prompt_scoring, spans, hidden)
         if plan.pooling:
@@ -109,6 +113,8 @@ class Runner:
             last_rows = np.cumsum(spans.query_lens)[plan.sampling.spans] - 1
             hidden = hidden[upload(last_rows, hidden.device)]
         logits = self._logits(hidden, spans.slots[plan.sampling.spans])
+        if not self._samples:
+            return lambda: output
         sampled = sample(logits, plan.sampling, self.model.kernels.draw, self._logprobs_mode)
         self._last_sampled = sampled.token_ids
         return lambda: replace(output, samples=sampled.read())
@@ -124,8 +130,11 @@ class Runner:
         """The step's tokens with those in flight filled in on the device, if it has any."""
         if spans.token_ids.min() >= 0:
             return None
-        marked = upload(spans.token_ids, self._last_sampled.device)
-        return torch.where(marked < 0, self._last_sampled[(-1 - marked).clamp(min=0)], marked)
+        marked = upload(spans.token_ids, self.model.kernels.device)
+        if not self._samples:
+            return self.model.group.all_reduce(torch.zeros_like(marked))
+        ids = torch.where(marked < 0, self._last_sampled[(-1 - marked).clamp(min=0)], marked)
+        return self.model.group.all_reduce(ids)
 
     def _logits(self, hidden: torch.Tensor, slots: np.ndarray) -> torch.Tensor:
         head: LMHead = self._heads.base
@@ -148,12 +157,13 @@ class Runner:
         scores: list[TokenScores] = []
         for part in (slice(start, start + stride) for start in range(0, len(rows), stride)):
             logits = self._logits(hidden[upload(rows[part], hidden.device)], slots[part])
-            scores += score_tokens(logits, actual[part], int(tops[part].max()))
+            if self._samples:
+                scores += score_tokens(logits, actual[part], int(tops[part].max()))
         in_order = iter(scores)
         return [list(islice(in_order, count)) for count in counts]
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator, cuBLAS and the CUDA driver raise a plain RuntimeError; mmap, an OSError.
     phrases = ("allocate memory", "ALLOC_FAILED", "out of memory")
     typed = isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 
 from raylora.adapters.adapter import Adapter, Patch, Region

@@ -16,9 +16,9 @@ from raylora.errors import ConfigError
 from raylora.kernels.operands import AttentionShape
 from raylora.model.families.entry import Family
 from raylora.model.sharding.cuts import Cut, Cutter, HeadCuts, ModuleCuts
-from raylora.vllm_arguments import refusal
+from raylora.vllm_arguments import refusal, sizes_up_to
 
-_ONLY_ONE = "the only size that works is 1; use concurrency for more engines"
+_ONLY_ONE = f"{sizes_up_to(1)}; use concurrency for more engines"
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,9 @@ def plan_sharding(
         raise refusal(setting, f"{error}, so {_ONLY_ONE}") from None
     most, what = min(alone.limits)
     if size > most:
-        sizes = f"the sizes that work are 1 to {most}" if most > 1 else _ONLY_ONE
-        raise refusal(setting, f"{layout.name} has {most} {what} to share out, so {sizes}")
+        raise refusal(
+            setting, f"{layout.name} has {most} {what} to share out, so {sizes_up_to(most)}"
+        )
     return planner.plan(modules, Cutter(size))
 
 

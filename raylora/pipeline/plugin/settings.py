@@ -15,9 +15,10 @@ from ray.data.llm import (
 
 from raylora.config import EngineConfig
 from raylora.errors import ConfigError, unknown_name
+from raylora.pipeline.placement import check_gpus
 from raylora.pipeline.settings import PipelineSettings
 from raylora.stage.settings import StageSettings
-from raylora.vllm_arguments import ONE_GPU, own_arguments, refusal
+from raylora.vllm_arguments import own_arguments, refusal
 
 logger = logging.getLogger("raylora")
 
@@ -75,7 +76,7 @@ def read_config(
         accelerator_type=config.accelerator_type,
         runtime_env=config.runtime_env,
         **tuned,
-        **_bundle(config.placement_group_config),
+        **_bundles(config.placement_group_config, stage.engine_config().tensor_parallel_size),
     )
 
 
@@ -117,14 +118,21 @@ def _engine_kwargs(config: Any) -> dict[str, Any]:
     return given
 
 
-def _bundle(placement_group: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A group of one bundle is just one actor's resources."""
+def _bundles(placement_group: Mapping[str, Any] | None, ranks: int) -> dict[str, Any]:
+    """An engine is one actor, which takes what the group's bundles add up to."""
     if placement_group is None:
         return {}
-    bundles = placement_group.get("bundles") or [placement_group["bundle_per_worker"]]
-    if len(bundles) > 1:
-        raise refusal(f"placement_group_config with {len(bundles)} bundles", ONE_GPU)
-    resources = dict(bundles[0])
+    bundles = placement_group.get("bundles") or [placement_group["bundle_per_worker"]] * ranks
+    if len(bundles) not in (1, ranks):
+        reason = f"tensor_parallel_size is {ranks}; give one bundle, or one for each rank"
+        raise refusal(f"placement_group_config with {len(bundles)} bundles", reason)
+    if len(bundles) > 1 and "SPREAD" in (strategy := placement_group.get("strategy") or ""):
+        reason = "an engine's ranks run on one node"
+        raise refusal(f"placement_group_config with the strategy {strategy}", reason)
+    resources: dict[str, float] = {}
+    for bundle in bundles:
+        resources |= {name: resources.get(name, 0) + amount for name, amount in bundle.items()}
+    check_gpus(resources.get("GPU"), ranks)
     return {
         "num_cpus": resources.pop("CPU", 0) or None,
         "num_gpus": resources.pop("GPU", 0),

@@ -12,8 +12,8 @@ from raylora import AdapterError
 from raylora.adapters.sources import AdapterSources
 from raylora.adapters.sources.live import snapshot
 from tests.support.adapter_files import CONFIG, WEIGHTS, train
-from tests.support.tiny import adapted, load_base, save_adapter, tiny_model
 from tests.support.kinds import KINDS
+from tests.support.tiny import adapted, load_base, save_adapter, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

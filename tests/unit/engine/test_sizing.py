@@ -156,10 +156,10 @@ def test_what_cannot_fit_is_refused_with_the_remedy(described, settings, remedy)
 
 
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("raylora.engine.build.choose_device", lambda config: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (CARDS[16], CARDS[16]))
     with pytest.raises(ConfigError, match=r"take 14\.96 GiB, and the GPU has 14\.56 GiB free"):
-        LLM(save_config("8b", tmp_path), dtype="float16")
+        LLM(save_config("8b", tmp_path), dtype="float16", device="cuda")
 
 
 def test_memory_that_other_processes_hold_is_left_alone(described):

@@ -1,0 +1,155 @@
+"""Collectives that cannot leave a rank waiting for one that has failed.
+
+Before each, the ranks vote over their links. One that has failed votes with its error, and all of
+them then raise that at the same point. So they can handle it alike, and go on in step.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+
+from raylora.engine.execution.runner import is_out_of_memory
+from raylora.engine.parallel.backends import NCCL, Gloo, meet
+from raylora.engine.parallel.link import Link
+from raylora.errors import ConfigError, RankError
+from raylora.model.sharding.cuts import Cut
+from raylora.model.sharding.group import Group
+
+T = TypeVar("T")
+
+
+class RankFailedError(RuntimeError):
+    """What every rank raises for one rank's error."""
+
+
+# The least grave first.
+_KINDS = (torch.OutOfMemoryError, ConfigError, RankFailedError)
+
+
+class _Failure(NamedTuple):
+    kind: int
+    text: str
+
+    @classmethod
+    def of(cls, error: Exception, rank: int) -> "_Failure":
+        if isinstance(error, ConfigError | RankFailedError):
+            return cls(1 if isinstance(error, ConfigError) else 2, str(error))
+        kind = 0 if is_out_of_memory(error) else 2
+        return cls(kind, f"{type(error).__name__} on rank {rank}: {error}")
+
+    def error(self) -> Exception:
+        return _KINDS[self.kind](self.text)
+
+
+def _gravest(votes: Sequence[object]) -> _Failure | None:
+    failures = (vote for vote in votes if isinstance(vote, _Failure))
+    return max(failures, key=lambda failure: failure.kind, default=None)
+
+
+class RankGroup(Group):
+    """Rank 0 has a link to each other rank, and they have only theirs to it."""
+
+    def __init__(
+        self, rank: int, size: int, device: torch.device, links: list[Link], meeting_file: str
+    ) -> None:
+        self.rank, self.size = rank, size
+        # Whether sums go in the ranks' order. NCCL's own order depends on a tensor's size.
+        self.sums_in_order = False
+        self._device = device
+        self._links = links
+        self._meeting_file = meeting_file
+        self._backend: Gloo | NCCL | None = None
+        # One that all ranks have heard of. It stands until their `together` ends.
+        self._failure: _Failure | None = None
+
+    def connect(self) -> None:
+        if self._backend is None:
+            self._vote("meet")
+            with self._links[0].waiting():
+                self._backend = meet(self._meeting_file, self.rank, self.size, self._device)
+
+    def close(self) -> None:
+        backend, self._backend = self._backend, None
+        if backend is not None:
+            backend.abort()
+
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.contiguous()
+        if self._backend and self._backend.reduces and not self.sums_in_order:
+            with self._collective("reduce", x) as backend:
+                backend.all_reduce(x)
+            return x
+        first, second, *rest = self._exchanged(x)
+        torch.add(first, second, out=x)
+        for term in rest:
+            x += term
+        return x
+
+    def all_gather(self, x: torch.Tensor, columns: Cut) -> torch.Tensor:
+        widths = [columns.width(rank) for rank in range(self.size)]
+        missing = max(widths) - x.shape[1]
+        parts = self._exchanged(F.pad(x, (0, missing)) if missing else x.contiguous())
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+    def everyones(self, value: T) -> list[T]:
+        if self._failure is None:
+            values = self._passed_round(value)
+            if (failure := _gravest(values)) is None:
+                return values
+            self._failure = failure
+        raise self._failure.error()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        self._vote("begin")  # A failure before this is for the `together` around it.
+        try:
+            yield
+            self._vote("end")
+        except RankError:
+            raise
+        except Exception as error:
+            own = _Failure.of(error, self.rank)
+            raise (self._failure or _gravest(self._passed_round(own)) or own).error() from error
+        finally:
+            self._failure = None
+
+    def jointly(self, check: Callable[[], str | None]) -> Callable[[], str | None]:
+        def joint() -> None:
+            with self.together():
+                if fault := check():
+                    raise RankFailedError(f"{fault} on rank {self.rank}")
+
+        return joint
+
+    def _vote(self, *coming: object) -> None:
+        self.agree(coming, "what comes next")
+
+    def _passed_round(self, value: T) -> list[T]:
+        """Rank 0 speaks first, so that of two ranks the later one never waits."""
+        for link in self._links:
+            link.send(value)
+        values = [link.receive() for link in self._links]
+        if self.size == 2:
+            return [*values, value] if self.rank else [value, *values]
+        if self.rank:
+            return [*values, *self._links[0].receive()]
+        for link in self._links:
+            link.send(values)
+        return [value, *values]
+
+    def _exchanged(self, x: torch.Tensor) -> torch.Tensor:
+        everyones = x.new_empty(self.size, *x.shape)  # Before the vote, since it may fail.
+        with self._collective("exchange", x) as backend:
+            backend.exchange(x, everyones)
+        return everyones
+
+    @contextmanager
+    def _collective(self, kind: str, x: torch.Tensor) -> Iterator[Gloo | NCCL]:
+        self._vote(kind, x.nbytes)
+        if (backend := self._backend) is None:
+            raise RankError("the ranks have been stopped")
+        with self._links[0].waiting(RuntimeError):
+            yield backend

@@ -1,0 +1,193 @@
+"""Engines of several ranks, on gloo or on GPUs. They share processes, which take long to start."""
+
+from contextlib import contextmanager, suppress
+
+import pytest
+import torch
+
+from raylora import LLM, LoRARequest, SamplingParams
+from raylora.adapters.sources import AdapterSources
+from raylora.engine.parallel.follower import Follower
+from raylora.engine.parallel.ranks import Ranks
+from raylora.errors import RankError
+from tests.support.adapter_files import request, train
+from tests.support.device_cases import assert_parity, prompts_of
+from tests.support.kinds import GREEDY, HEADS, KINDS, on, prompt_for
+from tests.support.parity import assert_exact
+from tests.support.tiny import make_adapter, tiny_model
+
+# On a GPU an engine would otherwise take the whole card, and capture hundreds of graphs.
+SMALL = {"dtype": "float32", "max_num_seqs": 40, "max_num_batched_tokens": 128}
+
+
+class _LentRanks(Ranks):
+    """An engine that shuts down leaves these processes running, with no model."""
+
+    def close(self):
+        self.on_death = lambda _: None
+        with suppress(RankError), self.doing("loading", Follower.unload):
+            pass
+
+
+@contextmanager
+def shared_ranks():
+    lent = {}
+
+    def lend(size, device):
+        if (size, device) not in lent or lent[size, device]._closed.is_set():
+            lent[size, device] = _LentRanks(size, device)
+        return lent[size, device]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("raylora.engine.build.Ranks", lend)
+        yield
+    for ranks in lent.values():
+        Ranks.close(ranks)
+
+
+def on_others(llm, function, *arguments):
+    """Each other rank's `function(follower, *arguments)`."""
+    ranks = llm._engine.ranks
+    return ranks.ask(function, [arguments] * len(ranks.others))
+
+
+def assert_own(output, model, folder, task="generate"):
+    """Exact, and labelled with its own request and with the digest that one device gives."""
+    assert_exact(output, model, folder, task)
+    assert output.lora_request == request(folder)
+    if folder is not None:
+        assert output.lora_digest == AdapterSources(None, None).read(str(folder)).digest
+
+
+def train_kinds(model, kinds, folder):
+    folders = {name: options and folder / str(i) for i, (name, options) in enumerate(kinds.items())}
+    for seed, (name, options) in enumerate(kinds.items()):
+        if options is not None:
+            train(model, folders[name], seed, **options)
+    return folders
+
+
+def check_kinds(model, kinds, folders, size, **settings):
+    prompts = [{"prompt_token_ids": prompt_for(options)} for options in kinds.values()]
+    own = [folders[name] for name in kinds]
+    with LLM(model, tensor_parallel_size=size, **SMALL | settings) as llm:
+        outputs = llm.generate(prompts, GREEDY, list(map(request, own)))
+        assert llm.stats().steps < len(kinds) * GREEDY.max_tokens, "the rows did not share steps"
+    for name, output, folder in zip(kinds, outputs, own, strict=True):
+        try:
+            assert_own(output, model, folder)
+        except AssertionError as error:
+            raise AssertionError(f"{name}: {error}") from error
+
+
+# Families whose modules are cut in a way of their own, with adapters that replace those modules.
+OWN_KINDS = {
+    **{family: KINDS[family] for family in ("llama", "qwen2", "gemma2", "qwen3")},
+    "phi3": KINDS["phi3"] | {"saved": on("o_proj", modules_to_save=["qkv_proj", "gate_up_proj"])},
+    "olmo2": {"base": None, "saved norms": on("q_proj", modules_to_save=["q_norm", "k_norm"])},
+    "qwen3_5_text": {
+        "base": None,
+        "DoRA": {"use_dora": True},
+        "saved": on("q_proj", modules_to_save=["in_proj_qkv", "out_proj", "linear_attn.norm"]),
+    },
+    "lfm2": {"base": None, "DoRA with all biases": on("in_proj", "out_proj", use_dora=True)},
+    "gemma4_text": {"base": None, "each layer's embeddings": on("embed_tokens_per_layer")},
+}
+# Nothing divides, and every linear module has a bias.
+ODD = {
+    "hidden_size": 60,
+    "intermediate_size": 91,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "vocab_size": 263,
+    "attention_bias": True,
+    "mlp_bias": True,
+}
+ODD_KINDS = {
+    "base": None,
+    "DoRA with all biases": {"use_dora": True, "bias": "all"},
+    "lora_bias": {"lora_bias": True},
+    "saved": on("q_proj", modules_to_save=["o_proj", "down_proj", "v_proj", "lm_head"]),
+    "embeddings": on("embed_tokens", "lm_head", use_dora=True),
+    "a vocabulary that ends early": on("q_proj", "lm_head", vocab=202, trainable_token_indices=[7]),
+}
+
+
+def check_family(folder, family, size, **settings):
+    model = tiny_model(family)
+    first = make_adapter(model, folder / "a", seed=1)
+    paths = [first, None, make_adapter(model, folder / "b", seed=2, r=3), first]
+    params = SamplingParams(temperature=0, max_tokens=4, logprobs=2, ignore_eos=True)
+    settings = SMALL | {"max_num_batched_tokens": 48} | settings
+    with LLM(model, tensor_parallel_size=size, **settings) as llm:
+        outputs = llm.generate(prompts_of([70, 5, 33, 1]), params, list(map(request, paths)))
+    for output, path in zip(outputs, paths, strict=True):
+        assert_own(output, model, path)
+
+
+def check_heads(folder, size, **settings):
+    model = tiny_model("llama", num_labels=3)
+    folders = [options and folder / name for name, options in HEADS.items()]
+    for seed, (own, options) in enumerate(zip(folders, HEADS.values(), strict=True)):
+        if own:
+            train(model, own, seed, "classify", **options)
+    with LLM(model, "classify", tensor_parallel_size=size, **SMALL | settings) as llm:
+        outputs = llm.encode(["a short text"] * len(folders), None, list(map(request, folders)))
+    for output, own in zip(outputs, folders, strict=True):
+        assert_own(output, model, own, "classify")
+
+
+def check_graphs(folder, device, dtype):
+    """Every step replays, launched before the last one's tokens are read."""
+    model = tiny_model("llama", num_hidden_layers=1)
+    dora = make_adapter(model, folder / "dora", use_dora=True)
+    tables = make_adapter(model, folder / "tables", 1, target_modules=["embed_tokens", "lm_head"])
+    paths = [dora, None, tables]
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=8)
+    settings = SMALL | {"dtype": dtype, "max_num_seqs": 4, "lora_device_bytes": 8 << 20}
+    with LLM(
+        model, device=device, kernel_backend="triton", tensor_parallel_size=2, **settings
+    ) as llm:
+        requests = [path and LoRARequest("adapter", 1, path) for path in paths]
+        outputs = llm.generate(prompts_of([9, 5, 7]), params, requests)
+        stats = llm.stats()
+    assert stats.graph_replays == stats.steps == params.max_tokens
+    for output, path in zip(outputs, paths, strict=True):
+        assert_parity(output, model, path, device, dtype)
+
+
+def _limit_tokens(model, most, where):
+    """As a device that has no room for a larger step, at one place in it."""
+    layers = model.layers
+    layer = layers.backbone.layers[-1].mlp.down if where == "a layer" else layers.lm_head
+    packed = layer.packed
+
+    class Limited:
+        rows = packed.rows
+
+        def linear(self, x, *others):
+            if len(x) > most:
+                raise torch.OutOfMemoryError("no room")
+            return packed.linear(x, *others)
+
+    layer.packed = Limited()
+
+
+def _limit_follower(follower, rank, *limit):
+    if follower.group.rank == rank:
+        _limit_tokens(follower.runner.model, *limit)
+
+
+def check_out_of_memory(folder, size, rank, where, **settings):
+    model = tiny_model()
+    paths = [make_adapter(model, folder), None] * 4
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=2, ignore_eos=True)
+    with LLM(model, tensor_parallel_size=size, enforce_eager=True, **SMALL | settings) as llm:
+        limit = (20 if where == "a layer" else 5), where
+        if rank == 0:
+            _limit_tokens(llm._engine.loop.runner.model, *limit)
+        on_others(llm, _limit_follower, rank, *limit)
+        outputs = llm.generate(prompts_of([12] * len(paths)), params, list(map(request, paths)))
+        assert llm.stats().out_of_memory_steps > 0
+    for output, path in zip(outputs, paths, strict=True):
+        assert_own(output, model, path)
