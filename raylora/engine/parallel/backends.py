@@ -5,7 +5,8 @@ The ranks meet through a file. A trainer's default process group is left alone.
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -35,7 +36,8 @@ class Gloo:
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        with ThreadPoolExecutor(1, "raylora-gloo") as thread:
+            options._devices = [thread.submit(_loopback_device).result()]
         options._threads, options._timeout = 1, _MEETING
         self._group = dist.ProcessGroupGloo(store, rank, size, options)
         self._rank = rank
@@ -54,6 +56,17 @@ class Gloo:
 
     def abort(self) -> None:
         """Its waits end by themselves when a rank's sockets close."""
+
+
+def _loopback_device() -> Any:
+    """Its socket thread inherits this thread's policy, under which it preempts no other.
+
+    It spins while a sender holds their lock. Had it taken that sender's core, as it does when the
+    ranks use every core, each exchange would cost a time slice.
+    """
+    with suppress(AttributeError, OSError):  # Not Linux, or a sandbox.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
 
 
 class NCCL:

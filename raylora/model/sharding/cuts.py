@@ -88,7 +88,7 @@ class Cutter:
         return Cut(tuple((range(s.start * unit, min(s.stop * unit, count)),) for s in units))
 
     def heads(self, heads: int, kv_heads: int, what: str) -> HeadCuts:
-        """Whole groups to each rank. With too few, several ranks divide one and hold its KV head."""
+        """Whole groups to each rank. With too few, ranks divide a group and each hold its KV."""
         self.limits.add((heads, what))
         group = heads // kv_heads
         if kv_heads >= self.size:

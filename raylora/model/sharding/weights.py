@@ -88,7 +88,7 @@ def _divided(description: ModelDescription, modules: Mapping[str, Any]) -> Itera
             module, weight, bias = (parent, own, f"{own}_bias")
         if spec.transposed:
             axis = axes - 2 if cut.of_inputs else axes - 1
-        yield _Divided(module, weight, cut, axis, is_large=axes > 1 and name != LM_HEAD)
+        yield _Divided(module, weight, cut, axis, is_large=axes > 1)
         if getattr(modules[module], bias, None) is not None:
             yield _Divided(module, bias, cut, None if cut.of_inputs else -1)
 
