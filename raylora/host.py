@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -40,6 +41,19 @@ def usable_cpus(cgroup: Path = _CGROUP) -> int:
         return min(cpus, max(1, int(quota) // int(period)))
     except (OSError, ValueError):
         return cpus
+
+
+def share_of_cores(part: int, parts: int, each: int) -> set[int] | None:
+    """Where `parts` users of `each` threads fill this process's cores, one user's. Else None."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    return set(cores[part * each :][:each]) if len(cores) == parts * each else None
+
+
+def keep_thread_on(cores: set[int] | None) -> None:
+    """The calling thread, and those that it starts."""
+    if cores:
+        with suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setaffinity(0, cores)
 
 
 def gpus_on_node() -> int:

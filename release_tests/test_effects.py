@@ -3,6 +3,7 @@
 import json
 from itertools import product
 
+import pytest
 import ray.data
 import torch
 
@@ -18,6 +19,7 @@ SETTINGS = {
     "defaults": {},
     "multi_step": {"num_scheduler_steps": 8, "enable_prefix_caching": True},
     "one_slot": {"max_loras": 1, "max_cpu_loras": 1},
+    "two_ranks": {"tensor_parallel_size": 2},
 }
 
 
@@ -31,7 +33,7 @@ def through_map_batches(ds, task, engine_kwargs, gpus):
             "engine_kwargs": engine_kwargs,
         },
         batch_size=BATCH_SIZE,
-        num_gpus=min(gpus, 1),
+        num_gpus=engine_kwargs.get("tensor_parallel_size", 1) if gpus else 0,
         compute=ray.data.ActorPoolStrategy(size=1, max_concurrent_calls_per_actor=2),
     )
 
@@ -53,10 +55,16 @@ def through_build_processor(ds, task, engine_kwargs, gpus):
 
 
 ENTRIES = {"map_batches": through_map_batches, "build_processor": through_build_processor}
-MATRIX = list(product(MODELS, ENTRIES, SETTINGS))
-# Each task, entry and setting at least once, in four actors.
+# The other tasks' models are encoders, which are not divided.
+MATRIX = [
+    (task, entry, setting)
+    for task, entry, setting in product(MODELS, ENTRIES, SETTINGS)
+    if task == "generate" or setting != "two_ranks"
+]
+# Each task, entry and setting at least once, in five actors.
 SMOKE = [
     ("generate", "build_processor", "multi_step"),
+    ("generate", "map_batches", "two_ranks"),
     ("embed", "map_batches", "one_slot"),
     ("classify", "map_batches", "defaults"),
     ("score", "build_processor", "one_slot"),
@@ -86,6 +94,9 @@ def compute(task, entry, engine_kwargs, gpus):
 
 
 def test_results_reflect_the_adapter(task, entry, setting, gpus, pytestconfig, record_property):
+    ranks = SETTINGS[setting].get("tensor_parallel_size", 1)
+    if gpus and all(node["Resources"].get("GPU", 0) < ranks for node in ray.nodes()):
+        pytest.skip(f"no node has {ranks} GPUs")
     dtype = pytestconfig.getoption("--dtype")
     # Named outright, so that a GPU run cannot fall back to the CPU and pass.
     engine_kwargs = {**SETTINGS[setting], "device": "cuda" if gpus else "cpu", "dtype": dtype}

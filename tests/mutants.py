@@ -41,7 +41,24 @@ def _dropped_when(condition):
 
 
 _MATRIX = "tests/unit/engine/scheduling/test_features.py::test_every_mix_of_features_is_exact"
+_DIVIDED = (
+    "tests/integration/parallel/test_exact.py::test_every_kind_of_adapter_in_one_batch[odd-2]"
+)
 MUTANTS = [
+    Mutant(
+        "adapter dropped on one rank",
+        "raylora/model/sharding/adapters.py",
+        "    patches = {}\n",
+        "    table[:, Column.RANK] *= not rank\n    patches = {}\n",
+        _DIVIDED,
+    ),
+    Mutant(
+        "an adapter's bias added by every rank",
+        "raylora/model/sharding/adapters.py",
+        "if of_inputs and rank:",
+        "if False:",
+        _DIVIDED,
+    ),
     Mutant(
         "adapter dropped in encode",
         "raylora/engine/scheduling/pooling.py",

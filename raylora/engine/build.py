@@ -181,7 +181,7 @@ def build_engine(config: EngineConfig, live: LiveAdapters) -> tuple[Engine, Blue
             with refusing_what_does_not_fit(config.model):
                 loaded = _load_ranks(config, description, threads, ranks, None)
         except RankError as error:
-            raise EngineDeadError(f"the engine could not start: {error}") from None
+            raise EngineDeadError(f"the engine could not start: {error}") from error
         found = checkpoint, processor, loaded.decided, loaded.model.kernels.dtype, threads, ranks
         blueprint = Blueprint(config, description, loaded.model.description, *found)
         parts = blueprint.sizes, blueprint.workers(loaded), live, folder, processor
@@ -210,7 +210,7 @@ def _load_ranks(
     # What this process would choose, so that the others cannot choose otherwise.
     dtype = choose_dtype(config, description, choose_device(config))
     same = replace(config, num_threads=threads, dtype=str(dtype).removeprefix("torch."))
-    ranks.group.sums_in_order = config.batch_invariant
+    ranks.group.configure(same)
     with ranks.doing("loading", Follower.load, same, description.source, decided):
         return load_model(config, description, ranks.group, decided)
 

@@ -140,9 +140,7 @@ class EngineLoop:
 
     def _serve(self, on_death: Callable[[BaseException], None]) -> None:
         try:
-            torch.set_num_threads(self._num_threads)
-            if (device := self.runner.model.kernels.device).type == "cuda":
-                torch.cuda.set_device(device)
+            self.runner.take_thread(self._num_threads)
             with torch.inference_mode():
                 self._run()
         except BaseException as error:

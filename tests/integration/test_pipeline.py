@@ -369,7 +369,7 @@ def test_the_plugin_takes_every_field_of_rays_config():
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"engine_kwargs": {"tensor_parallel_size": 2}}, "tensor_parallel_size"),
+        ({"engine_kwargs": {"pipeline_parallel_size": 2}}, "pipeline_parallel_size"),
         ({"engine_kwargs": {"quantization": "awq"}}, "quantization"),
         ({"engine_kwargs": {"hf_overrides": {}}}, "hf_overrides"),
         ({"engine_kwargs": {"enable_lora": False}}, "enable_lora"),

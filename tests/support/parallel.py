@@ -5,18 +5,20 @@ from contextlib import contextmanager, suppress
 import pytest
 import torch
 
-from raylora import LLM, LoRARequest, SamplingParams
+from raylora import LLM, AdapterError, LoRARequest, SamplingParams
 from raylora.adapters.sources import AdapterSources
 from raylora.engine.parallel.follower import Follower
 from raylora.engine.parallel.ranks import Ranks
 from raylora.errors import RankError
 from tests.support.adapter_files import request, train
 from tests.support.device_cases import assert_parity, prompts_of
-from tests.support.kinds import GREEDY, HEADS, KINDS, on, prompt_for
+from tests.support.kinds import GREEDY, HEADS, KINDS, PROMPT, on, prompt_for
 from tests.support.parity import assert_exact
-from tests.support.tiny import make_adapter, tiny_model
+from tests.support.steering import wait_until
+from tests.support.tiny import DECODERS, make_adapter, tiny_model
 
-# On a GPU an engine would otherwise take the whole card, and capture hundreds of graphs.
+PLANNED = [family for family in DECODERS if family != "gpt2"]
+# On a GPU an engine would otherwise run in 16 bits, and capture hundreds of graphs.
 SMALL = {"dtype": "float32", "max_num_seqs": 40, "max_num_batched_tokens": 128}
 
 
@@ -154,6 +156,39 @@ def check_graphs(folder, device, dtype):
     assert stats.graph_replays == stats.steps == params.max_tokens
     for output, path in zip(outputs, paths, strict=True):
         assert_parity(output, model, path, device, dtype)
+
+
+def scheduled_adapters(folder):
+    shapes = [{"r": 64}, {"use_dora": True}, {"r": 4, "target_modules": ["q_proj", "v_proj"]}]
+    return [make_adapter(tiny_model(), folder / str(i), seed=i, **s) for i, s in enumerate(shapes)]
+
+
+def count_shards(follower):
+    return len(follower.shards)
+
+
+def has_model(follower):
+    return hasattr(follower, "runner") or bool(follower.shards)
+
+
+def check_sleeping(folder, **settings):
+    model, prompt = tiny_model(), {"prompt_token_ids": PROMPT}
+    first, second = (train(model, folder / str(i), i, use_dora=True) for i in range(2))
+    with LLM(model, tensor_parallel_size=2, **SMALL | settings) as llm:
+        early = llm.load_adapter("a", first)
+        (before,) = llm.generate(prompt, GREEDY, early)
+        llm.sleep()
+        assert on_others(llm, has_model) == [False]
+        late = llm.load_adapter("b", second)
+        llm.wake_up()
+        outputs = llm.generate([prompt] * 2, GREEDY, [early, late])
+        llm.unload_adapter(early)
+        with pytest.raises(AdapterError, match="unloaded"):
+            llm.generate(prompt, GREEDY, early)
+        wait_until(lambda: on_others(llm, count_shards) == [1])
+    assert outputs[0].outputs == before.outputs
+    for index, output in enumerate(outputs):
+        assert_parity(output, model, str(folder / str(index)), "cpu", torch.float32)
 
 
 def _limit_tokens(model, most, where):

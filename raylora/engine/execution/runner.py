@@ -50,6 +50,12 @@ class Runner:
         # The other ranks only give their columns of the logits.
         self._samples = model.group.rank == 0
 
+    def take_thread(self, threads: int) -> None:
+        """Prepares the calling thread to run the steps."""
+        torch.set_num_threads(threads)
+        if (device := self.model.kernels.device).type == "cuda":
+            torch.cuda.set_device(device)
+
     def launch(self, plan: StepPlan) -> StepHandle:
         self._moves += plan.moves + plan.prefetches
         try:

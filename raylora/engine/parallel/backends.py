@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed
 
+from raylora.host import keep_thread_on
+
 # Its process groups have no annotations, and a CPU build has no NCCL.
 dist: Any = torch.distributed
 
@@ -31,39 +33,43 @@ _NCCL_SETTINGS = {
 
 
 class Gloo:
-    # Its all-reduce wakes more threads than an exchange does, which takes longer than the copies.
-    reduces = False
-
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    def __init__(self, store: Any, rank: int, size: int, cores: set[int] | None) -> None:
         options = dist.ProcessGroupGloo._Options()
         with ThreadPoolExecutor(1, "raylora-gloo") as thread:
-            options._devices = [thread.submit(_loopback_device).result()]
+            options._devices = [thread.submit(_loopback_device, cores).result()]
         options._threads, options._timeout = 1, _MEETING
         self._group = dist.ProcessGroupGloo(store, rank, size, options)
-        self._rank = rank
+        self._rank, self._size = rank, size
+        self._room = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def all_reduce(self, x: torch.Tensor) -> None:
-        self._group.allreduce([x]).wait(_FOREVER)
+    def room_for(self, x: torch.Tensor) -> torch.Tensor:
+        """[ranks, *x.shape], until the next call. New memory would be faulted in every time."""
+        if len(self._room) < (needed := self._size * x.nbytes):
+            with torch.inference_mode(False):
+                self._room = self._room.new_empty(needed)
+        return self._room[:needed].view(x.dtype).view(self._size, *x.shape)
 
-    def exchange(self, x: torch.Tensor, everyones: torch.Tensor) -> None:
-        """Fills [ranks, *x.shape] with each rank's x."""
-        others = [rank for rank in range(len(everyones)) if rank != self._rank]
-        works = [self._group.recv([everyones[rank]], rank, 0) for rank in others]
-        works += [self._group.send([x], rank, 0) for rank in others]
-        everyones[self._rank] = x
-        for work in works:
+    def exchange(self, x: torch.Tensor, room: torch.Tensor) -> list[torch.Tensor]:
+        """Each rank's x. gloo's own collectives would take it through one more thread."""
+        parts = list(room.unbind())
+        parts[self._rank] = x
+        others = [rank for rank in range(self._size) if rank != self._rank]
+        works = [self._group.recv([parts[rank]], rank, 0) for rank in others]
+        for work in works + [self._group.send([x], rank, 0) for rank in others]:
             work.wait(_FOREVER)
+        return parts
 
     def abort(self) -> None:
         """Its waits end by themselves when a rank's sockets close."""
 
 
-def _loopback_device() -> Any:
-    """Its socket thread inherits this thread's policy, under which it preempts no other.
+def _loopback_device(cores: set[int] | None) -> Any:
+    """Its socket thread inherits this thread's cores, and a policy under which it preempts none.
 
     It spins while a sender holds their lock. Had it taken that sender's core, as it does when the
     ranks use every core, each exchange would cost a time slice.
     """
+    keep_thread_on(cores)
     with suppress(AttributeError, OSError):  # Not Linux, or a sandbox.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     return dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
@@ -72,9 +78,8 @@ def _loopback_device() -> Any:
 class NCCL:
     """Its calls only queue work on the current stream, so a CUDA graph can hold them."""
 
-    reduces = True
-
     def __init__(self, store: Any, rank: int, size: int, device: torch.device) -> None:
+        self._size = size
         with _environment(_NCCL_SETTINGS), torch.cuda.device(device):
             self._group = dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
             # NCCL connects at the first call of each kind, and takes its memory then.
@@ -86,18 +91,26 @@ class NCCL:
     def all_reduce(self, x: torch.Tensor) -> None:
         self._group.allreduce([x]).wait()
 
-    def exchange(self, x: torch.Tensor, everyones: torch.Tensor) -> None:
-        self._group._allgather_base(everyones.view(-1), x.view(-1)).wait()
+    def room_for(self, x: torch.Tensor) -> torch.Tensor:
+        return x.new_empty(self._size, *x.shape)
+
+    def exchange(self, x: torch.Tensor, room: torch.Tensor) -> list[torch.Tensor]:
+        self._group._allgather_base(room.view(-1), x.view(-1)).wait()
+        return list(room.unbind())
 
     def abort(self) -> None:
         """Ends the kernels that still wait for a rank."""
         self._group.abort()
 
 
-def meet(path: str, rank: int, size: int, device: torch.device) -> Gloo | NCCL:
+def meet(
+    path: str, rank: int, size: int, device: torch.device, cores: set[int] | None
+) -> Gloo | NCCL:
     store = dist.FileStore(path, -1)  # With no count of users, it leaves its file to rank 0.
     store.set_timeout(_MEETING)
-    return NCCL(store, rank, size, device) if device.type == "cuda" else Gloo(store, rank, size)
+    if device.type == "cuda":
+        return NCCL(store, rank, size, device)
+    return Gloo(store, rank, size, cores)
 
 
 def is_built(device: torch.device) -> bool:

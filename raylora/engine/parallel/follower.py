@@ -21,6 +21,7 @@ from raylora.engine.parallel.link import Link
 from raylora.engine.plan import Evict, Load, StepPlan
 from raylora.engine.start_up import Decisions, describe_rank, load_model
 from raylora.errors import error_text
+from raylora.host import keep_thread_on
 from raylora.kernels.openmp import dismiss_team
 from raylora.kernels.transfer import lasting_stream
 
@@ -49,7 +50,8 @@ class Follower:
     def load(self, config: EngineConfig, folder: str, decided: Decisions | None) -> None:
         assert config.num_threads is not None
         torch.set_num_threads(config.num_threads)
-        self.group.sums_in_order = config.batch_invariant
+        self.group.configure(config)
+        keep_thread_on(self.group.cores)
         description = describe_rank(config, folder, self.group.rank)
         config = replace(config, device=str(self._device))
         model, heads, graphs, _ = load_model(config, description, self.group, decided)
@@ -102,12 +104,12 @@ class Follower:
             self.shards.pop(key, None)
 
 
-def follow(rank: str, size: str, device_name: str, meeting_file: str, *sockets: str) -> NoReturn:
+def follow(rank: str, size: str, device_name: str, *sockets: str) -> NoReturn:
     logging.getLogger("raylora").setLevel(logging.ERROR)  # Rank 0 says the same.
     commands, questions = (Link(Connection(int(each)), _leave) for each in sockets)
     if (device := torch.device(device_name)).type == "cuda":
         torch.cuda.set_device(device)
-    follower = Follower(RankGroup(int(rank), int(size), device, [commands], meeting_file), device)
+    follower = Follower(RankGroup(int(rank), int(size), device, [commands]), device)
     threading.Thread(target=_answer, args=(follower, questions), daemon=True).start()
     while True:
         command, arguments, dropped = commands.receive()
@@ -128,6 +130,6 @@ def _answer(follower: Follower, link: Link) -> None:
         arguments = None  # It may be a shard that is about to be dropped.
 
 
-def _leave() -> NoReturn:
+def _leave(_: Exception) -> NoReturn:
     """Rank 0 is gone, or another rank and so the engine."""
     os._exit(0)

@@ -4,17 +4,21 @@ Before each, the ranks vote over their links. One that has failed votes with its
 them then raise that at the same point. So they can handle it alike, and go on in step.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 
+from raylora.config import EngineConfig
 from raylora.engine.execution.runner import is_out_of_memory
 from raylora.engine.parallel.backends import NCCL, Gloo, meet
 from raylora.engine.parallel.link import Link
 from raylora.errors import ConfigError, RankError
+from raylora.host import share_of_cores
 from raylora.model.sharding.cuts import Cut
 from raylora.model.sharding.group import Group
 
@@ -52,24 +56,32 @@ def _gravest(votes: Sequence[object]) -> _Failure | None:
 class RankGroup(Group):
     """Rank 0 has a link to each other rank, and they have only theirs to it."""
 
-    def __init__(
-        self, rank: int, size: int, device: torch.device, links: list[Link], meeting_file: str
-    ) -> None:
+    def __init__(self, rank: int, size: int, device: torch.device, links: list[Link]) -> None:
         self.rank, self.size = rank, size
         # Whether sums go in the ranks' order. NCCL's own order depends on a tensor's size.
-        self.sums_in_order = False
+        self._sums_in_order = False
+        # For the thread that steps. Left free, ranks that wake each other keep swapping cores.
+        self.cores: set[int] | None = None
         self._device = device
         self._links = links
-        self._meeting_file = meeting_file
         self._backend: Gloo | NCCL | None = None
         # One that all ranks have heard of. It stands until their `together` ends.
         self._failure: _Failure | None = None
 
+    def configure(self, config: EngineConfig) -> None:
+        self._sums_in_order = config.batch_invariant
+        if self._device.type == "cpu" and self._backend is None:
+            self.cores = share_of_cores(self.rank, self.size, config.num_threads or 0)
+
     def connect(self) -> None:
-        if self._backend is None:
-            self._vote("meet")
+        if self._backend is not None:
+            return
+        self._vote("meet")
+        with nullcontext("") if self.rank else TemporaryDirectory(prefix="raylora-") as folder:
+            path = os.path.join(self.everyones(folder)[0], "store")
             with self._links[0].waiting():
-                self._backend = meet(self._meeting_file, self.rank, self.size, self._device)
+                self._backend = meet(path, self.rank, self.size, self._device, self.cores)
+            self._vote("met")
 
     def close(self) -> None:
         backend, self._backend = self._backend, None
@@ -78,15 +90,14 @@ class RankGroup(Group):
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         x = x.contiguous()
-        if self._backend and self._backend.reduces and not self.sums_in_order:
-            with self._collective("reduce", x) as backend:
+        if isinstance(backend := self._backend, NCCL) and not self._sums_in_order:
+            with self._collective("reduce", x):
                 backend.all_reduce(x)
             return x
-        first, second, *rest = self._exchanged(x)
-        torch.add(first, second, out=x)
-        for term in rest:
-            x += term
-        return x
+        total, *others, last = self._exchanged(x)
+        for term in others:
+            total += term
+        return torch.add(total, last, out=x)
 
     def all_gather(self, x: torch.Tensor, columns: Cut) -> torch.Tensor:
         widths = [columns.width(rank) for rank in range(self.size)]
@@ -140,16 +151,13 @@ class RankGroup(Group):
             link.send(values)
         return [value, *values]
 
-    def _exchanged(self, x: torch.Tensor) -> torch.Tensor:
-        everyones = x.new_empty(self.size, *x.shape)  # Before the vote, since it may fail.
-        with self._collective("exchange", x) as backend:
-            backend.exchange(x, everyones)
-        return everyones
-
-    @contextmanager
-    def _collective(self, kind: str, x: torch.Tensor) -> Iterator[Gloo | NCCL]:
-        self._vote(kind, x.nbytes)
+    def _exchanged(self, x: torch.Tensor) -> list[torch.Tensor]:
         if (backend := self._backend) is None:
             raise RankError("the ranks have been stopped")
-        with self._links[0].waiting(RuntimeError):
-            yield backend
+        room = backend.room_for(x)  # Before the vote, since it may fail.
+        with self._collective("exchange", x):
+            return backend.exchange(x, room)
+
+    def _collective(self, kind: str, x: torch.Tensor) -> AbstractContextManager[None]:
+        self._vote(kind, x.nbytes)
+        return self._links[0].waiting(RuntimeError)

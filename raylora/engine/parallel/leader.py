@@ -15,6 +15,7 @@ from raylora.engine.execution.runner import Runner, StepHandle
 from raylora.engine.parallel.follower import Follower, LoadShard
 from raylora.engine.parallel.ranks import Ranks
 from raylora.engine.plan import Evict, Load, SamplingPlan, StepOutput, StepPlan
+from raylora.host import keep_thread_on
 from raylora.model.description import ModelDescription
 from raylora.model.packed import PackedModel
 from raylora.model.sharding.adapters import shard_of
@@ -90,6 +91,10 @@ class LeadRunner(Runner):
         super().__init__(*arguments)
         self._ranks = ranks
         self._shards = shards
+
+    def take_thread(self, threads: int) -> None:
+        keep_thread_on(self._ranks.group.cores)
+        super().take_thread(threads)
 
     def launch(self, plan: StepPlan) -> StepHandle:
         with self._ranks.doing("stepping", Follower.launch, self._as_sent(plan)):

@@ -10,7 +10,7 @@ from raylora.errors import RankError
 
 
 class Link:
-    def __init__(self, connection: Connection, on_loss: Callable[[], RankError]) -> None:
+    def __init__(self, connection: Connection, on_loss: Callable[[Exception], RankError]) -> None:
         self._connection = connection
         self._on_loss = on_loss
         # Odd while a thread waits for the other side. The watchdog reads it.
@@ -34,6 +34,6 @@ class Link:
         try:
             yield
         except losses as error:
-            raise self._on_loss() from error
+            raise self._on_loss(error) from error
         finally:
             self.waits += 1

@@ -1,15 +1,13 @@
 """The other ranks' processes, as rank 0 starts, commands, watches and ends them."""
 
 import os
-import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing import Pipe
 from typing import Any
@@ -42,8 +40,6 @@ class Ranks:
         self._losing = threading.Lock()
         self._asking = threading.Lock()
         self._closed = threading.Event()
-        self._folder = tempfile.mkdtemp(prefix="raylora-ranks-")
-        self._meeting_file = os.path.join(self._folder, "store")
         self._ended = threading.Event()
         started: Future[None] = Future()
         # The system kills a rank when the thread that started it ends, so that one must last.
@@ -61,11 +57,15 @@ class Ranks:
     def doing(self, phase: Phase, command: Callable[..., None], *arguments: Any) -> Iterator[None]:
         """The others run a method of `Follower` while rank 0 runs the block. One at a time."""
         message = command, arguments, self._take_dropped()
-        with self.watching(phase):
-            for rank in self.others:
-                rank.commands.send(message)
-            with self.group.together():
-                yield
+        try:
+            with self.watching(phase):
+                for rank in self.others:
+                    rank.commands.send(message)
+                with self.group.together():
+                    yield
+        except KeyboardInterrupt:  # The others are left half-way through.
+            self._lose("rank 0 was interrupted")
+            raise
 
     @contextmanager
     def watching(self, phase: Phase) -> Iterator[None]:
@@ -77,11 +77,12 @@ class Ranks:
 
     def ask(self, question: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
         """Each other rank's answer to its own arguments. From any thread, beside the steps."""
-        with self._asking:
+        answers: list[tuple[Any, str | None]] = []
+        with self._asking, ExitStack() as asked:  # Whatever fails, no answer is left unread.
             dropped = self._take_dropped()
             for rank, own in zip(self.others, arguments, strict=True):
                 rank.questions.send((question, own, dropped))
-            answers = [rank.questions.receive() for rank in self.others]
+                asked.callback(lambda link: answers.insert(0, link.receive()), rank.questions)
         for rank, (_, error) in zip(self.others, answers, strict=True):
             if error is not None:
                 raise RuntimeError(f"on rank {rank.number}: {error}")
@@ -94,7 +95,7 @@ class Ranks:
     def close(self) -> None:
         """From any thread, any number of times. No process is left when it returns."""
         self.stop()
-        if threading.current_thread() is not self._thread:
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._ended.wait()
             self._thread.join(_ABORT_SECONDS)
 
@@ -108,7 +109,7 @@ class Ranks:
                 own = f"cuda:{device.index + number}" if device.type == "cuda" else "cpu"
                 self.others.append(self._start(number, size, own))
             links = [rank.commands for rank in self.others]
-            self.group = RankGroup(0, size, device, links, self._meeting_file)
+            self.group = RankGroup(0, size, device, links)
         except Exception as error:
             started.set_exception(error)
             self._end_all()
@@ -126,7 +127,7 @@ class Ranks:
     def _start(self, number: int, size: int, device: str) -> Rank:
         ours, theirs = zip(Pipe(), Pipe(), strict=True)
         sockets = [each.fileno() for each in theirs]
-        arguments = os.getpid(), number, size, device, self._meeting_file, *sockets
+        arguments = os.getpid(), number, size, device, *sockets
         # Not `multiprocessing`, which would run a script's or a notebook's own code again.
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "raylora.engine.parallel.process", *map(str, arguments)],
@@ -140,11 +141,11 @@ class Ranks:
             each.close()
         return Rank(number, process, *(Link(each, partial(self._lost, number)) for each in ours))
 
-    def _lost(self, number: int) -> RankError:
+    def _lost(self, number: int, error: Exception) -> RankError:
         """A link has broken, usually a moment before its process can be seen to have ended."""
         if self._loss is None:
             self.others[number - 1].end(_EXIT_SECONDS)
-        return self._lose(first_end(self.others) or "the connection to a rank was lost")
+        return self._lose(first_end(self.others) or f"the ranks could not exchange data: {error}")
 
     def _lose(self, reason: str) -> RankError:
         with self._losing:
@@ -159,5 +160,4 @@ class Ranks:
             rank.process.kill()
         for rank in self.others:
             rank.process.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
         self._ended.set()

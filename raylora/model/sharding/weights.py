@@ -42,7 +42,7 @@ class _Divided(NamedTuple):
     module: str
     parameter: str
     cut: Cut
-    # None for the bias of summed outputs, which rank 0 alone adds.
+    # None drops it: the bias of summed outputs is added by rank 0 alone.
     axis: int | None
     # Whether it is read only as its layer is replaced.
     is_large: bool = False
@@ -59,8 +59,7 @@ def keep_shard(
         module = modules[name]
         weight = left.pop((module, parameter), None)
         if axis is None:
-            if rank:
-                setattr(module, parameter, None)
+            setattr(module, parameter, None)
             continue
         read = _part_of(module, parameter, weight, axis, cut.spans[rank])
         if is_large or deferred_read(module, parameter):
@@ -89,7 +88,8 @@ def _divided(description: ModelDescription, modules: Mapping[str, Any]) -> Itera
         if spec.transposed:
             axis = axes - 2 if cut.of_inputs else axes - 1
         yield _Divided(module, weight, cut, axis, is_large=axes > 1)
-        if getattr(modules[module], bias, None) is not None:
+        has_bias = getattr(modules[module], bias, None) is not None
+        if has_bias and (description.rank or not cut.of_inputs):
             yield _Divided(module, bias, cut, None if cut.of_inputs else -1)
 
 

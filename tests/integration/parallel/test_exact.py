@@ -8,19 +8,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from raylora import LLM, AdapterError, SamplingParams
+from raylora import LLM, SamplingParams
 from raylora.model.families import FAMILIES
 from tests.support import parallel, quantized
-from tests.support.adapter_files import request, train
+from tests.support.adapter_files import request
 from tests.support.device_cases import assert_parity, prompts_of
 from tests.support.invariance import check_invariance, mixed_adapters
 from tests.support.kinds import GREEDY, PROMPT
-from tests.support.parallel import ODD, ODD_KINDS, OWN_KINDS, assert_own, on_others
+from tests.support.parallel import ODD, ODD_KINDS, OWN_KINDS, PLANNED, assert_own, on_others
 from tests.support.scheduling import EVERY_MIX, describe, run_with
 from tests.support.steering import wait_until
-from tests.support.tiny import DECODERS, make_adapter, tiny_model
+from tests.support.tiny import make_adapter, tiny_model
 
-PLANNED = [family for family in DECODERS if family != "gpt2"]
 # With four ranks, these have fewer KV heads than ranks in every way that a family can.
 CUT_THEIR_OWN_WAY = ("phi3", "olmo3", "gpt_oss", "gemma4_text", "lfm2", "qwen3_moe")
 
@@ -67,9 +66,7 @@ def test_no_family_with_a_plan_is_left_out():
 
 @pytest.fixture(scope="module")
 def adapters(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("adapters")
-    shapes = [{"r": 64}, {"use_dora": True}, {"r": 4, "target_modules": ["q_proj", "v_proj"]}]
-    return [make_adapter(tiny_model(), folder / str(i), seed=i, **s) for i, s in enumerate(shapes)]
+    return parallel.scheduled_adapters(tmp_path_factory.mktemp("adapters"))
 
 
 def pytest_generate_tests(metafunc):
@@ -264,7 +261,7 @@ def test_adapters_add_no_collective(trained, monkeypatch):
     with LLM(model, tensor_parallel_size=2) as llm:
         backend, calls, counts = llm._engine.ranks.group._backend, [], set()
         exchange = backend.exchange
-        monkeypatch.setattr(backend, "exchange", lambda *both: calls.append(exchange(*both)))
+        monkeypatch.setattr(backend, "exchange", lambda *both: calls.append(1) or exchange(*both))
         for folder in folders.values():
             llm.generate(
                 {"prompt_token_ids": PROMPT}, SamplingParams(max_tokens=1), request(folder)
@@ -280,34 +277,48 @@ def test_shards_leave_with_their_adapter(adapters):
         for path in adapters * 2:
             (output,) = llm.generate({"prompt_token_ids": PROMPT}, GREEDY, request(path))
             assert_own(output, tiny_model(), path)
-        wait_until(lambda: len(on_others(llm, holdings)[0][1]) == 1)
-
-
-def has_model(follower):
-    return hasattr(follower, "runner") or bool(follower.shards)
+        wait_until(lambda: on_others(llm, parallel.count_shards) == [1])
 
 
 def test_live_adapters_through_sleep(tmp_path):
-    model, prompt = tiny_model(), {"prompt_token_ids": PROMPT}
-    first, second = (train(model, tmp_path / str(i), i, use_dora=True) for i in range(2))
-    with LLM(model, tensor_parallel_size=2) as llm:
-        early = llm.load_adapter("a", first)
-        (before,) = llm.generate(prompt, GREEDY, early)
-        llm.sleep()
-        assert on_others(llm, has_model) == [False]
-        late = llm.load_adapter("b", second)
-        llm.wake_up()
-        outputs = llm.generate([prompt] * 2, GREEDY, [early, late])
-        llm.unload_adapter(early)
-        with pytest.raises(AdapterError, match="unloaded"):
-            llm.generate(prompt, GREEDY, early)
-        wait_until(lambda: len(on_others(llm, holdings)[0][1]) == 1)
-    assert outputs[0].outputs == before.outputs
-    for index, output in enumerate(outputs):
-        assert_parity(output, model, str(tmp_path / str(index)), "cpu", torch.float32)
+    parallel.check_sleeping(tmp_path)
 
 
 @pytest.mark.parametrize("where", ["a layer", "the head"])
 @pytest.mark.parametrize(("size", "rank"), [(2, 0), (2, 1), (4, 2)])
 def test_all_ranks_shrink_a_step_that_one_has_no_room_for(size, rank, where, tmp_path):
     parallel.check_out_of_memory(tmp_path, size, rank, where)
+
+
+def plant_checks(follower, spoilt):
+    """As on a GPU, the Triton kernels and graphs are checked at start-up."""
+    follower.patch = patch = pytest.MonkeyPatch()
+    patch.setattr("raylora.kernels.select.CHECKED_DEVICES", ("cpu",))
+    if spoilt == "kernels":
+        patch.setattr("raylora.kernels.self_check.kernel_fault", lambda *_: "planted")
+    else:
+        patch.setattr("raylora.kernels.self_check.kernel_fault", lambda *_: None)
+        patch.setattr("raylora.engine.execution.graphs.difference", lambda *_: "planted")
+
+
+def undo(follower):
+    follower.patch.undo()
+
+
+@pytest.mark.parametrize(("spoilt", "kernels"), [("kernels", "reference"), ("graphs", "triton")])
+def test_all_ranks_fall_back_when_one_fails_a_start_up_check(
+    spoilt, kernels, adapters, monkeypatch, caplog
+):
+    with LLM(tiny_model(), tensor_parallel_size=2) as llm:
+        on_others(llm, plant_checks, spoilt)
+    monkeypatch.setattr("raylora.kernels.select.CHECKED_DEVICES", ("cpu",))
+    monkeypatch.setattr("raylora.kernels.self_check.kernel_fault", lambda *_: None)
+    try:
+        with LLM(tiny_model(), tensor_parallel_size=2, kernel_backend="triton") as llm:
+            (output,) = llm.generate({"prompt_token_ids": PROMPT}, GREEDY, request(adapters[2]))
+            assert llm._engine.loop.runner.model.kernels.name == kernels
+            assert not llm.stats().graph_replays
+    finally:
+        on_others(llm, undo)
+    assert "planted on rank 1" in caplog.text
+    assert_own(output, tiny_model(), adapters[2])

@@ -150,3 +150,27 @@ def test_a_large_block_is_grouped_by_adapter_and_each_group_keeps_its_order(name
 def test_a_block_with_no_names_to_group_by_is_left_in_order(columns):
     block = pa.table({"id": range(3), **columns})
     assert group_block(block, 1).equals(block)
+
+
+def test_an_engine_of_several_ranks_takes_its_gpus_on_one_node():
+    nodes = [{"CPU": 48, "GPU": 4}, {"CPU": 24, "GPU": 3}, {"CPU": 8, "GPU": 1}]
+    chosen = plan(*nodes, ranks=2)
+    assert (chosen.min_actors, chosen.max_actors, chosen.reserved_gpus) == (3, 3, 2)
+    assert chosen.engine_defaults(nodes[1]) == {"device": "cuda", "num_threads": 8}
+    assert plan(*nodes, ranks=2, actors=2).max_actors == 2
+    with pytest.raises(ConfigError, match=r"sizes that work are 1 to 4; or pass num_gpus=8"):
+        plan(*nodes, ranks=8)
+    for num_gpus in (0.5, 1, 4):
+        with pytest.raises(ConfigError, match="runs on 2 whole GPUs"):
+            plan(*nodes, ranks=2, num_gpus=num_gpus)
+
+
+def test_a_job_that_asks_for_a_larger_node_waits_for_it(caplog):
+    chosen = plan({"CPU": 8, "GPU": 1}, {"CPU": 8, "GPU": 1}, ranks=2, num_gpus=2)
+    assert (chosen.reserved_gpus, chosen.max_actors) == (2, None)
+    assert "no set of 2 GPUs on one node now" in caplog.text
+
+
+def test_ranks_on_cpus_divide_their_engines_cores():
+    assert plan({"CPU": 16}, ranks=2).engine_defaults({"CPU": 16})["num_threads"] == 8
+    assert plan({"CPU": 16}, ranks=4, num_cpus=8).engine_defaults({"CPU": 16})["num_threads"] == 2

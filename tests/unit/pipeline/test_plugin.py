@@ -22,7 +22,7 @@ from ray.llm._internal.batch.stages.chat_template_stage import ChatTemplateUDF
 from ray.llm._internal.batch.stages.tokenize_stage import DetokenizeUDF, TokenizeUDF
 from sentence_transformers import CrossEncoder
 
-from raylora import LoRAEngineProcessorConfig
+from raylora import ConfigError, LoRAEngineProcessorConfig
 from raylora.pipeline.plugin.rows import LoRAEngineProcessorStage
 from tests.support.stage_jobs import GREEDY, job_for
 from tests.support.tiny import MAX_POSITIONS
@@ -297,3 +297,28 @@ def test_settings_for_memory_and_scale_reach_the_engine_and_its_pool(caplog):
     assert "engine_kwargs['model'] is ignored" in caplog.text
     assert (pool.concurrency, pool.num_gpus, pool.accelerator_type) == ((1, 10), 1, "L4")
     assert (pool.max_concurrent_batches, pool.max_tasks_in_flight_per_actor) == (4, 16)
+
+
+@pytest.mark.parametrize(
+    ("group", "refused"),
+    [
+        ({"bundles": [{"GPU": 1, "CPU": 2}] * 2, "strategy": "PACK"}, None),
+        ({"bundle_per_worker": {"GPU": 1, "CPU": 2}}, None),
+        ({"bundles": [{"GPU": 2, "CPU": 4}]}, None),
+        ({"bundles": [{"GPU": 1}] * 3}, "3 bundles"),
+        ({"bundles": [{"GPU": 1}]}, "2 whole GPUs"),
+        ({"bundles": [{"GPU": 1}] * 2, "strategy": "STRICT_SPREAD"}, "on one node"),
+    ],
+)
+def test_an_engine_of_two_ranks_takes_its_bundles_together(group, refused):
+    config = LoRAEngineProcessorConfig(
+        model_source="org/model",
+        engine_kwargs={"tensor_parallel_size": 2, "distributed_executor_backend": "ray"},
+        placement_group_config=group,
+    )
+    if refused:
+        with pytest.raises(ConfigError, match=refused):
+            build_processor(config)
+    else:
+        pool = build_processor(config)._pipeline
+        assert (pool.num_gpus, pool.num_cpus) == (2, 4)
