@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from raylora.errors import ConfigError
 from raylora.model.families.deberta import DEBERTA
-from raylora.model.families.entry import Family, HeadLayer, Wrapper
+from raylora.model.families.entry import Family, HeadLayer, Wrapper, usual_tp_plan
 from raylora.model.families.gemma4 import GEMMA4
 from raylora.model.families.lfm2 import LFM2
 from raylora.model.families.mpnet import MPNET
@@ -45,7 +45,9 @@ FAMILIES = {
     "granite": Family(plain_attention=True, logits_divisor="logits_scaling"),
     "qwen3_moe": _PLAIN,
     "qwen2_5_vl_text": Family(),
-    "qwen3_vl_text": _PLAIN,
+    "qwen3_vl_text": replace(
+        _PLAIN, tp_plan=usual_tp_plan("o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+    ),
     "qwen3_5_text": QWEN3_5,
     "qwen3_5_moe_text": QWEN3_5,
     "lfm2": LFM2,
@@ -54,9 +56,7 @@ FAMILIES = {
         _GEMMA, heads_first_norms=("q_norm", "k_norm"), may_attend_both_ways=True
     ),
     "gemma4_text": GEMMA4,
-    "gpt_oss": Family(
-        tp_plan={"layers.*.self_attn.[qkv]_proj": "colwise", "layers.*.self_attn.o_proj": "rowwise"}
-    ),
+    "gpt_oss": Family(tp_plan=usual_tp_plan("o_proj")),
     "smollm3": Family(),
     "ministral3": Family(),
     "glm4": Family(gate_up=("gate_up_proj",)),

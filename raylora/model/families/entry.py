@@ -16,6 +16,13 @@ from raylora.model.step import ForwardContext
 from raylora.tasks import Task
 
 
+def usual_tp_plan(attention_out: str, *mlp: str) -> dict[str, str]:
+    """`mlp` is the paths of gate, up and down within a layer, if it has them."""
+    columns, rows = ["self_attn.[qkv]_proj", *mlp[:2]], [f"self_attn.{attention_out}", *mlp[2:]]
+    styles = dict.fromkeys(columns, "colwise") | dict.fromkeys(rows, "rowwise")
+    return {f"layers.*.{path}": style for path, style in styles.items()}
+
+
 class LayerFactory(Protocol):
     """What a family's own module is built from. Names are the layout's."""
 
@@ -90,7 +97,7 @@ class Family:
     token_inputs: Callable[[Any, torch.Tensor], dict[str, Any]] | None = None
     # Config fields that raylora runs at only one value.
     requires: Mapping[str, Any] = field(default_factory=dict)
-    # What transformers' `tp_plan` leaves out, in its terms.
+    # What transformers' `tp_plan` leaves out in some supported version, in its terms.
     tp_plan: Mapping[str, str] = field(default_factory=dict)
 
     def own_module(self, module: nn.Module) -> OwnModule | None:

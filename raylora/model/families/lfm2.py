@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from raylora.kernels.operands import ConvSizes
-from raylora.model.families.entry import Family, LayerFactory, OwnModule
+from raylora.model.families.entry import Family, LayerFactory, OwnModule, usual_tp_plan
 from raylora.model.recurrent import CausalConv, conv_sizes
 from raylora.model.sharding.cuts import Cutter, ModuleCuts
 
@@ -40,4 +40,5 @@ LFM2 = Family(
     down="w2",
     activation="silu",
     own_modules={"ShortConv": OwnModule(ShortConv, _states, cuts=_cuts)},
+    tp_plan=usual_tp_plan("out_proj", "feed_forward.w1", "feed_forward.w3", "feed_forward.w2"),
 )

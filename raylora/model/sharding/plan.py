@@ -78,10 +78,11 @@ def plan_sharding(
     if size == 1:
         return Sharding()
     setting = f"tensor_parallel_size={size}"
-    if not (family.decoder and config.base_model_tp_plan):
+    tp_plan = {**(config.base_model_tp_plan or {}), **family.tp_plan}
+    if not (family.decoder and tp_plan):
         reason = f"transformers has no tp_plan for {layout.name} ({layout.family}), so {_ONLY_ONE}"
         raise refusal(setting, reason)
-    planner = _Planner({**config.base_model_tp_plan, **family.tp_plan}, family, layout, attention)
+    planner = _Planner(tp_plan, family, layout, attention)
     try:
         planner.plan(modules, alone := Cutter(1))
     except ConfigError as error:

@@ -16,6 +16,7 @@ from tests.support.device_cases import assert_parity, prompts_of
 from tests.support.invariance import check_invariance, mixed_adapters
 from tests.support.kinds import GREEDY, PROMPT
 from tests.support.parallel import ODD, ODD_KINDS, OWN_KINDS, PLANNED, assert_own, on_others
+from tests.support.parity import reference
 from tests.support.scheduling import EVERY_MIX, describe, run_with
 from tests.support.steering import wait_until
 from tests.support.tiny import make_adapter, tiny_model
@@ -60,8 +61,8 @@ def test_every_family_that_has_a_plan(family, size, tmp_path):
 def test_no_family_with_a_plan_is_left_out():
     from transformers import CONFIG_MAPPING
 
-    without = [name for name in FAMILIES if not CONFIG_MAPPING[name].base_model_tp_plan]
-    assert [name for name in without if FAMILIES[name].decoder] == ["gpt2"]
+    inner = {reference(tiny_model(name), None).config.model_type for name in PLANNED}
+    assert {name for name in FAMILIES if CONFIG_MAPPING[name].base_model_tp_plan} <= inner
 
 
 @pytest.fixture(scope="module")
