@@ -1,5 +1,6 @@
 """The engine behind `LLM` and `AsyncLLM`: one way in for every task."""
 
+import logging
 import threading
 import time
 from collections import defaultdict, deque
@@ -300,6 +301,8 @@ class Engine:
         kind = "" if isinstance(cause, RankError) else f"{type(cause).__name__}: "
         death = EngineDeadError(f"the engine stopped: {kind}{cause}")
         death.__cause__ = cause
+        if self.death is None:  # No caller may be waiting to hear of it.
+            logging.getLogger("raylora").error("%s", death)
         self._fail_all(death)
         if self.ranks is not None:
             self.ranks.stop()

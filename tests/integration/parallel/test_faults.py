@@ -46,7 +46,7 @@ def rank_of(llm):
     ("fault", "cause"),
     [("kill", "rank 1 was killed by SIGKILL"), ("suspend", "rank 1 has not answered for 1")],
 )
-def test_every_waiter_hears_of_a_lost_rank(fault, cause, tmp_path):
+def test_every_waiter_hears_of_a_lost_rank(fault, cause, tmp_path, caplog):
     """One row is in a step, and the other's adapter is being handed out."""
     adapter = make_adapter(tiny_model(), tmp_path, use_dora=True)
 
@@ -67,7 +67,7 @@ def test_every_waiter_hears_of_a_lost_rank(fault, cause, tmp_path):
         wait_until(lambda: is_gone(rank))
         assert llm.errored
     assert [type(error) for error in errors] == [EngineDeadError] * 2
-    assert all(cause in str(error) for error in errors)
+    assert all(cause in str(error) for error in errors) and cause in caplog.text
 
 
 def fail_with(follower, how):
