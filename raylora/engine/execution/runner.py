@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from hashlib import sha256
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -93,7 +94,8 @@ class Runner:
 
     def _compute(self, plan: StepPlan) -> Callable[[], StepOutput]:
         digests = [self.model.slots[slot].digest for slot in plan.spans.slots.tolist()]
-        self.model.group.agree(digests, "the digests of a step's adapters")
+        if (group := self.model.group).size > 1:
+            group.agree(sha256(repr(digests).encode()).digest(), "the digests of a step's adapters")
         hidden, replayed = self._hidden(plan.spans)
         with torch_ops(self.model.kernels):
             read = self._run_heads(plan, hidden, StepOutput(digests, replayed))

@@ -31,6 +31,7 @@ class RankFailedError(RuntimeError):
 
 # The least grave first.
 _KINDS = (torch.OutOfMemoryError, ConfigError, RankFailedError)
+_LONGEST_TEXT = 1500
 
 
 class _Failure(NamedTuple):
@@ -40,9 +41,9 @@ class _Failure(NamedTuple):
     @classmethod
     def of(cls, error: Exception, rank: int) -> "_Failure":
         if isinstance(error, ConfigError | RankFailedError):
-            return cls(1 if isinstance(error, ConfigError) else 2, str(error))
+            return cls(1 if isinstance(error, ConfigError) else 2, str(error)[:_LONGEST_TEXT])
         kind = 0 if is_out_of_memory(error) else 2
-        return cls(kind, f"{type(error).__name__} on rank {rank}: {error}")
+        return cls(kind, f"{type(error).__name__} on rank {rank}: {error}"[:_LONGEST_TEXT])
 
     def error(self) -> Exception:
         return _KINDS[self.kind](self.text)
@@ -139,7 +140,10 @@ class RankGroup(Group):
         self.agree(coming, "what comes next")
 
     def _passed_round(self, value: T) -> list[T]:
-        """Rank 0 speaks first, so that of two ranks the later one never waits."""
+        """All speak before they listen, so a value must fit a socket's buffer.
+
+        Of two ranks, the later one then never waits.
+        """
         for link in self._links:
             link.send(value)
         values = [link.receive() for link in self._links]

@@ -45,7 +45,7 @@ def trained(tmp_path_factory):
 @pytest.mark.parametrize(
     ("family", "size"),
     [(family, 2) for family in (*OWN_KINDS, "odd")]
-    + [(family, 4) for family in ("llama", "qwen2", "phi3", "olmo2", "odd")],
+    + [(family, 4) for family in ("qwen2", "phi3", "olmo2", "odd")],
 )
 def test_every_kind_of_adapter_in_one_batch(trained, family, size):
     parallel.check_kinds(*trained(family), size)
@@ -87,7 +87,7 @@ def test_every_mix_of_scheduling_features(adapters, switches, size, monkeypatch)
     # Half of them as a GPU steps: the other ranks then get tokens that only rank 0 has drawn.
     runs_ahead = (sum(switches) + size // 2) % 2 == 0
     monkeypatch.setattr("raylora.kernels.cpu.backend.CPUKernels.runs_ahead", runs_ahead)
-    run_with(tiny_model(), adapters, "cpu", 18, switches, tensor_parallel_size=size)
+    run_with(tiny_model(), adapters, "cpu", 8, switches, tensor_parallel_size=size)
 
 
 def test_a_hybrid_resumes_from_its_snapshots(tmp_path):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 import pyarrow as pa
@@ -95,6 +96,20 @@ def test_a_rank_that_goes_wrong_within_a_step(how, cause, monkeypatch):
         wait_until(lambda: is_gone(rank))
 
 
+def relabel(follower):
+    slots = follower.runner.model.slots
+    slots[0] = replace(slots[0], digest="another")
+
+
+def test_no_row_runs_unless_the_ranks_agree_on_its_digest(tmp_path):
+    adapter = request(make_adapter(tiny_model(), tmp_path))
+    with LLM(tiny_model(), tensor_parallel_size=2) as llm:
+        llm.generate("Hi", lora_request=adapter)
+        on_others(llm, relabel)
+        with pytest.raises(EngineDeadError, match="disagree on the digests"):
+            llm.generate("Hi", lora_request=adapter)
+
+
 def test_a_start_that_fails_leaves_no_process(tmp_path):
     def without_a_weight(tensors):
         del tensors["model.layers.1.mlp.up_proj.weight"]
@@ -138,7 +153,7 @@ def test_a_plain_script_listens_on_loopback_and_takes_its_ranks_with_it(tmp_path
 
 def test_a_rank_that_is_killed_during_a_run_loses_and_repeats_no_row(tmp_path):
     job = job_for("generate")
-    rows = job.rows(200)
+    rows = job.rows(96)
     input, output = tmp_path / "in.parquet", tmp_path / "out"
     pq.write_table(pa.Table.from_pylist(rows), input)
     words = [sys.executable, "-m", "raylora", "run", str(input), str(output), "-tp", "2"]
@@ -148,10 +163,16 @@ def test_a_rank_that_is_killed_during_a_run_loses_and_repeats_no_row(tmp_path):
 
     with psutil.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
         try:
-            while not list(output.glob("*.parquet")):
+            while not any(rank.net_connections() for rank in ranks_under(run)):
                 assert run.poll() is None, run.stdout.read()
-                time.sleep(0.02)
+                time.sleep(0.2)
             (first,) = ranks_under(run)
+            # It runs a quarter of the time, so that most rows are left when the first are committed.
+            while not list(output.glob("*.parquet")):
+                first.resume()
+                time.sleep(0.05)
+                first.suspend()
+                time.sleep(0.15)
             first.kill()
             while not (second := set(ranks_under(run)) - {first}):
                 assert run.poll() is None, "the engine was not started again"
