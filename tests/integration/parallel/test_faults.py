@@ -167,7 +167,7 @@ def test_a_rank_that_is_killed_during_a_run_loses_and_repeats_no_row(tmp_path):
                 assert run.poll() is None, run.stdout.read()
                 time.sleep(0.2)
             (first,) = ranks_under(run)
-            # It runs a quarter of the time, so that most rows are left when the first are committed.
+            # It runs a quarter of the time, so that most rows are left at the first commit.
             while not list(output.glob("*.parquet")):
                 first.resume()
                 time.sleep(0.05)
