@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from benchmarks.accuracy import check_outputs
-from benchmarks.quantized import MIB, SETTINGS, resident
+from benchmarks.quantized import MIB, SETTINGS, resident, save_empty
 from benchmarks.workers import Contender, Worker, run_in_turns
 from benchmarks.workloads import WORKLOADS
 from raylora import LLM, SamplingParams
@@ -34,16 +34,6 @@ CONTENDERS = [
     Contender(DIVIDED, "raylora", {"num_threads": 1, "tensor_parallel_size": 2}),
     Contender("one engine, two threads", "raylora", {"num_threads": 2}),
 ]
-
-
-def save_empty(folder):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(WORKLOAD.model)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer), num_hidden_layers=1, tie_word_embeddings=True, **sizes
-    )
-    transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
 
 
 def resident_sizes(model, ranks):
@@ -67,7 +57,10 @@ def weights(empty, ranks):
 
 
 def measure_memory(folder):
-    save_empty(empty := str(folder / "empty"))
+    empty = str(folder / "empty")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(WORKLOAD.model)
+    save_empty(len(tokenizer), empty, heads=2, dtype=torch.bfloat16)
+    tokenizer.save_pretrained(empty)
     ((whole, peak),), shards = weights(empty, 1), weights(empty, 2)
     print(f"one engine holds {whole:.0f} MiB, and {peak:.0f} MiB at its peak")
     for rank, (held, most) in enumerate(shards):

@@ -50,12 +50,12 @@ def save_in_4bit(model, tokenizer, folder):
     return loaded.num_parameters()
 
 
-def save_empty(vocab_size, folder):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+def save_empty(vocab_size, folder, heads=1, dtype=torch.float32):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": heads}
     config = transformers.LlamaConfig(
         vocab_size=vocab_size, num_hidden_layers=1, tie_word_embeddings=True, **sizes
     )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(folder)
 
 
 def resident(field, pid="self"):

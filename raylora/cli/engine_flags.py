@@ -38,7 +38,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str]) 
 
 
 def add_ranks_flag(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--tensor-parallel-size", "-tp", type=int, metavar="N", help=RANKS_HELP)
+    flags = "--tensor-parallel-size", *SHORT_FLAGS["tensor_parallel_size"]
+    parser.add_argument(*flags, type=int, metavar="N", help=RANKS_HELP)
 
 
 def engine_arguments(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Builds an engine from its settings."""
 
 import os
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,6 +20,7 @@ from raylora.engine.device import (
     choose_device,
     choose_dtype,
     choose_threads,
+    give_back_memory,
     refusing_what_does_not_fit,
 )
 from raylora.engine.engine import Engine
@@ -27,7 +28,7 @@ from raylora.engine.execution.runner import Runner
 from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
 from raylora.engine.parallel.follower import Follower
-from raylora.engine.parallel.leader import LeadRunner, Shards, cut_adapter
+from raylora.engine.parallel.leader import LeadRunner, Shards, cut_adapter, unload_others
 from raylora.engine.parallel.ranks import Ranks
 from raylora.engine.prepare import Preparer
 from raylora.engine.scheduling.blocks import BlockManager
@@ -43,7 +44,7 @@ from raylora.engine.start_up import Decisions, Loaded, describe_rank, load_model
 from raylora.engine.workers import Workers
 from raylora.errors import AdapterError, ConfigError, EngineDeadError, RankError, some_of
 from raylora.kernels.openmp import dismiss_team
-from raylora.kernels.transfer import lasting_stream
+from raylora.kernels.transfer import OnStream, beside_the_steps
 from raylora.model.description import ModelDescription
 from raylora.model.heads.lookup import Heads
 from raylora.model.loading import eos_token_ids
@@ -82,10 +83,10 @@ class Blueprint:
             runner = LeadRunner(self.ranks, shards := Shards(model, self.ranks), *parts)
         loop = EngineLoop(scheduler, runner, sizes.num_scheduler_steps, self.threads)
         prepare = Preparer(config, model.description, heads, self.processor, sizes.max_model_len)
-        device = model.kernels.device
-        stream = lasting_stream(device, "adapters") if device.type == "cuda" else None
         adapters = HostCache(
-            partial(self._load, heads, prepare, shards or model, stream),
+            partial(
+                self._load, heads, prepare, shards or model, beside_the_steps(model.kernels.device)
+            ),
             sizes.lora_host_bytes,
             config.max_cpu_loras,
             config.adapter_refresh_seconds,
@@ -104,11 +105,11 @@ class Blueprint:
             raise ConfigError(f"the memory that it gave back is still taken ({error})") from None
         return self.workers(loaded)
 
-    def unload_ranks(self) -> None:
-        """The other ranks give their memory back. If one is lost, the engine is told."""
+    def give_back_memory(self) -> None:
+        """On every rank."""
         if self.ranks is not None:
-            with suppress(RankError), self.ranks.doing("loading", Follower.unload):
-                pass
+            unload_others(self.ranks)
+        give_back_memory()
 
     def check_checkpoint(self) -> None:
         folder = self.described.source
@@ -123,7 +124,7 @@ class Blueprint:
         """While asleep, it loads an adapter as far as that can be done without the base."""
         heads, sizes = Heads(self.loaded), self.sizes
         prepare = Preparer(self.config, self.loaded, heads, self.processor, sizes.max_model_len)
-        load = partial(self._load, heads, prepare, None, None)
+        load = partial(self._load, heads, prepare, None, nullcontext)
         return HostCache(load, sizes.lora_host_bytes, None)
 
     def _load(
@@ -131,13 +132,12 @@ class Blueprint:
         heads: Heads,
         prepare: Preparer,
         base: PackedModel | Shards | None,
-        stream: torch.cuda.Stream | None,
+        on_stream: OnStream,
         files: AdapterFiles,
     ) -> Adapter:
-        """Whatever reads the base's weights on a GPU runs on `stream`, beside the steps."""
         sizes, layout, max_rank = self.sizes, self.loaded.layout, self.config.max_lora_rank
         try:
-            with nullcontext() if stream is None else torch.cuda.stream(stream):
+            with on_stream():
                 if base is None:
                     adapter = judge_adapter(files, layout, self.dtype, max_rank)
                 else:

@@ -9,7 +9,6 @@ from raylora import values
 from raylora.adapters.cache.host import Hold
 from raylora.adapters.files import AdapterFiles
 from raylora.engine.build import Blueprint
-from raylora.engine.device import give_back_memory
 from raylora.engine.engine import Engine
 from raylora.engine.workers import Workers
 from raylora.errors import ConfigError, unknown_name
@@ -55,8 +54,7 @@ class EngineControl:
             if not self._engine.is_sleeping:
                 self._blueprint.check_checkpoint()
                 self._engine.suspend()
-                self._blueprint.unload_ranks()
-                give_back_memory()
+                self._blueprint.give_back_memory()
 
     def wake_up(self, tags: Iterable[str] | None) -> None:
         given = _TAGS if tags is None else _checked_tags(tags)
@@ -69,8 +67,7 @@ class EngineControl:
             with ThreadPoolExecutor(1, "raylora-wake") as thread:
                 built = thread.submit(self._build).result()
             if isinstance(built, str):
-                self._blueprint.unload_ranks()
-                give_back_memory()
+                self._blueprint.give_back_memory()
                 self._engine.check_health()
                 raise ConfigError(
                     f"the engine is still asleep, and wake_up can be retried: {built}"

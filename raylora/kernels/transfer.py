@@ -1,11 +1,14 @@
 """Moves small tables to and from the device without making the host wait for it."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 
 import numpy as np
 import numpy.typing as npt
 import torch
+
+OnStream = Callable[[], AbstractContextManager[object]]
 
 
 def staged(host: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -35,6 +38,13 @@ def lasting_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
     stream = _stream_for(device, purpose)
     stream.wait_stream(torch.cuda.current_stream(device))
     return stream
+
+
+def beside_the_steps(device: torch.device) -> OnStream:
+    """For reading the weights that are on the device by now, as an adapter's load does."""
+    if device.type != "cuda":
+        return nullcontext
+    return partial(torch.cuda.stream, lasting_stream(device, "adapters"))
 
 
 @cache

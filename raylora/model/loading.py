@@ -46,14 +46,14 @@ def load_checkpoint(
             saved = SavedTensors(description.source)
             if description.quantization:
                 model, report = load_quantized(description, saved, dtype, load)
-            elif is_divided and saved.left:
-                refuse_unscaled(saved)
-                model, report, unread = load_unread(description, saved, dtype, load)
             else:
                 refuse_unscaled(saved)
                 stored = saved.float_type() or dtype
-                config = description.whole_config
-                model, report = load(description.source, config=config, dtype=stored)
+                if is_divided and saved.left:
+                    model, report, unread = load_unread(description, saved, stored, load)
+                else:
+                    config = description.whole_config
+                    model, report = load(description.source, config=config, dtype=stored)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         if isinstance(error, OSError) and Path(description.source, CONFIG_FILE).is_file():
             raise ConfigError(f"{layout.name} {IS_AN_ADAPTER}") from error

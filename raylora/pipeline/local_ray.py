@@ -10,7 +10,7 @@ import os
 import secrets
 import site
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
@@ -23,6 +23,7 @@ from raylora.errors import ConfigError
 from raylora.local_only import CLIENT_SETTINGS, RAY_SETTINGS
 from raylora.pipeline import ray_internals
 from raylora.pipeline.relay import relay_logs
+from raylora.process import environment
 
 # Ray's housekeeping runs up to ten times a second, and each turn holds up an engine that has every
 # core. One node has nobody to keep so well informed.
@@ -58,9 +59,9 @@ def local_ray(num_cpus: int | None = None, quiet: bool = True, **init_kwargs: An
         forwards_logs = (options | init_kwargs).get("log_to_driver", True)
         timers = {name: os.environ.get(name, value) for name, value in _SLOW_TIMERS.items()}
         with (
-            _environment(timers),
+            environment(timers),
             nullcontext() if forwards_logs else ray_internals.without_log_monitor(),
-            ray_internals.around_dashboard_start(lambda: _environment(_moved_home(home))),
+            ray_internals.around_dashboard_start(lambda: environment(_moved_home(home))),
             ray_internals.around_driver_start(_quiet_core, _muted) if quiet else nullcontext(),
         ):
             context = ray.init(address="local", num_cpus=num_cpus, **options | init_kwargs)
@@ -77,7 +78,7 @@ def loopback_environment() -> Iterator[None]:
     Here every process gets the temporary home, with variables that lead back to the user's caches
     and credentials. Ray's temporary folder is a private one, so no other program joins this Ray.
     """
-    with _loopback_settings() as home, _environment({**_moved_home(home), "RAY_TMPDIR": str(home)}):
+    with _loopback_settings() as home, environment({**_moved_home(home), "RAY_TMPDIR": str(home)}):
         yield
 
 
@@ -90,7 +91,7 @@ def _loopback_settings() -> Iterator[Path]:
         folder = tempfile.TemporaryDirectory(prefix="raylora-", ignore_cleanup_errors=True)
         home = Path(stack.enter_context(folder))
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-        stack.enter_context(_environment(settings))
+        stack.enter_context(environment(settings))
         stack.enter_context(ray_internals.loopback_node_address())
         ray_internals.forget_token()
         stack.callback(ray_internals.forget_token)
@@ -124,25 +125,6 @@ def _moved_home(home: Path) -> dict[str, str]:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Set variables (None removes one), and put them back afterwards."""
-
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in values}
-    apply(values)
-    try:
-        yield
-    finally:
-        apply(before)
-
-
-@contextmanager
 def _muted() -> Iterator[None]:
     """Ray's C++ announces its log level. Its processes also must not inherit the user's pipes."""
     with open(os.devnull, "wb") as nowhere, ExitStack() as stack:
@@ -156,7 +138,7 @@ def _muted() -> Iterator[None]:
 
 def _quiet_core() -> AbstractContextManager[None]:
     """Ray's C++ writes to the terminal itself: a harmless error for each Ray Data actor."""
-    return _environment({"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")})
+    return environment({"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")})
 
 
 @contextmanager

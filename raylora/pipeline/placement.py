@@ -88,7 +88,6 @@ def plan_placement(
     gpus_were_chosen = num_gpus is not None or device != "auto"
     num_gpus = _gpus_per_actor(fitting or nodes, device, num_gpus, ranks)
     threads = math.ceil(num_cpus) if num_cpus else None
-    workers = [node for node in fitting.values() if node.get("CPU")]
     if num_gpus:
         workers = [node for node in fitting.values() if node.get("GPU", 0) >= ranks]
         sets = sum(int(node["GPU"]) // ranks for node in workers)
@@ -97,6 +96,7 @@ def plan_placement(
         reserved = _leaving_one(fitting or nodes, high, num_cpus or 0)
         placement = Placement(low, high, reserved, num_gpus, threads=threads)
     else:
+        workers = [node for node in fitting.values() if node.get("CPU")]
         placement = _on_cpus(fitting, actors, num_cpus, threads)
     placement = replace(placement, ranks=ranks)
 

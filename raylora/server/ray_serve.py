@@ -12,7 +12,6 @@ from raylora.pipeline.ray_internals import serve_replica_on_loopback
 from raylora.server.catalog import Catalog
 from raylora.server.protocol import ApiError, EngineStatus, Json, Target
 from raylora.server.settings import ServerSettings
-from raylora.values import as_count, as_settings
 
 try:
     import ray
@@ -40,9 +39,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
     several = routers.get("num_replicas", 1) != 1 or "autoscaling_config" in routers
     if several and settings.allow_runtime_lora_updating:
         raise ConfigError("a name that is loaded at run time would reach only one of the routers")
-    with as_settings():
-        size = settings.engine_arguments().get("tensor_parallel_size")
-        ranks = 1 if size is None else as_count("tensor_parallel_size", size)
+    ranks = settings.engine_config().tensor_parallel_size
     resources = _resources(settings, engines.pop("ray_actor_options", {}), ranks)
     if not resources.get("num_gpus"):
         threads = {"num_threads": max(1, math.ceil(resources.get("num_cpus", 1)) // ranks)}

@@ -58,8 +58,7 @@ class ServerSettings:
         with as_settings():
             check_fields(self, _CHECKS)
             SamplingParams.from_mapping({}, self.sampling_params)
-        plain = {k: v for k, v in self.engine_arguments().items() if k not in _TASK_ARGUMENTS}
-        EngineConfig.from_kwargs(self.model, "generate", plain)
+        self.engine_config()
         if self.allow_runtime_lora_updating and self.adapters is None:
             raise ConfigError(
                 "adapters can be loaded at run time only from inside an adapter root; give "
@@ -69,6 +68,11 @@ class ServerSettings:
     @property
     def base_names(self) -> Sequence[str]:
         return self.served_model_name or [os.fspath(self.model)]
+
+    def engine_config(self) -> EngineConfig:
+        """Checked, but for the task, which only the model's files decide."""
+        plain = {k: v for k, v in self.engine_arguments().items() if k not in _TASK_ARGUMENTS}
+        return EngineConfig.from_kwargs(self.model, "generate", plain)
 
     def engine_arguments(self) -> dict[str, Any]:
         defaults = {"scheduling_policy": "fcfs", "adapter_refresh_seconds": _REFRESH_SECONDS}

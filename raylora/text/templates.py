@@ -4,7 +4,6 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
 import weakref
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from raylora.errors import NotQuickError, RequestError
+from raylora.process import start_module
 
 MAX_SECONDS = 5.0
 MAX_MEMORY_BYTES = 512 << 20
@@ -147,12 +147,8 @@ class _Worker:
         reading, writing = os.pipe()
         self._outcomes = os.fdopen(reading, "rb")
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "raylora.text.template_worker", str(writing)],
-                stdin=subprocess.PIPE,
-                pass_fds=[writing],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,  # Ctrl-C is for the engine's owner to act on.
+            self._process = start_module(
+                "raylora.text.template_worker", writing, stdin=subprocess.PIPE, pass_fds=[writing]
             )
         finally:
             os.close(writing)

@@ -7,8 +7,8 @@ import torch
 from raylora import LLM, EngineDeadError, SamplingParams
 from tests.support import parallel
 from tests.support.invariance import check_invariance, mixed_adapters
-from tests.support.parallel import ODD, ODD_KINDS, OWN_KINDS, PLANNED, SMALL
-from tests.support.scheduling import EVERY_MIX, describe, run_with
+from tests.support.parallel import OWN_KINDS, PLANNED, SMALL
+from tests.support.scheduling import EVERY_MIX, describe, run_with, scheduled_adapters
 from tests.support.tiny import tiny_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
@@ -22,10 +22,7 @@ def ranks():
 
 @pytest.mark.parametrize("family", [*OWN_KINDS, "odd"])
 def test_every_kind_of_adapter_in_one_batch(family, tmp_path):
-    model = tiny_model("llama", **ODD) if family == "odd" else tiny_model(family)
-    kinds = OWN_KINDS.get(family, ODD_KINDS)
-    folders = parallel.train_kinds(model, kinds, tmp_path)
-    parallel.check_kinds(model, kinds, folders, 2, device="cuda")
+    parallel.check_kinds(*parallel.train_kinds(family, tmp_path), 2, device="cuda")
 
 
 @pytest.mark.parametrize("family", PLANNED)
@@ -35,7 +32,7 @@ def test_every_family_that_has_a_plan(family, tmp_path):
 
 @pytest.mark.parametrize("switches", EVERY_MIX, ids=describe)
 def test_every_mix_of_scheduling_features(switches, tmp_path):
-    adapters = parallel.scheduled_adapters(tmp_path)
+    adapters = scheduled_adapters(tmp_path)
     settings = {"device": "cuda", "dtype": "float32", "tensor_parallel_size": 2}
     assert run_with(tiny_model(), adapters, "triton", 18, switches, **settings).graph_replays
 

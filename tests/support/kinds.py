@@ -1,6 +1,7 @@
 """Every kind of adapter, as options for `train`."""
 
 from raylora import SamplingParams
+from tests.support.adapter_files import train
 from tests.support.tiny import VOCAB_SIZE
 
 PROMPT = [0, 45, 7, 201, 90, 12, 150, 9, 33, 64, 7]
@@ -110,3 +111,12 @@ HEADS = {
     # Not SEQ_CLS, so the base's own head gets LoRA, or is left as it is.
     "LoRA on the head": {"task_type": None, "use_dora": True},
 }
+
+
+def train_each(model, kinds, folder, task="generate"):
+    """Each kind's folder, by its name. The base's is None."""
+    folders = {name: options and folder / name for name, options in kinds.items()}
+    for seed, (name, options) in enumerate(kinds.items()):
+        if options is not None:
+            train(model, folders[name], seed, task, **options)
+    return folders

@@ -1,18 +1,17 @@
 """Engines of several ranks, on gloo or on GPUs. They share processes, which take long to start."""
 
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import pytest
 import torch
 
-from raylora import LLM, AdapterError, LoRARequest, SamplingParams
+from raylora import LLM, AdapterError, SamplingParams
 from raylora.adapters.sources import AdapterSources
-from raylora.engine.parallel.follower import Follower
+from raylora.engine.parallel.leader import unload_others
 from raylora.engine.parallel.ranks import Ranks
-from raylora.errors import RankError
 from tests.support.adapter_files import request, train
 from tests.support.device_cases import assert_parity, prompts_of
-from tests.support.kinds import GREEDY, HEADS, KINDS, PROMPT, on, prompt_for
+from tests.support.kinds import GREEDY, HEADS, KINDS, PROMPT, on, prompt_for, train_each
 from tests.support.parity import assert_exact
 from tests.support.steering import wait_until
 from tests.support.tiny import DECODERS, make_adapter, tiny_model
@@ -27,8 +26,7 @@ class _LentRanks(Ranks):
 
     def close(self):
         self.on_death = lambda _: None
-        with suppress(RankError), self.doing("loading", Follower.unload):
-            pass
+        unload_others(self)
 
 
 @contextmanager
@@ -59,14 +57,6 @@ def assert_own(output, model, folder, task="generate"):
     assert output.lora_request == request(folder)
     if folder is not None:
         assert output.lora_digest == AdapterSources(None, None).read(str(folder)).digest
-
-
-def train_kinds(model, kinds, folder):
-    folders = {name: options and folder / str(i) for i, (name, options) in enumerate(kinds.items())}
-    for seed, (name, options) in enumerate(kinds.items()):
-        if options is not None:
-            train(model, folders[name], seed, **options)
-    return folders
 
 
 def check_kinds(model, kinds, folders, size, **settings):
@@ -115,6 +105,13 @@ ODD_KINDS = {
 }
 
 
+def train_kinds(family, folder):
+    """A model, its kinds, and each kind's folder. The family may also be "odd"."""
+    model = tiny_model("llama", **ODD) if family == "odd" else tiny_model(family)
+    kinds = ODD_KINDS if family == "odd" else OWN_KINDS[family]
+    return model, kinds, train_each(model, kinds, folder)
+
+
 def check_family(folder, family, size, **settings):
     model = tiny_model(family)
     first = make_adapter(model, folder / "a", seed=1)
@@ -129,10 +126,7 @@ def check_family(folder, family, size, **settings):
 
 def check_heads(folder, size, **settings):
     model = tiny_model("llama", num_labels=3)
-    folders = [options and folder / name for name, options in HEADS.items()]
-    for seed, (own, options) in enumerate(zip(folders, HEADS.values(), strict=True)):
-        if own:
-            train(model, own, seed, "classify", **options)
+    folders = list(train_each(model, HEADS, folder, "classify").values())
     with LLM(model, "classify", tensor_parallel_size=size, **SMALL | settings) as llm:
         outputs = llm.encode(["a short text"] * len(folders), None, list(map(request, folders)))
     for output, own in zip(outputs, folders, strict=True):
@@ -150,17 +144,11 @@ def check_graphs(folder, device, dtype):
     with LLM(
         model, device=device, kernel_backend="triton", tensor_parallel_size=2, **settings
     ) as llm:
-        requests = [path and LoRARequest("adapter", 1, path) for path in paths]
-        outputs = llm.generate(prompts_of([9, 5, 7]), params, requests)
+        outputs = llm.generate(prompts_of([9, 5, 7]), params, list(map(request, paths)))
         stats = llm.stats()
     assert stats.graph_replays == stats.steps == params.max_tokens
     for output, path in zip(outputs, paths, strict=True):
         assert_parity(output, model, path, device, dtype)
-
-
-def scheduled_adapters(folder):
-    shapes = [{"r": 64}, {"use_dora": True}, {"r": 4, "target_modules": ["q_proj", "v_proj"]}]
-    return [make_adapter(tiny_model(), folder / str(i), seed=i, **s) for i, s in enumerate(shapes)]
 
 
 def count_shards(follower):

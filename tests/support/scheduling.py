@@ -5,7 +5,7 @@ import random
 
 from raylora import LLM, LoRARequest, SamplingParams
 from tests.support.parity import assert_exact
-from tests.support.tiny import VOCAB_SIZE
+from tests.support.tiny import VOCAB_SIZE, make_adapter, tiny_model
 
 FEATURES = ("multi_step", "caching", "chunking", "preemption", "few_slots")
 EVERY_MIX = list(itertools.product([False, True], repeat=len(FEATURES)))
@@ -21,6 +21,16 @@ def greedy(count, **others):
 
 def named(paths):
     return [path and LoRARequest("adapter", 1, path) for path in paths]
+
+
+def scheduled_adapters(folder):
+    shapes = [
+        {"r": 64},
+        {"r": 8, "use_dora": True},
+        # Last, so that with two slots it takes over one whose adapter had more modules.
+        {"r": 4, "target_modules": ["q_proj", "v_proj"]},
+    ]
+    return [make_adapter(tiny_model(), folder / str(i), seed=i, **s) for i, s in enumerate(shapes)]
 
 
 def run_with(model, adapters, backend, longest, switches, **settings):

@@ -4,9 +4,8 @@ The ranks meet through a file. A trainer's default process group is left alone.
 """
 
 import os
-from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 import torch.distributed
 
 from raylora.host import keep_thread_on
+from raylora.process import environment
 
 # Its process groups have no annotations, and a CPU build has no NCCL.
 dist: Any = torch.distributed
@@ -80,7 +80,7 @@ class NCCL:
 
     def __init__(self, store: Any, rank: int, size: int, device: torch.device) -> None:
         self._size = size
-        with _environment(_NCCL_SETTINGS), torch.cuda.device(device):
+        with environment(_NCCL_SETTINGS), torch.cuda.device(device):
             self._group = dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
             # NCCL connects at the first call of each kind, and takes its memory then.
             x = torch.zeros(size + 1, 1 << 20, device=device)
@@ -116,15 +116,3 @@ def meet(
 def is_built(device: torch.device) -> bool:
     has_backend = "is_nccl_available" if device.type == "cuda" else "is_gloo_available"
     return dist.is_available() and getattr(dist, has_backend)()
-
-
-@contextmanager
-def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
@@ -23,7 +23,7 @@ from raylora.engine.start_up import Decisions, describe_rank, load_model
 from raylora.errors import error_text
 from raylora.host import keep_thread_on
 from raylora.kernels.openmp import dismiss_team
-from raylora.kernels.transfer import lasting_stream
+from raylora.kernels.transfer import OnStream, beside_the_steps
 
 
 class LoadShard(NamedTuple):
@@ -38,11 +38,11 @@ class Follower:
     """Rank 0 sends one of its methods, with the arguments."""
 
     runner: Runner
+    _on_stream: OnStream
 
     def __init__(self, group: RankGroup, device: torch.device) -> None:
         self.group = group
         self._device = device
-        self._stream: torch.cuda.Stream | None = None
         self.shards: dict[int, Adapter] = {}
 
     # Commands, which rank 0 carries out at the same time on its own shard.
@@ -56,8 +56,7 @@ class Follower:
         config = replace(config, device=str(self._device))
         model, heads, graphs, _ = load_model(config, description, self.group, decided)
         self.runner = Runner(model, heads, graphs, config.logprobs_mode)
-        if self._device.type == "cuda":
-            self._stream = lasting_stream(self._device, "adapters")
+        self._on_stream = beside_the_steps(self._device)
 
     def unload(self) -> None:
         vars(self).pop("runner", None)
@@ -86,16 +85,16 @@ class Follower:
         return shard.digest
 
     def base_tensor(self, module: str, parameter: str) -> torch.Tensor:
-        with self._beside_the_steps():
+        with self._reading_the_base():
             return self.runner.model.base_tensor(module, parameter).to("cpu", copy=True)
 
     def row_lengths(self, module: str, *lora: Any) -> torch.Tensor:
-        with self._beside_the_steps():
+        with self._reading_the_base():
             return row_lengths(self.runner.model.base_tensor(module, "weight"), *lora)
 
     @contextmanager
-    def _beside_the_steps(self) -> Iterator[None]:
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+    def _reading_the_base(self) -> Iterator[None]:
+        with self._on_stream():
             yield
         dismiss_team()
 

@@ -5,7 +5,7 @@ them then raise that at the same point. So they can handle it alike, and go on i
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
@@ -19,6 +19,7 @@ from raylora.engine.parallel.backends import NCCL, Gloo, meet
 from raylora.engine.parallel.link import Link
 from raylora.errors import ConfigError, RankError
 from raylora.host import share_of_cores
+from raylora.kernels.select import Check
 from raylora.model.sharding.cuts import Cut
 from raylora.model.sharding.group import Group
 
@@ -35,23 +36,24 @@ _LONGEST_TEXT = 1500
 
 
 class _Failure(NamedTuple):
-    kind: int
+    kind: type[Exception]
     text: str
 
     @classmethod
     def of(cls, error: Exception, rank: int) -> "_Failure":
-        if isinstance(error, ConfigError | RankFailedError):
-            return cls(1 if isinstance(error, ConfigError) else 2, str(error)[:_LONGEST_TEXT])
-        kind = 0 if is_out_of_memory(error) else 2
-        return cls(kind, f"{type(error).__name__} on rank {rank}: {error}"[:_LONGEST_TEXT])
+        for kind in (ConfigError, RankFailedError):
+            if isinstance(error, kind):
+                return cls(kind, str(error)[:_LONGEST_TEXT])
+        text = f"{type(error).__name__} on rank {rank}: {error}"[:_LONGEST_TEXT]
+        return cls(torch.OutOfMemoryError if is_out_of_memory(error) else RankFailedError, text)
 
     def error(self) -> Exception:
-        return _KINDS[self.kind](self.text)
+        return self.kind(self.text)
 
 
 def _gravest(votes: Sequence[object]) -> _Failure | None:
     failures = (vote for vote in votes if isinstance(vote, _Failure))
-    return max(failures, key=lambda failure: failure.kind, default=None)
+    return max(failures, key=lambda failure: _KINDS.index(failure.kind), default=None)
 
 
 class RankGroup(Group):
@@ -128,7 +130,7 @@ class RankGroup(Group):
         finally:
             self._failure = None
 
-    def jointly(self, check: Callable[[], str | None]) -> Callable[[], str | None]:
+    def jointly(self, check: Check) -> Check:
         def joint() -> None:
             with self.together():
                 if fault := check():

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from raylora.engine.execution.runner import Runner, StepHandle
 from raylora.engine.parallel.follower import Follower, LoadShard
 from raylora.engine.parallel.ranks import Ranks
 from raylora.engine.plan import Evict, Load, SamplingPlan, StepOutput, StepPlan
+from raylora.errors import RankError
 from raylora.host import keep_thread_on
 from raylora.model.description import ModelDescription
 from raylora.model.packed import PackedModel
@@ -35,6 +37,12 @@ def cut_adapter(whole: Adapter, model: ModelDescription) -> list[Adapter]:
         first = replace(first, weights=F.pad(first.weights, (0, missing)))
     first = replace(first, other_shards_bytes=sum(each.weights.nbytes for each in others))
     return [first, *(replace(each, side_files=files) for each in others)]
+
+
+def unload_others(ranks: Ranks) -> None:
+    """If a rank is lost, the engine is told."""
+    with suppress(RankError), ranks.doing("loading", Follower.unload):
+        pass
 
 
 class Shards:

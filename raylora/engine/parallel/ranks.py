@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +17,7 @@ from raylora.engine.parallel.group import RankGroup
 from raylora.engine.parallel.link import Link
 from raylora.engine.parallel.watchdog import TICK_SECONDS, Phase, Rank, Watchdog, first_end
 from raylora.errors import RankError
+from raylora.process import start_module
 
 _EXIT_SECONDS = 1.0
 # NCCL's abort waits for every graph that holds its calls, and a traceback may keep one.
@@ -37,7 +37,7 @@ class Ranks:
         self.others: list[Rank] = []
         self._phase: Phase = "idle"
         self._loss: str | None = None
-        self._losing = threading.Lock()
+        self._lock = threading.Lock()
         self._asking = threading.Lock()
         self._closed = threading.Event()
         self._ended = threading.Event()
@@ -100,7 +100,7 @@ class Ranks:
             self._thread.join(_ABORT_SECONDS)
 
     def _take_dropped(self) -> list[int]:
-        with self._losing:
+        with self._lock:
             return [self.dropped.popleft() for _ in range(len(self.dropped))]
 
     def _watch(self, size: int, device: torch.device, started: Future[None]) -> None:
@@ -127,15 +127,12 @@ class Ranks:
     def _start(self, number: int, size: int, device: str) -> Rank:
         ours, theirs = zip(Pipe(), Pipe(), strict=True)
         sockets = [each.fileno() for each in theirs]
-        arguments = os.getpid(), number, size, device, *sockets
-        # Not `multiprocessing`, which would run a script's or a notebook's own code again.
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "raylora.engine.parallel.process", *map(str, arguments)],
+        process = start_module(
+            "raylora.engine.parallel.process",
+            *(os.getpid(), number, size, device, *sockets),
             stdin=subprocess.DEVNULL,
             stdout=_STDERR,  # A command's own output may be a job's results.
             pass_fds=sockets,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-            start_new_session=True,  # Ctrl-C is for the engine's owner to act on.
         )
         for each in theirs:
             each.close()
@@ -148,7 +145,7 @@ class Ranks:
         return self._lose(first_end(self.others) or f"the ranks could not exchange data: {error}")
 
     def _lose(self, reason: str) -> RankError:
-        with self._losing:
+        with self._lock:
             self._loss = self._loss or reason
         self.on_death(RankError(self._loss))
         self.stop()

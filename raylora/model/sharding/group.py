@@ -1,11 +1,11 @@
 """What the model asks of the ranks that it is divided among."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
 
+from raylora.kernels.select import Check
 from raylora.model.sharding.cuts import Cut
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Group:
         """If one rank raises inside, all do. Whatever catches an error needs this within it."""
         return nullcontext()
 
-    def jointly(self, check: Callable[[], str | None]) -> Callable[[], str | None]:
+    def jointly(self, check: Check) -> Check:
         """A start-up check that fails on every rank if it finds a fault on one."""
         return check
 

@@ -19,13 +19,13 @@ from raylora.model.task_model import named_modules
 
 
 def load_unread(
-    description: ModelDescription, saved: SavedTensors, dtype: torch.dtype, load: Load
+    description: ModelDescription, saved: SavedTensors, stored: torch.dtype, load: Load
 ) -> tuple[Any, dict[str, Any], dict[str, DeferredWeight]]:
     """As `load_with_stand_ins`, for a plain checkpoint.
 
     transformers would join or convert some weights whole, and keep every page that was read mapped.
     """
-    layout, stored = description.layout, saved.float_type() or dtype
+    layout = description.layout
     # It compares these two, to tell whether they are tied.
     has_both = layout.tied and any(name.endswith(f"{LM_HEAD}.weight") for name in saved.left)
     compared = layout.modules[layout.token_embedding].shape if has_both else None

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from raylora import LLM, SamplingParams
 from raylora.model.families import FAMILIES
@@ -15,9 +15,9 @@ from tests.support.adapter_files import request
 from tests.support.device_cases import assert_parity, prompts_of
 from tests.support.invariance import check_invariance, mixed_adapters
 from tests.support.kinds import GREEDY, PROMPT
-from tests.support.parallel import ODD, ODD_KINDS, OWN_KINDS, PLANNED, assert_own, on_others
+from tests.support.parallel import OWN_KINDS, PLANNED, assert_own, on_others
 from tests.support.parity import reference
-from tests.support.scheduling import EVERY_MIX, describe, run_with
+from tests.support.scheduling import EVERY_MIX, describe, run_with, scheduled_adapters
 from tests.support.steering import wait_until
 from tests.support.tiny import make_adapter, tiny_model
 
@@ -33,13 +33,7 @@ def ranks():
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    @functools.cache
-    def build(family):
-        model = tiny_model("llama", **ODD) if family == "odd" else tiny_model(family)
-        kinds = ODD_KINDS if family == "odd" else OWN_KINDS[family]
-        return model, kinds, parallel.train_kinds(model, kinds, tmp_path_factory.mktemp(family))
-
-    return build
+    return functools.cache(lambda name: parallel.train_kinds(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +61,7 @@ def test_no_family_with_a_plan_is_left_out():
 
 @pytest.fixture(scope="module")
 def adapters(tmp_path_factory):
-    return parallel.scheduled_adapters(tmp_path_factory.mktemp("adapters"))
+    return scheduled_adapters(tmp_path_factory.mktemp("adapters"))
 
 
 def pytest_generate_tests(metafunc):
@@ -159,11 +153,11 @@ def test_batch_invariance(family, size, tmp_path):
 
 def with_both_tables(model, folder):
     """The config says tied, and the file's two tables differ."""
-    shutil.copytree(model, folder)
-    tensors = load_file(folder / "model.safetensors")
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].flip(0)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return str(folder)
+
+    def add_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].flip(0)
+
+    return quantized.edited(model, folder, add_head)
 
 
 def as_bin(model, folder):
@@ -174,10 +168,10 @@ def as_bin(model, folder):
 
 
 def in_two_types(model, folder):
-    shutil.copytree(model, folder)
-    tensors = load_file(folder / "model.safetensors")
-    mixed = {name: t.bfloat16() if t.ndim > 1 else t for name, t in tensors.items()}
-    save_file(mixed, folder / "model.safetensors", {"format": "pt"})
+    def narrow_matrices(tensors):
+        tensors.update({name: t.bfloat16() for name, t in tensors.items() if t.ndim > 1})
+
+    quantized.edited(model, folder, narrow_matrices)
     assert json.loads((folder / "config.json").read_text())["dtype"] == "float32"
     return str(folder)
 

@@ -8,7 +8,17 @@ import torch
 
 from raylora import LLM, SamplingParams
 from tests.support.adapter_files import request, train
-from tests.support.kinds import GREEDY, GROWN, HEADS, KINDS, ON_TRITON, PROMPT, on, prompt_for
+from tests.support.kinds import (
+    GREEDY,
+    GROWN,
+    HEADS,
+    KINDS,
+    ON_TRITON,
+    PROMPT,
+    on,
+    prompt_for,
+    train_each,
+)
 from tests.support.parity import assert_exact, reference
 from tests.support.tiny import tiny_model
 
@@ -83,10 +93,7 @@ def test_head_only_adapter_scores_its_own_generation_alike(adapters):
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "modernbert", "llama"])
 def test_heads_of_different_sizes_share_a_batch(family, tmp_path):
     model = tiny_model(family, num_labels=3)
-    folders = [options and tmp_path / name for name, options in HEADS.items()]
-    for seed, (folder, options) in enumerate(zip(folders, HEADS.values(), strict=True)):
-        if folder:
-            train(model, folder, seed, "classify", **options)
+    folders = list(train_each(model, HEADS, tmp_path, "classify").values())
     names = {"id2label": dict(enumerate("abcde"))}
     (tmp_path / "5 labels" / "config.json").write_text(json.dumps(names))
 

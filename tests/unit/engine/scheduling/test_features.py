@@ -6,20 +6,21 @@ import pytest
 
 from raylora import LLM, SamplingParams
 from tests.support.parity import assert_exact
-from tests.support.scheduling import EVERY_MIX, describe, greedy, named, run_with, tokens
-from tests.support.tiny import make_adapter, tiny_model
+from tests.support.scheduling import (
+    EVERY_MIX,
+    describe,
+    greedy,
+    named,
+    run_with,
+    scheduled_adapters,
+    tokens,
+)
+from tests.support.tiny import tiny_model
 
 
 @pytest.fixture(scope="module")
 def adapters(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("adapters")
-    shapes = [
-        {"r": 64},
-        {"r": 8, "use_dora": True},
-        # Last, so that with two slots it takes over one whose adapter had more modules.
-        {"r": 4, "target_modules": ["q_proj", "v_proj"]},
-    ]
-    return [make_adapter(tiny_model(), folder / str(i), seed=i, **s) for i, s in enumerate(shapes)]
+    return scheduled_adapters(tmp_path_factory.mktemp("adapters"))
 
 
 @pytest.mark.parametrize("switches", EVERY_MIX, ids=describe)
