@@ -64,7 +64,7 @@ def test_all_ranks_shrink_a_step_that_one_has_no_room_for(rank, where, tmp_path)
 def test_ranks_listen_on_loopback_and_a_lost_one_is_an_error():
     with LLM(tiny_model(), device="cuda", tensor_parallel_size=2, **SMALL) as llm:
         llm.generate("Hi")
-        rank = psutil.Process(llm._engine.ranks.others[0].process.pid)
+        rank = parallel.rank_of(llm)
         sockets = rank.net_connections() + psutil.Process().net_connections()
         assert {each.laddr.ip for each in sockets} <= {"127.0.0.1", "::1"}
         rank.kill()

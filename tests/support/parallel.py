@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import psutil
 import pytest
 import torch
 
@@ -45,6 +46,10 @@ def shared_ranks():
         Ranks.close(ranks)
 
 
+def rank_of(llm):
+    return psutil.Process(llm._engine.ranks.others[0].process.pid)
+
+
 def on_others(llm, function, *arguments):
     """Each other rank's `function(follower, *arguments)`."""
     ranks = llm._engine.ranks
@@ -82,7 +87,7 @@ OWN_KINDS = {
         "DoRA": {"use_dora": True},
         "saved": on("q_proj", modules_to_save=["in_proj_qkv", "out_proj", "linear_attn.norm"]),
     },
-    "lfm2": {"base": None, "DoRA with all biases": on("in_proj", "out_proj", use_dora=True)},
+    "lfm2": {"base": None, "DoRA": on("in_proj", "out_proj", use_dora=True)},
     "gemma4_text": {"base": None, "each layer's embeddings": on("embed_tokens_per_layer")},
 }
 # Nothing divides, and every linear module has a bias.

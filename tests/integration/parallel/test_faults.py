@@ -16,7 +16,7 @@ import pytest
 from raylora import LLM, AsyncLLM, ConfigError, EngineDeadError, SamplingParams
 from raylora.engine.parallel import watchdog
 from tests.support.adapter_files import request
-from tests.support.parallel import on_others
+from tests.support.parallel import on_others, rank_of
 from tests.support.quantized import edited
 from tests.support.stage_jobs import GREEDY, job_for
 from tests.support.steering import wait_until
@@ -37,10 +37,6 @@ def is_gone(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
     return True
-
-
-def rank_of(llm):
-    return psutil.Process(llm._engine.ranks.others[0].process.pid)
 
 
 @pytest.mark.parametrize(
