@@ -217,15 +217,24 @@ def tiny_model(family="llama", num_labels=None, **config_overrides) -> str:
     Decoders are saved as causal LMs and encoders bare; with `num_labels`, either is saved as a
     sequence classifier. llama has its own `lm_head`; qwen2, qwen3, the gemmas and gpt2 tie it.
     """
-    recipe = [family, num_labels, config_overrides, transformers.__version__]
+
+    def write(folder):
+        random_model(family, num_labels, config_overrides).save_pretrained(folder)
+        byte_tokenizer(family).save_pretrained(folder)
+
+    return cached_folder(family, [num_labels, config_overrides], write)
+
+
+def cached_folder(family, recipe, write) -> str:
+    """The folder that `write` fills, once for each recipe and each version of this file."""
+    recipe = [family, recipe, transformers.__version__]
     text = json.dumps(recipe, sort_keys=True) + Path(__file__).read_text()
     cache = Path(tempfile.gettempdir()) / f"raylora-tiny-{os.getuid()}"
     folder = cache / f"{family}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
     if not folder.exists():
         cache.mkdir(exist_ok=True)
         staging = Path(tempfile.mkdtemp(dir=cache))
-        _random_model(family, num_labels, config_overrides).save_pretrained(staging)
-        _tokenizer(family).save_pretrained(staging)
+        write(staging)
         try:
             staging.rename(folder)
         except OSError:  # Another process finished the same folder first.
@@ -313,7 +322,8 @@ def _generator(family):
     )
 
 
-def _random_model(family, num_labels, overrides):
+def random_model(family, num_labels, overrides, wrapper=None):
+    """`overrides` go to the text model's config, and `wrapper` to the config around it."""
     text, changes, tower = _WRAPPERS.get(family, (family, {}, None))
     settings = {
         "vocab_size": VOCAB_SIZE,
@@ -327,6 +337,7 @@ def _random_model(family, num_labels, overrides):
     settings = copy.deepcopy(settings)  # Configs write into their RoPE settings.
     if tower:
         settings = {"text_config": {**settings, "model_type": text}, "vision_config": {**tower}}
+        settings |= copy.deepcopy(wrapper or {})
     if num_labels:
         settings["num_labels"] = num_labels
         auto = transformers.AutoModelForSequenceClassification
@@ -354,7 +365,7 @@ def _random_model(family, num_labels, overrides):
     return model
 
 
-def _tokenizer(family):
+def byte_tokenizer(family, **options):
     symbols = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -377,5 +388,5 @@ def _tokenizer(family):
         unk_token="<unk>",
         model_max_length=MAX_POSITIONS,
         model_input_names=inputs,
-        chat_template=CHAT_TEMPLATE,
+        **{"chat_template": CHAT_TEMPLATE} | options,
     )
