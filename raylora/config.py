@@ -14,6 +14,7 @@ from raylora.vllm_arguments import INT8, QUANTIZATIONS, own_arguments, refusal
 
 # The `adapter_refresh_seconds` of a job: `infer`, the plugin and `raylora run`.
 JOB_REFRESH_SECONDS = 300.0
+_MAX_IMAGES = 100
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 
@@ -65,6 +66,16 @@ class EngineConfig:
     batch_invariant: bool = False
     # The processes that the model is divided among, each with a GPU or with `num_threads` cores.
     tensor_parallel_size: int = 1
+    # With neither of these two, a row can name no file or URL.
+    allowed_local_media_path: str | None = None
+    allowed_media_domains: list[str] | None = None
+    # {"image": n}
+    limit_mm_per_prompt: dict[str, Any] | None = None
+    # The image processor's settings, over those that the model and its adapters saved.
+    mm_processor_kwargs: dict[str, Any] | None = None
+    # For encoded images that no row is using.
+    mm_processor_cache_gb: float = 1.0
+    language_model_only: bool = False
 
     @classmethod
     def from_kwargs(
@@ -86,6 +97,12 @@ class EngineConfig:
     @property
     def task(self) -> Task:
         return TASKS[self.task_type]
+
+    @property
+    def max_images(self) -> int:
+        """In one prompt."""
+        limits = self.limit_mm_per_prompt or {}
+        return 0 if self.language_model_only else limits.get("image", _MAX_IMAGES)
 
     def __post_init__(self) -> None:
         if self.dtype == INT8:
@@ -110,6 +127,21 @@ class EngineConfig:
             )
 
 
+def _as_limits(name: str, given: Any) -> dict[str, int]:
+    """vLLM also takes {"count": n}, beside sizes that only its memory profiling reads."""
+    limits = values.as_options(name, given, ("image", "video", "audio"))
+    counts = {kind: n.get("count") if isinstance(n, Mapping) else n for kind, n in limits.items()}
+    return {kind: values.as_whole(f"{name}[{kind!r}]", n, low=0) for kind, n in counts.items()}
+
+
+def _as_hosts(name: str, given: Any) -> list[str]:
+    hosts = [values.as_text(name, host) for host in values.as_list(name, given)]
+    for host in hosts:
+        if "/" in host or "*" in host:
+            raise ConfigError(f"{name} takes whole host names, as in 'example.com', not {host!r}")
+    return hosts
+
+
 _CHECKS: dict[str, values.Check] = {
     **{field.name: values.as_count for field in fields(EngineConfig) if field.type == int | None},
     **{field.name: values.as_switch for field in fields(EngineConfig) if field.type is bool},
@@ -122,4 +154,9 @@ _CHECKS: dict[str, values.Check] = {
     "gpu_memory_utilization": partial(values.as_real, low=0, high=1, above=True),
     "adapter_refresh_seconds": partial(values.as_real, low=0, high=math.inf),
     "seed": partial(values.as_whole, low=-math.inf),
+    "allowed_local_media_path": lambda name, path: values.as_text(name, path) or None,
+    "allowed_media_domains": _as_hosts,
+    "limit_mm_per_prompt": _as_limits,
+    "mm_processor_kwargs": values.as_dict,
+    "mm_processor_cache_gb": partial(values.as_real, low=0, high=math.inf),
 }

@@ -167,6 +167,8 @@ class EngineStats:
     adapter_reads: int = 0
     adapter_loads: int = 0
     adapter_evictions: int = 0
+    # Passes through the vision tower.
+    images_encoded: int = 0
 
     max_num_batched_tokens: int = 0
     waiting: int = 0

@@ -20,9 +20,7 @@ _NO_BEARING = {
     *("attention_config", "kernel_config", "profiler_config", "enable_extensible_kv_cache"),
     *("optimization_level", "performance_mode", "enable_sleep_mode", "enable_expert_parallel"),
     *("offload_num_in_group", "offload_prefetch_step", "offload_params"),
-    # A prompt with an image is refused.
-    *("limit_mm_per_prompt", "mm_processor_cache_gb", "mm_processor_kwargs"),
-    *("allowed_local_media_path", "allowed_media_domains", "language_model_only"),
+    *("mm_processor_cache_type", "mm_encoder_tp_mode", "skip_mm_profiling"),
 }
 _OTHER_PARALLELISM = "use tensor_parallel_size for a larger engine, and concurrency for more"
 # raylora's own matmuls, for a plain checkpoint. The others are formats of checkpoints.

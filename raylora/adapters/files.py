@@ -48,6 +48,8 @@ _SIDE_FILES = {
     MODULES_FILE,
     SENTENCE_CONFIG_FILE,
 }
+# Read only for a base that takes images. On any other, a digest is as it was released.
+IMAGE_SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json")
 MODULE_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 MAX_CONFIG_BYTES = 4 << 20
@@ -154,7 +156,7 @@ def check_sizes(sizes: Mapping[str, int]) -> None:
     """Refuses, from a listing alone, files that are too large to read."""
     for path, size in sizes.items():
         name = path.rpartition("/")[2]
-        if name in (CONFIG_FILE, MODULES_FILE):
+        if name in (CONFIG_FILE, MODULES_FILE, *IMAGE_SETTINGS_FILES):
             limit = MAX_CONFIG_BYTES
         elif name in WEIGHTS_FILES or name in MODULE_WEIGHTS_FILES:
             limit = MAX_ADAPTER_BYTES

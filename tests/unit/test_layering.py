@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 # Each may import those after it, and the modules at the package's top level.
 LAYERS = (
     *("cli", "demo", "audit", "reference", "jobs", "server", "openai", "pipeline", "stage"),
-    *("engine", "text", "model", "adapters", "kernels", "storage"),
+    *("engine", "text", "images", "model", "adapters", "kernels", "storage"),
 )
 ONLY_IMPORTED_BY = {
     "ray": ("raylora.pipeline", "raylora.cli.demo", "raylora.server.ray_serve"),

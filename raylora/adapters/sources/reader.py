@@ -35,6 +35,8 @@ class FolderSource(NamedTuple):
     location: str
     disk: DiskCache
     otherwise: str | None = None
+    # The files that it reads beyond those that every base needs.
+    further: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -54,16 +56,16 @@ class FolderSource(NamedTuple):
 
     def version(self) -> Fingerprint:
         try:
-            return _version_at(self.location)
+            return _version_at(self.location, self.further)
         except NoFolderError:
             if self.otherwise is None:
                 raise
-            return _version_at(self.otherwise)
+            return _version_at(self.otherwise, self.further)
 
     def read(self, version: Fingerprint) -> AdapterFiles:
         with _errors_name(version.location):
             place = parse(version.location)
-            read = partial(_read_files, place, version.stamps)
+            read = partial(_read_files, place, version.stamps, self.further)
             local = isinstance(place, LocalPath)
             contents = read() if local else self.disk.fetch(_disk_key(version), read)
         return AdapterFiles(redact(version.location), contents)
@@ -76,12 +78,19 @@ class FolderSource(NamedTuple):
 class AdapterSources:
     """Thread-safe. Every failure is an AdapterError that names the location."""
 
-    def __init__(self, cache_dir: str | None = None, max_disk_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        cache_dir: str | None = None,
+        max_disk_bytes: int | None = None,
+        image_settings: bool = False,
+    ) -> None:
+        """`image_settings` is for a base that takes images."""
         self._disk = DiskCache(cache_dir, max_disk_bytes)
+        self._further = files.IMAGE_SETTINGS_FILES if image_settings else ()
 
     def open(self, location: str) -> FolderSource:
         otherwise = location.otherwise if isinstance(location, Either) else None
-        return FolderSource(location, self._disk, otherwise)
+        return FolderSource(location, self._disk, otherwise, self._further)
 
     def read(self, location: str) -> AdapterFiles:
         source = self.open(location)
@@ -108,12 +117,12 @@ class AdapterSources:
             return [(name, join(root, name)) if name else (last_name(root), root) for name in shown]
 
 
-def _version_at(location: str) -> Fingerprint:
+def _version_at(location: str, further: tuple[str, ...]) -> Fingerprint:
     with _errors_name(location):
         place = parse(location)
         for _ in range(READ_ATTEMPTS):
             with suppress(FileNotFoundError):
-                stamps = _stamp_files(place, _open(place))
+                stamps = _stamp_files(place, _open(place), further)
                 wait_out_tick(stamp for _, stamp in stamps)
                 return Fingerprint(stamps, location)
         raise AdapterChangedError
@@ -124,12 +133,13 @@ def _disk_key(version: Fingerprint) -> str:
     return f"({parse(version.location)!r}, Fingerprint(stamps={version.stamps!r}))"
 
 
-def _stamp_files(place: Location, folder: Folder) -> Stamps:
+def _stamp_files(place: Location, folder: Folder, further: tuple[str, ...]) -> Stamps:
     top = selection.list_top(folder)
     selection.require_adapter(top)
     paths = selection.adapter_paths(
         folder, top, lambda: _module_folders(folder, place, folder.stamp(MODULES_FILE))
     )
+    paths += filter(top.files.__contains__, further)
     stamps = tuple((path, folder.stamp(path)) for path in paths)
     files.check_sizes({path: stamp.size for path, stamp in stamps})
     return stamps
@@ -145,12 +155,12 @@ def _module_folders(folder: Folder, place: Location, stamp: Stamp) -> tuple[str,
     return folders
 
 
-def _read_files(place: Location, stamps: Stamps) -> dict[str, bytes]:
+def _read_files(place: Location, stamps: Stamps, further: tuple[str, ...]) -> dict[str, bytes]:
     folder = _open(place)
     with suppress(FileNotFoundError):
         contents = {path: folder.read(path, stamp) for path, stamp in stamps}
         whole = all(len(contents[path]) == stamp.size for path, stamp in stamps)
-        if whole and _stamp_files(place, folder) == stamps:
+        if whole and _stamp_files(place, folder, further) == stamps:
             return contents
     raise AdapterChangedError
 

@@ -1,0 +1,1 @@
+"""Images in prompts: finding, reading and decoding them, and making a tower's inputs."""
