@@ -11,11 +11,67 @@ from raylora.config import EngineConfig
 from raylora.vllm_arguments import NAMES
 
 _PREFIX = "engine:"
-_SWITCH = re.compile(r"(enable|disable|skip|use|async|fully|return)_.*|language_model_only")
+_SWITCH = re.compile(r"(enable|disable|skip|use|async|fully|return)_.*")
+_KEY = r"\s*[\w.]+="
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmg])", re.IGNORECASE)
 _TASKS = ("auto", "generate", "embed", "classify", "score", "token_classify")
 RANKS_HELP = "divide the model among this many GPUs, or CPU processes; default: 1"
 SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+
+
+class MappingFlag(argparse.Action):
+    """Takes a JSON object, or `a=1,b.c=2`. Given again, it adds to what it has."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, flag: Any = None) -> None:
+        whole = getattr(namespace, self.dest) or {}
+        setattr(namespace, self.dest, whole)
+        if isinstance(given := _value(text), dict):
+            whole.update(given)
+            return
+        if not re.match(_KEY, text):
+            raise argparse.ArgumentError(self, f"takes a JSON object or KEY=VALUE, not {text!r}")
+        for entry in re.split(f",(?={_KEY})", text):
+            path, _, value = entry.strip().partition("=")
+            *outer, last = path.split(".")
+            node = whole
+            for key in outer:
+                if not isinstance(node := node.setdefault(key, {}), dict):
+                    raise argparse.ArgumentError(self, f"gives {key} two values")
+            node[last] = _value(value)
+
+
+# By engine argument, the options of its flag, for every command that builds an engine.
+IMAGE_FLAGS: dict[str, dict[str, Any]] = {
+    "allowed_local_media_path": {
+        "metavar": "FOLDER",
+        "help": "rows may name the image files under it",
+    },
+    "allowed_media_domains": {
+        "nargs": "+",
+        "action": "extend",
+        "metavar": "HOST",
+        "help": "rows may name the URLs of images on these hosts",
+    },
+    "limit_mm_per_prompt": {
+        "action": MappingFlag,
+        "metavar": "JSON",
+        "help": 'the most images in a prompt; default: {"image": 100}',
+    },
+    "mm_processor_kwargs": {
+        "action": MappingFlag,
+        "metavar": "JSON",
+        "help": 'settings of the image processor, as in {"max_pixels": 200704}',
+    },
+    "mm_processor_cache_gb": {
+        "type": float,
+        "metavar": "X",
+        "help": "for encoded images that no row is using; default: 1",
+    },
+    "language_model_only": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "refuse rows with images",
+    },
+}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str]) -> None:
@@ -28,7 +84,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str]) 
             continue
         kinds = get_args(own.get(name)) or (own.get(name),)
         options: dict[str, Any] = {"help": None if name in own else argparse.SUPPRESS}
-        if bool in kinds or (name not in own and _SWITCH.fullmatch(name)):
+        if name in IMAGE_FLAGS:
+            options = IMAGE_FLAGS[name]
+        elif bool in kinds or (name not in own and _SWITCH.fullmatch(name)):
             options["action"] = argparse.BooleanOptionalAction
         else:
             metavar = "N" if int in kinds else "X"
@@ -40,6 +98,12 @@ def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str]) 
 def add_ranks_flag(parser: argparse._ActionsContainer) -> None:
     flags = "--tensor-parallel-size", *SHORT_FLAGS["tensor_parallel_size"]
     parser.add_argument(*flags, type=int, metavar="N", help=RANKS_HELP)
+
+
+def add_image_flags(parser: argparse._ActionsContainer) -> None:
+    """Each lands under its name in IMAGE_FLAGS, and is None unless it is given."""
+    for name, options in IMAGE_FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", **options)
 
 
 def engine_arguments(args: argparse.Namespace) -> dict[str, Any]:

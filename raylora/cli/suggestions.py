@@ -2,10 +2,11 @@
 
 import argparse
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
+from raylora.cli.engine_flags import MappingFlag
 from raylora.cli.terminal import printable
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
@@ -24,11 +25,21 @@ class SuggestingParser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         if self.takes_underscores:
             args = [_NAME.sub(lambda name: name[0].replace("_", "-"), word) for word in args]
+        if args:
+            args = [*self._undotted(iter(args))]
         self._words = list(args or ())
         parsed, extra = super().parse_known_args(args, namespace)
         if extra:
             self.error(f"unrecognized arguments: {' '.join(extra)}")
         return parsed, extra
+
+    def _undotted(self, words: Iterator[str]) -> Iterator[str]:
+        """vLLM's `--flag.key value`, as `--flag=key=value`."""
+        for word in words:
+            flag, _, key = word.partition(".")
+            if key and isinstance(self._option_string_actions.get(flag), MappingFlag):
+                word = f"{flag}={key}" if "=" in key else f"{flag}={key}={next(words, '')}"
+            yield word
 
     def error(self, message: str) -> NoReturn:
         if unknown := self._unknown_word():

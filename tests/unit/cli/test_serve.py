@@ -35,6 +35,42 @@ def test_vllms_flags_reach_the_engine_in_either_spelling():
     assert settings.api_key == ["secret_1"] and "secret" not in repr(settings)
 
 
+@pytest.mark.parametrize(
+    "mappings",
+    [
+        """--limit-mm-per-prompt {"image":2,"video":0}
+        --mm-processor-kwargs {"size":{"a":1,"b":2},"do_pad":false}""",
+        """--limit-mm-per-prompt image=2,video=0
+        --mm-processor-kwargs.size {"a":1,"b":2} --mm-processor-kwargs {"do_pad":false}""",
+        """--limit-mm-per-prompt.image 2 --limit_mm_per_prompt.video=0
+        --mm-processor-kwargs.size.a 1 --mm-processor-kwargs.size.b 2
+        --mm_processor_kwargs.do_pad false""",
+    ],
+    ids=["json", "older", "dotted"],
+)
+def test_the_flags_for_images_are_read_as_vllm_reads_them(mappings):
+    config = settings_of(
+        *("m", *mappings.split(), "--allowed-media-domains", "a.example", "127.0.0.1"),
+        *("--allowed-local-media-path", "2026", "--mm-processor-cache-gb", "0.5"),
+        *("--allowed-media-domains", "b.example", "--language-model-only"),
+    ).engine_config()
+    assert config.limit_mm_per_prompt == {"image": 2, "video": 0}
+    assert config.mm_processor_kwargs == {"size": {"a": 1, "b": 2}, "do_pad": False}
+    assert config.allowed_media_domains == ["a.example", "127.0.0.1", "b.example"]
+    assert (config.allowed_local_media_path, config.mm_processor_cache_gb) == ("2026", 0.5)
+    assert config.language_model_only
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("2", "takes a JSON object"), ("{image: 2}", "takes a JSON"), ("a=1,a.b=2", "a two values")],
+)
+def test_a_flag_that_takes_a_mapping_refuses_anything_else(capsys, text, cause):
+    with pytest.raises(SystemExit):
+        settings_of("m", "--limit-mm-per-prompt", text)
+    assert cause in capsys.readouterr().err
+
+
 def test_vllms_variables_are_read(monkeypatch):
     assert not settings_of("m").allow_runtime_lora_updating
     monkeypatch.setenv("VLLM_API_KEY", "k")
@@ -57,6 +93,8 @@ def test_vllms_variables_are_read(monkeypatch):
         (["m", "--api-key", ""], "api_key cannot be empty"),
         (["m", "--kv-cache-dtype", "fp8"], "kv_cache_dtype='fp8' cannot be honoured"),
         (["m", "--max-model-len", "long"], "max_model_len must be a whole number"),
+        (["m", "--allowed-media-domains", "https://a.example"], "takes whole host names"),
+        (["m", "--limit-mm-per-prompt.images", "2"], "did you mean 'image'"),
         (["m", "--max-pending-requests", "0"], "max_pending_requests must be at least 1"),
         (["m", "--port", "70000"], "cannot listen on 127.0.0.1 at port 70000"),
     ],
