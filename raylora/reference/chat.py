@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from raylora.reference.parts import is_image
+
 _MARK = "raylora-mark"
 
 
@@ -75,14 +77,19 @@ class Chat:
     def _shaped(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if not self._in_parts:
             return turns
-        return [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        return [
+            turn | {"content": [{"type": "text", "text": turn["content"]}]}
+            if isinstance(turn["content"], str)
+            else turn
+            for turn in turns
+        ]
 
 
 def _plain(message: dict[str, Any]) -> dict[str, Any]:
     """From OpenAI's format to the one that text templates are written for."""
     turn = copy.deepcopy(message)
     turn.setdefault("content", "")
-    if isinstance(parts := turn["content"], list):
+    if isinstance(parts := turn["content"], list) and not any(map(is_image, parts)):
         turn["content"] = "\n".join(p if isinstance(p, str) else p["text"] for p in parts)
     for call in turn.get("tool_calls", ()):
         function = call.get("function", {})

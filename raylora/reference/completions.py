@@ -1,25 +1,28 @@
 """The tokens that a likelihood scores, made as TRL's SFTTrainer makes them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from raylora.reference.prompts import Prompt, Scored, Truncation, encode_row
+from raylora.reference.prompts import Prompt, Scored, Truncation
 from raylora.reference.rows import Row
 
 _UNCUT = Truncation("do_not_truncate", 0, None)
 
+Encode = Callable[[Row, Truncation], Prompt]
 
-def encode_completions(tokenizer: Any, row: Row, cut: Truncation, eos: set[int]) -> Prompt:
+
+def encode_completions(tokenizer: Any, row: Row, cut: Truncation, encode: Encode) -> Prompt:
     """Its `token_ids` are the context, and then the completion if the row has one."""
     everything = row.tokenization_kwargs.get("score_prompt")
     completions = [] if row.completion is None else [row.completion]
     if not (completions or row.choices):
         completions = [[]] if everything else [(row.messages or [])[-1:]]
         row = row if everything else replace(row, messages=(row.messages or [])[:-1])
-    context = encode_row(tokenizer, row, _UNCUT, eos)
+    context = encode(row, _UNCUT)
 
     def scored(given: list[Any]) -> list[Scored]:
-        wholes = [_whole(tokenizer, row, context.token_ids, each, eos) for each in given]
+        wholes = [_whole(tokenizer, row, context.token_ids, each, encode) for each in given]
         start = 1
         while not everything and start < len(context.token_ids):
             if any(whole[: start + 1] != context.token_ids[: start + 1] for whole in wholes):
@@ -39,7 +42,7 @@ def encode_completions(tokenizer: Any, row: Row, cut: Truncation, eos: set[int])
 
 
 def _whole(
-    tokenizer: Any, row: Row, context: list[int], completion: Any, eos: set[int]
+    tokenizer: Any, row: Row, context: list[int], completion: Any, encode: Encode
 ) -> list[int]:
     if completion and isinstance(completion[0], int):
         return context + completion
@@ -53,10 +56,10 @@ def _whole(
             turns.append({"role": "assistant", "content": completion})
         options |= {"add_generation_prompt": False, "continue_final_message": False}
         answered = replace(row, messages=turns, chat_template_kwargs=options)
-        return encode_row(tokenizer, answered, _UNCUT, eos).token_ids
+        return encode(answered, _UNCUT).token_ids
     text = "".join([*row.texts, completion or ""])
     if text and row.tokenization_kwargs.get("add_eos_token"):
         text = text.removesuffix(tokenizer.eos_token) + tokenizer.eos_token
     if row.token_ids is not None:
         return context + (tokenizer.encode(text, add_special_tokens=False) if text else [])
-    return encode_row(tokenizer, replace(row, texts=(text,)), _UNCUT, eos).token_ids
+    return encode(replace(row, texts=(text,)), _UNCUT).token_ids

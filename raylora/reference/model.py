@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from raylora.images.sources import ImageSources
 from raylora.reference.base import as_trained, load_base, loading_options
 from raylora.reference.completions import encode_completions
 from raylora.reference.declared import Declared
 from raylora.reference.folder import Folder
+from raylora.reference.images import ImageReader
 from raylora.reference.peft_loading import (
     activated,
     apply_adapter,
@@ -19,7 +21,7 @@ from raylora.reference.peft_loading import (
     quietly,
     read_tensors,
 )
-from raylora.reference.prompts import Prompt, Truncation, encode_row
+from raylora.reference.prompts import Pixels, Prompt, Truncation, encode_row
 from raylora.reference.rows import Row
 from raylora.reference.sentence import SentenceModel
 from raylora.reference.tokenizer import load_tokenizer
@@ -31,6 +33,7 @@ class Reference:
     """`model` is a folder or a Hub id; `adapter` is a folder, or None for the base model.
 
     `tokenizer` and `trust_remote_code` are the engine's arguments for the base's tokenizer.
+    Without `sources`, a row's images can name no file or URL.
     """
 
     def __init__(
@@ -44,7 +47,9 @@ class Reference:
         tokenizer: str | None = None,
         trust_remote_code: bool = False,
         quantization: str | None = None,
+        sources: ImageSources | None = None,
     ) -> None:
+        self._sources = sources or ImageSources(None, None)
         self._scores_completions = task == "likelihood"
         task = self.task = "generate" if self._scores_completions else task
         self.device = torch.device(device)
@@ -98,6 +103,13 @@ class Reference:
         with quietly():
             return load_tokenizer(*self._tokenizer_source)
 
+    @cached_property
+    def images(self) -> ImageReader:
+        folders = [each for each in (self.declared.base, self.declared.adapter) if each]
+        with quietly():
+            tokenizer = load_tokenizer(*self._tokenizer_source)
+        return ImageReader(self.model.config, folders, tokenizer, self._sources)
+
     @property
     def eos_token_ids(self) -> set[int]:
         own = self.tokenizer.eos_token_id if self.tokenizer is not None else None
@@ -113,30 +125,54 @@ class Reference:
             max_len = min(max_len, sentence.library.max_seq_length or max_len)
         cut = Truncation.read(row.tokenization_kwargs, max_len, sentence is not None, generating)
         with quietly():
+            row = self.images.as_chat(row) if row.has_images else row
             if self._scores_completions:
-                return encode_completions(self.tokenizer, row, cut, self.eos_token_ids)
-            if sentence is not None and sentence.reads(row):
-                return sentence.encode(row, cut)
-            return encode_row(self.tokenizer, row, cut, self.eos_token_ids if generating else None)
+                return encode_completions(self.tokenizer, row, cut, self._encode)
+            return self._encode(row, cut)
+
+    def _encode(self, row: Row, cut: Truncation) -> Prompt:
+        generating = self.task == "generate"
+        if row.has_images:
+            return self.images.encode(row, cut, generating)
+        if self._sentence is not None and self._sentence.reads(row):
+            return self._sentence.encode(row, cut)
+        return encode_row(self.tokenizer, row, cut, self.eos_token_ids if generating else None)
 
     @torch.no_grad()
     def logprobs(
-        self, token_ids: Sequence[int], last: int = 0, prompt_len: int | None = None
+        self,
+        token_ids: Sequence[int],
+        last: int = 0,
+        prompt_len: int | None = None,
+        pixels: Pixels | None = None,
     ) -> torch.Tensor:
         """[len, vocab], or its `last` rows: row i predicts token i + 1.
 
         The tokens past `prompt_len` were generated, and cannot invoke an activated LoRA anew.
         """
-        inputs = self._inputs(token_ids)
+        inputs = self._inputs(token_ids, pixels)
         with activated(self._peft_model, inputs["input_ids"], prompt_len):
-            logits = self.model(**inputs, logits_to_keep=last).logits
+            if pixels and list(token_ids).count(pixels.token_id) > pixels.count:
+                logits = self._decoded(token_ids, pixels)[:, -last:]
+            else:
+                logits = self.model(**inputs, logits_to_keep=last).logits
         return logits[0].float().log_softmax(-1).cpu()
+
+    def _decoded(self, token_ids: Sequence[int], pixels: Pixels) -> torch.Tensor:
+        """One pass would take a generated image token for an image's place, unlike `generate`."""
+        end = [at for at, token in enumerate(token_ids) if token == pixels.token_id][pixels.count]
+        output = self.model(**self._inputs(token_ids[:end], pixels), use_cache=True)
+        cache, logits = output.past_key_values, [output.logits]
+        for token in token_ids[end:]:
+            ids = torch.tensor([[token]], device=self.device)
+            logits.append(self.model(input_ids=ids, past_key_values=cache, use_cache=True).logits)
+        return torch.cat(logits, dim=1)
 
     def likelihoods(self, prompt: Prompt) -> dict[str, torch.Tensor]:
         """By the names of a likelihood's fields: those that the row has."""
 
         def each_token(token_ids: list[int], start: int) -> torch.Tensor:
-            table = self.logprobs(token_ids)[start - 1 : -1]
+            table = self.logprobs(token_ids, pixels=prompt.pixels)[start - 1 : -1]
             return table.gather(1, torch.tensor(token_ids[start:])[:, None])[:, 0]
 
         values = {"logprobs": each_token(*prompt.completions[0])} if prompt.completions else {}
@@ -144,11 +180,11 @@ class Reference:
             values["choice_logprobs"] = torch.stack([each_token(*c).sum() for c in prompt.choices])
         return values
 
-    def greedy(self, token_ids: Sequence[int], n: int) -> list[int]:
+    def greedy(self, token_ids: Sequence[int], n: int, pixels: Pixels | None = None) -> list[int]:
         """The next `n` likeliest tokens, one after another, past any EOS."""
         tokens = list(token_ids)
         for _ in range(n):
-            tokens.append(int(self.logprobs(tokens, 1, len(token_ids)).argmax()))
+            tokens.append(int(self.logprobs(tokens, 1, len(token_ids), pixels).argmax()))
         return tokens[len(token_ids) :]
 
     def pool(
@@ -156,10 +192,11 @@ class Reference:
         token_ids: Sequence[int],
         token_type_ids: Sequence[int] | None = None,
         logits: bool = False,
+        pixels: Pixels | None = None,
     ) -> torch.Tensor:
         """An embedding, a probability per label, or one score; or the head's `logits`."""
         types = None if token_type_ids is None else list(token_type_ids)
-        results = self.results(Prompt(list(token_ids), types), {})
+        results = self.results(Prompt(list(token_ids), types, pixels=pixels), {})
         return results["logits" if logits and "logits" in results else "data"]
 
     @torch.no_grad()
@@ -201,7 +238,7 @@ class Reference:
 
     def _raw(self, prompt: Prompt) -> torch.Tensor:
         """The head's output, before any activation."""
-        inputs = self._inputs(prompt.token_ids)
+        inputs = self._inputs(prompt.token_ids, prompt.pixels)
         if prompt.token_type_ids and getattr(self.model.config, "type_vocab_size", 0) > 1:
             inputs["token_type_ids"] = torch.tensor([prompt.token_type_ids], device=self.device)
         if self._sentence is not None:
@@ -214,9 +251,12 @@ class Reference:
         states = output.last_hidden_state[0].float()
         return states.mean(0) if self.model.config.model_type in _ENCODERS else states[-1]
 
-    def _inputs(self, token_ids: Sequence[int]) -> dict[str, torch.Tensor]:
+    def _inputs(self, token_ids: Sequence[int], pixels: Pixels | None) -> dict[str, torch.Tensor]:
         ids = torch.tensor([list(token_ids)], device=self.device)
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if hasattr(self.model.base_model, "rope_deltas"):  # Qwen keeps the last prompt's.
+            self.model.base_model.rope_deltas = None
+        return inputs | (pixels.inputs(ids, self.model.dtype) if pixels else {})
 
 
 def _max_positions(config: Any) -> int:

@@ -8,7 +8,8 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +93,10 @@ def apply_adapter(model: Any, settings: dict[str, Any], saved: Tensors) -> Any:
         new = _own_name(old.removesuffix(expert[0]) if expert else old, modules, prefixes)
         if new is not None and expert:
             new += expert[0]
-        if _TOWER.search(old) and new != old:  # It may be named as a layer of the text model is.
-            continue
+        if tower := _TOWER.search(old):  # Its tail may be the name of a layer of the text model.
+            new = _tower_name(old[tower.start() :], model)
+            if new is None:  # This class has no such tower.
+                continue
         if new is None and "pooler.dense" in old:  # RoBERTa's classifier has no use for it.
             continue
         if new is None:
@@ -164,6 +167,17 @@ def _own_name(path: str, modules: dict[str, Any], prefixes: tuple[str, ...]) -> 
         tail = ".".join(parts[start:])
         for name in (tail, *(f"{prefix}.{tail}" for prefix in prefixes)):
             if name in modules:
+                return name
+    return None
+
+
+def _tower_name(path: str, model: Any) -> str | None:
+    """`path` starts at the tower or projector, and ends at a module or a bare tensor."""
+    # Older versions wrap SigLIP once more.
+    for tail in (path, path.replace("vision_tower.vision_model.", "vision_tower.")):
+        for name in (tail, f"{model.base_model_prefix}.{tail}"):
+            with suppress(AttributeError):
+                attrgetter(name)(model)
                 return name
     return None
 

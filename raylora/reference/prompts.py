@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
+
 from raylora.reference.chat import Chat
 from raylora.reference.rows import Row
 
@@ -13,6 +15,25 @@ class Scored(NamedTuple):
     token_ids: list[int]
     # The tokens from here on are scored.
     start: int
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """What a processor made of a row's images."""
+
+    tensors: dict[str, torch.Tensor]
+    # The token whose places the images' features take, and how many of them there are.
+    token_id: int
+    count: int
+    # The model's inputs that mark those places. They switch on M-RoPE or two-way attention.
+    marks: list[str]
+
+    def inputs(self, ids: torch.Tensor, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        moved = {
+            name: tensor.to(ids.device, dtype if tensor.is_floating_point() else None)
+            for name, tensor in self.tensors.items()
+        }
+        return moved | dict.fromkeys(self.marks, (ids == self.token_id).long())
 
 
 @dataclass(frozen=True)
@@ -28,6 +49,7 @@ class Prompt:
     choices: list[Scored] = field(default_factory=list)
     # For one text: each token's characters in it.
     offsets: list[tuple[int, int]] | None = None
+    pixels: Pixels | None = None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """What an input row asks for, read from its own cells."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from raylora.reference.parts import image_parts
 
 _OPTION_COLUMNS = ("tokenization_kwargs", "chat_template_kwargs", "pooling_params")
 
@@ -24,6 +26,13 @@ class Row:
     # Text, token ids or turns.
     completion: Any = None
     choices: list[str] | None = None
+    # Their sources. The parts of `messages` may name more.
+    images: Sequence[object] = ()
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.images or image_parts(self.messages or []))
 
     @classmethod
     def read(cls, cells: Mapping[str, Any], defaults: Mapping[str, Any], pairs: bool) -> "Row":

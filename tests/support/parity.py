@@ -25,23 +25,23 @@ def _reference(model, adapter, task, stamp):
     return Reference(model, adapter, task)
 
 
-def assert_exact(output, model, adapter, task="generate", token_type_ids=None):
+def assert_exact(output, model, adapter, task="generate", token_type_ids=None, pixels=None):
     """`output` is an engine's result; for generate, a greedy one with `logprobs` set."""
     assert (output.lora_digest is None) == (adapter is None), "wrong digest for this row"
     if task == "generate":
-        _assert_generation(output, model, adapter)
+        _assert_generation(output, model, adapter, pixels)
     else:
-        _assert_pooling(output, model, adapter, task, token_type_ids)
+        _assert_pooling(output, model, adapter, task, token_type_ids, pixels)
 
 
-def _assert_generation(output, model, adapter):
+def _assert_generation(output, model, adapter, pixels):
     prompt = list(output.prompt_token_ids)
     assert output.outputs, "no completions"
     for completion in output.outputs:
         assert completion.logprobs, "ask for logprobs: they are what is compared"
         assert len(completion.logprobs) == len(completion.token_ids)
         tokens = prompt + list(completion.token_ids)
-        expected = reference(model, adapter).logprobs(tokens[:-1], prompt_len=len(prompt))
+        expected = reference(model, adapter).logprobs(tokens[:-1], 0, len(prompt), pixels)
         for row, token in enumerate(completion.token_ids, len(prompt) - 1):
             gap = float(expected[row].max() - expected[row, token])
             assert gap <= LOGPROB_TOLERANCE, f"token {row + 1} is {gap:.4f} from the likeliest"
@@ -59,17 +59,17 @@ def _assert_generation(output, model, adapter):
         base = reference(model, None)
         # A row that holds added tokens cannot have come from the base.
         if adapter is not None and max(*tokens, int(ids.max())) < base.base_vocab_size:
-            distance = (values - base.logprobs(tokens[:-1])[rows, ids]).abs().max()
+            distance = (values - base.logprobs(tokens[:-1], pixels=pixels)[rows, ids]).abs().max()
             assert distance > 3 * LOGPROB_TOLERANCE, "the result is the base model's"
 
 
-def _assert_pooling(output, model, adapter, task, token_type_ids):
+def _assert_pooling(output, model, adapter, task, token_type_ids, pixels):
     tokens, actual = output.prompt_token_ids, output.outputs.data
-    expected = reference(model, adapter, task).pool(tokens, token_type_ids)
+    expected = reference(model, adapter, task).pool(tokens, token_type_ids, pixels=pixels)
     torch.testing.assert_close(actual, expected, atol=VECTOR_TOLERANCE, rtol=0)
 
     base = reference(model, None, task)
     if adapter is not None and max(tokens) < base.base_vocab_size:
-        plain = base.pool(tokens, token_type_ids)
+        plain = base.pool(tokens, token_type_ids, pixels=pixels)
         same = plain.shape == actual.shape and (plain - actual).abs().max() <= 3 * VECTOR_TOLERANCE
         assert not same, "the result is the base model's"

@@ -1,4 +1,11 @@
-"""Tiny random checkpoints that take images, with each family's own tokens and files; pictures."""
+"""Tiny random checkpoints that take images, with each family's own tokens and files; pictures.
+
+Adapters for them: `make_vlm_adapter(model, folder, "tower", "projector")` puts LoRA on every linear
+layer of the parts it is given, of "language", "tower" and "projector". Further arguments go to
+`make_adapter`: `use_dora=True`, `task="embed"`, `modules_to_save=[PROJECTORS[family]]` (then leave
+"projector" out). Gemma 3's projector has no linear layer, so there "projector" saves the module.
+`make_adapter(model, folder)` alone targets "all-linear", which reaches the tower too.
+"""
 
 import io
 import json
@@ -13,7 +20,9 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
-from tests.support.tiny import VOCAB_SIZE, byte_tokenizer, cached_folder, random_model
+from raylora.reference import Row
+from tests.support.parity import assert_exact, reference
+from tests.support.tiny import VOCAB_SIZE, byte_tokenizer, cached_folder, make_adapter, random_model
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 48}
 _SIGLIP = {
@@ -132,6 +141,20 @@ _FAMILIES = {
     },
 }
 VLMS = tuple(_FAMILIES)
+PROJECTORS = dict.fromkeys(VLMS, "merger") | {
+    "idefics3": "connector",
+    "smolvlm": "connector",
+    "gemma3": "multi_modal_projector",
+    "gemma4": "embed_vision",
+}
+_TARGETS = {
+    "language": r"(language|text)_model\.layers.*\.(q|k|v|o|gate|up|down)_proj",
+    "tower": r"(vision_model|vision_tower)\.encoder.*\.(self_attn\.\w+_proj|fc\d)"
+    r"|visual\.blocks.*\.(qkv|proj|\w+_proj|linear_fc\d)",
+    "projector": r"connector.*\.proj|merger.*\.(mlp\.[02]|linear_fc\d)|embedding_projection",
+}
+# Its tower's `q_proj` and the like are wrappers, which PEFT cannot adapt.
+_GEMMA4_TOWER = r"vision_tower.*\.(linear|input_proj)"
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m['role'] }}] "
     "{% if m['content'] is string %}{{ m['content'] }}{% else %}{% for part in m['content'] %}"
@@ -148,6 +171,31 @@ def tiny_vlm(family="idefics3", num_labels=None, **overrides) -> str:
     """
     recipe = [num_labels, overrides, Path(__file__).read_text()]
     return cached_folder(family, recipe, lambda to: _write(to, family, num_labels, overrides))
+
+
+def make_vlm_adapter(model, folder, *parts, **options) -> str:
+    family = json.loads(Path(model, "config.json").read_text())["model_type"]
+    targets = _TARGETS | ({"tower": _GEMMA4_TOWER} if family == "gemma4" else {})
+    if family == "gemma3" and "projector" in parts:
+        options.setdefault("modules_to_save", [PROJECTORS[family]])
+    pattern = "|".join(targets[part] for part in parts)
+    options |= {"target_modules": f".*({pattern})", "exclude_modules": None}
+    return make_adapter(model, folder, **options)
+
+
+def encode_with_images(model, adapter, messages, images, task="generate", mm_processor_kwargs=None):
+    """The reference's prompt: its `token_ids`, and the `pixels` that its methods take."""
+    row = Row(messages=messages, images=images, mm_processor_kwargs=mm_processor_kwargs or {})
+    return reference(model, adapter, task).encode(row)
+
+
+def assert_exact_with_images(
+    output, model, adapter, messages, images, task="generate", mm_processor_kwargs=None
+):
+    """As `assert_exact`, and the prompt is the processor's. `messages` has bare image parts."""
+    prompt = encode_with_images(model, adapter, messages, images, task, mm_processor_kwargs)
+    assert list(output.prompt_token_ids) == prompt.token_ids
+    assert_exact(output, model, adapter, task, pixels=prompt.pixels)
 
 
 def picture(seed, size=(48, 32)) -> Image.Image:

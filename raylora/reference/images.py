@@ -1,0 +1,147 @@
+"""A row's images as transformers' own processor hands them to the whole model."""
+
+import copy
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from raylora.errors import ConfigError
+from raylora.images.decode import decode
+from raylora.images.sources import ImageSources
+from raylora.reference.chat import Chat
+from raylora.reference.folder import Folder
+from raylora.reference.parts import MARKER, with_bare_parts
+from raylora.reference.prompts import Pixels, Prompt, Truncation
+from raylora.reference.rows import Row
+
+# A model type -> its processor, and the image processor that needs no torchvision.
+_CLASSES = {
+    "idefics3": ("Idefics3Processor", "Idefics3ImageProcessorPil"),
+    # Its own processor writes images as this one does, and insists on num2words for video.
+    "smolvlm": ("Idefics3Processor", "SmolVLMImageProcessorPil"),
+    "qwen2_5_vl": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessorPil"),
+    "qwen3_vl": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
+    "qwen3_5": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
+    "qwen3_5_moe": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
+    "gemma3": ("Gemma3Processor", "Gemma3ImageProcessorPil"),
+    "gemma4": ("Gemma4Processor", "Gemma4ImageProcessorPil"),
+}
+_TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
+# Qwen's older spelling of `size`, which outranks it.
+_PIXEL_BOUNDS = ("min_pixels", "max_pixels")
+
+
+class ImageReader:
+    """`folders` are the base's and then the adapter's. Processors add tokens to `tokenizer`."""
+
+    def __init__(
+        self, config: Any, folders: Sequence[Folder], tokenizer: Any, sources: ImageSources
+    ) -> None:
+        if config.model_type not in _CLASSES:
+            raise ConfigError(f"the reference takes no images for a {config.model_type} model")
+        self._config, self._tokenizer, self._sources = config, tokenizer, sources
+        self._saved = [_saved_settings(folder) for folder in folders]
+        self._template = {}
+        for folder in folders:
+            # A processor reads this file first, and a tokenizer last.
+            if template := folder.json("chat_template.json").get("chat_template"):
+                self._template = {"chat_template": template}
+            elif folder.has("chat_template.jinja"):
+                self._template = {}
+
+    def processor(self, overrides: Mapping[str, Any]) -> Any:
+        """It has no part for video or audio."""
+        settings: dict[str, Any] = {}
+        for layer in copy.deepcopy([*self._saved, dict(overrides)]):
+            outranked = _PIXEL_BOUNDS if layer.get("size") else ()
+            settings = {key: settings[key] for key in settings if key not in outranked} | layer
+        whole, pixels = (getattr(transformers, name) for name in _CLASSES[self._config.model_type])
+        known = settings.keys() & {*pixels.valid_kwargs.__annotations__, *_PIXEL_BOUNDS}
+        own = settings.keys() & inspect.signature(whole.__init__).parameters.keys()
+        arguments = {key: settings[key] for key in own} | dict.fromkeys(whole.get_attributes())
+        arguments["image_processor"] = pixels(**{key: settings[key] for key in known})
+        arguments["tokenizer"] = self._tokenizer
+        unchecked = {"check_argument_for_proper_class": lambda *_: None}
+        return type(whole.__name__, (whole,), unchecked)(**arguments)
+
+    def as_chat(self, row: Row) -> Row:
+        """Text with no place for its images is the user's turn."""
+        placeholders = (MARKER, self.processor({}).image_token)
+        if not row.texts or any(each in row.texts[0] for each in placeholders):
+            return row
+        return replace(row, texts=(), messages=[{"role": "user", "content": row.texts[0]}])
+
+    def encode(self, row: Row, cut: Truncation, generating: bool) -> Prompt:
+        processor = self.processor(row.mm_processor_kwargs)
+        # Given again, since a processor has defaults that outrank its image processor's.
+        options = {k: v for k, v in row.mm_processor_kwargs.items() if k not in _PIXEL_BOUNDS}
+        if row.mm_processor_kwargs.keys() & _PIXEL_BOUNDS:
+            options.pop("size", None)
+
+        def process(text: str, sources: Sequence[object], special: bool) -> Any:
+            images = [decode(self._sources.read(source)) for source in sources]
+            special = special and not text.startswith(self._tokenizer.bos_token or "\0")
+            return processor(
+                text=[text],
+                images=[images],
+                add_special_tokens=special,
+                return_tensors="pt",
+                **options,
+            )
+
+        left_out: list[str] = []
+        if row.token_ids is not None:
+            inputs = process(processor.image_token * len(row.images), row.images, False)
+            runs = [process(processor.image_token, [each], False) for each in row.images]
+            ids = self._expanded(row.token_ids, processor.image_token, runs)
+        else:
+            text, sources, chat = self._text(row, processor.image_token, generating)
+            special = row.tokenization_kwargs.get("add_special_tokens", chat is None)
+            inputs = process(text, sources, special)
+            ids, left_out = inputs["input_ids"][0].tolist(), list(chat.left_out() if chat else ())
+        cut = replace(cut, side=cut.side or self._tokenizer.truncation_side)
+        kept = cut.apply(ids, opening=ids[0] == self._tokenizer.bos_token_id)
+        return Prompt(kept, left_out=left_out, pixels=self._pixels(inputs))
+
+    def _text(
+        self, row: Row, placeholder: str, generating: bool
+    ) -> tuple[str, Sequence[object], Chat | None]:
+        """With the model's placeholder for each image."""
+        if row.messages is None:
+            (text,) = row.texts
+            if placeholder in text:
+                return text, row.images, None
+            if hasattr(self._config, "vision_start_token_id"):
+                placeholder = f"<|vision_start|>{placeholder}<|vision_end|>"
+            return text.replace(MARKER, placeholder), row.images, None
+        turns, sources = with_bare_parts(row.messages, row.images)
+        options = self._template | dict(row.chat_template_kwargs)
+        chat = Chat(self._tokenizer, turns, options, generating)
+        return chat.text, sources, chat
+
+    def _expanded(self, token_ids: list[int], placeholder: str, each: list[Any]) -> list[int]:
+        runs = [inputs["input_ids"][0].tolist() for inputs in each]
+        soft = self._config.image_token_id
+        if token_ids.count(soft) == sum(run.count(soft) for run in runs):
+            return token_ids
+        marker = self._tokenizer.convert_tokens_to_ids(placeholder)
+        return [new for old in token_ids for new in (runs.pop(0) if old == marker else [old])]
+
+    def _pixels(self, inputs: Any) -> Pixels:
+        soft = self._config.image_token_id
+        return Pixels(
+            {k: torch.as_tensor(v) for k, v in inputs.items() if k.startswith(("pixel", "image"))},
+            soft,
+            int((inputs["input_ids"] == soft).sum()),
+            [name for name in _TYPE_INPUTS if name in inputs],
+        )
+
+
+def _saved_settings(folder: Folder) -> dict[str, Any]:
+    whole = folder.json("processor_config.json")
+    pixels = whole.pop("image_processor", None) or folder.json("preprocessor_config.json")
+    return {key: value for key, value in (pixels | whole).items() if value is not None}
