@@ -33,8 +33,9 @@ _NOT_PICTURES = {
     rb"%PDF": "a PDF; render each page as a PNG, for example with pdftoppm",
     rb".{4}ftyp(hei[cxms]|hev[cx]|m[is]f1)": "a HEIC file; convert it to JPEG or PNG",
     rb".{4}ftypavi[fs]": "an AVIF file, which this Pillow cannot read; upgrade Pillow",
-    rb"[^<]{0,8}(<[?!].*)?<svg": "an SVG drawing; render it as a PNG",
     rb"(?i)[^<]{0,8}<(!doctype )?html": "a web page; give the picture's own address or file",
+    rb"[^<]{0,8}(<[?!].*)?<svg": "an SVG drawing; render it as a PNG",
+    rb"iVBORw0KGgo|/9j/|data:": "base64 text, held as bytes; decode it, or give a data: URL",
     rb"ID3|OggS|fLaC|RIFF.{4}WAVE|.{4}ftypM4A|\xff[\xf1-\xf3\xfb]": (
         "audio, which is not supported; send a transcript as text"
     ),
@@ -106,7 +107,7 @@ def _too_large(size: str) -> RequestError:
 
 def _loaded(data: bytes) -> tuple[Image.Image, Image.Transpose | None]:
     image = _opened(data)
-    _check_size(image)
+    check_pixels(*image.size)
     _check_single(image, "save each page or frame as an image of its own")
     if image.format == "PNG":
         # Loading skips the checksums.
@@ -142,9 +143,9 @@ def _copied(image: Image.Image) -> tuple[Image.Image, Image.Transpose | None]:
     with _LOCKS[key % len(_LOCKS)]:
         if key in _DAMAGED:
             raise OSError(_DAMAGED[key])
-        _check_size(image)
+        check_pixels(*image.size)
         unread = bool(getattr(image, "tile", None))
-        if unread and getattr(image, "fp", None) is None and image.format != "WEBP":
+        if unread and getattr(image, "fp", None) is None and image.format not in ("WEBP", "AVIF"):
             raise RequestError(
                 "the PIL image's file was closed before its pixels were read; call its load() first"
             )
@@ -160,8 +161,7 @@ def _copied(image: Image.Image) -> tuple[Image.Image, Image.Transpose | None]:
         return image.copy(), _turn(image)
 
 
-def _check_size(image: Image.Image) -> None:
-    width, height = image.size
+def check_pixels(width: int, height: int) -> None:
     if width * height > MAX_IMAGE_PIXELS:
         raise _too_large(f"{width:,} x {height:,}")
     if not width * height:
@@ -189,7 +189,7 @@ def _rgb(image: Image.Image) -> Image.Image:
         image = _eight_bits(image)
     if not image.has_transparency_data:
         return image.convert("RGB")
-    image = image.convert("RGBA")
+    image = image.convert("LA" if image.mode == "La" else "RGBA")
     page = Image.new("RGB", image.size, "white")
     page.paste(image, mask=image)
     return page

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from raylora.errors import RequestError
+from raylora.images.decode import check_pixels
 from raylora.storage.uris import is_uri
 
 MAX_IMAGE_BYTES = 64 * 2**20
@@ -86,7 +87,9 @@ class ImageSources:
             )
         try:
             real = os.path.realpath(os.path.join(self._folder, path))
-            if os.path.commonpath((self._folder, real)) == self._folder:
+            # After a loop of links, `realpath` follows none of the path's other links.
+            is_resolved = os.path.realpath(real) == real
+            if is_resolved and os.path.commonpath((self._folder, real)) == self._folder:
                 return _read_regular(real, name)
         except RequestError:
             raise
@@ -127,21 +130,26 @@ class ImageSources:
 
     async def _fetch(self, url: str, name: str) -> bytes:
         import aiohttp
+        from yarl import URL
 
         # Runs before each connection, a redirect's too, on the host that the client itself parsed.
         async def guard(request: aiohttp.ClientRequest, send: Any) -> aiohttp.ClientResponse:
-            if not self._hosts & {request.url.host, request.url.raw_host}:
+            host = str(request.url.host).lower()
+            if not self._hosts & {host, request.url.raw_host}:
                 raise RequestError(
                     f"{name} is not fetched, since it leads to the host "
-                    f"{str(request.url.host)[:100]!r}; add that to allowed_media_domains "
+                    f"{host[:100]!r}; add that to allowed_media_domains "
                     "(--allowed-media-domains), or send the image itself"
                 )
             return await send(request)
 
+        # A signature holds only for the URL as it was spelt, and the client would escape it anew.
+        exact = URL(url, encoded=bool(re.fullmatch(r"[!-~]+", url)))
+        options: dict[str, Any] = {"auto_decompress": False, "requote_redirect_url": False}
         async with (
             asyncio.timeout(FETCH_SECONDS),
-            aiohttp.ClientSession(middlewares=[guard], auto_decompress=False) as session,
-            session.get(url, headers={"Accept-Encoding": "identity"}) as response,
+            aiohttp.ClientSession(middlewares=[guard], **options) as session,
+            session.get(exact, headers={"Accept-Encoding": "identity"}) as response,
         ):
             if response.status != 200:
                 raise RequestError(f"{name} cannot be fetched: HTTP status {response.status}")
@@ -192,6 +200,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
             "an image's array must be uint8, of shape (height, width) or (height, width, 1 to 4 "
             f"channels); this one is {array.dtype}, of shape {array.shape}"
         )
+    check_pixels(array.shape[1], array.shape[0])
     return Image.fromarray(array.reshape(array.shape[:2]) if channels == 1 else array)
 
 
