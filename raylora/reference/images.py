@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -18,17 +20,17 @@ from raylora.reference.parts import MARKER, with_bare_parts
 from raylora.reference.prompts import Pixels, Prompt, Truncation
 from raylora.reference.rows import Row
 
-# A model type -> its processor, and the image processor that needs no torchvision.
-_CLASSES = {
-    "idefics3": ("Idefics3Processor", "Idefics3ImageProcessorPil"),
+# A model type -> the families in transformers that its processor and its image processor are of.
+_FAMILIES = {
+    "idefics3": ("Idefics3", "Idefics3"),
     # Its own processor writes images as this one does, and insists on num2words for video.
-    "smolvlm": ("Idefics3Processor", "SmolVLMImageProcessorPil"),
-    "qwen2_5_vl": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessorPil"),
-    "qwen3_vl": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
-    "qwen3_5": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
-    "qwen3_5_moe": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
-    "gemma3": ("Gemma3Processor", "Gemma3ImageProcessorPil"),
-    "gemma4": ("Gemma4Processor", "Gemma4ImageProcessorPil"),
+    "smolvlm": ("Idefics3", "SmolVLM"),
+    "qwen2_5_vl": ("Qwen2_5_VL", "Qwen2VL"),
+    "qwen3_vl": ("Qwen3VL", "Qwen2VL"),
+    "qwen3_5": ("Qwen3VL", "Qwen2VL"),
+    "qwen3_5_moe": ("Qwen3VL", "Qwen2VL"),
+    "gemma3": ("Gemma3", "Gemma3"),
+    "gemma4": ("Gemma4", "Gemma4"),
 }
 _TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
 # Qwen's older spelling of `size`, which outranks it.
@@ -41,7 +43,7 @@ class ImageReader:
     def __init__(
         self, config: Any, folders: Sequence[Folder], tokenizer: Any, sources: ImageSources
     ) -> None:
-        if config.model_type not in _CLASSES:
+        if config.model_type not in _FAMILIES:
             raise ConfigError(f"the reference takes no images for a {config.model_type} model")
         self._config, self._tokenizer, self._sources = config, tokenizer, sources
         self._saved = [_saved_settings(folder) for folder in folders]
@@ -59,7 +61,7 @@ class ImageReader:
         for layer in copy.deepcopy([*self._saved, dict(overrides)]):
             outranked = _PIXEL_BOUNDS if layer.get("size") else ()
             settings = {key: settings[key] for key in settings if key not in outranked} | layer
-        whole, pixels = (getattr(transformers, name) for name in _CLASSES[self._config.model_type])
+        whole, pixels = _classes(*_FAMILIES[self._config.model_type])
         known = settings.keys() & {*pixels.valid_kwargs.__annotations__, *_PIXEL_BOUNDS}
         own = settings.keys() & inspect.signature(whole.__init__).parameters.keys()
         arguments = {key: settings[key] for key in own} | dict.fromkeys(whole.get_attributes())
@@ -139,6 +141,24 @@ class ImageReader:
             int((inputs["input_ids"] == soft).sum()),
             [name for name in _TYPE_INPUTS if name in inputs],
         )
+
+
+def _classes(whole: str, pixels: str) -> tuple[Any, Any]:
+    """transformers 5.17 asks for torchvision on the usual ways to them, and they need none."""
+    family = pixels.lower().replace("2vl", "2_vl")
+    package = f"transformers.models.{family}"
+    module = import_module(f"{package}.image_processing_pil_{family}")
+    # Gemma 4's processor imports two names from this module, which the other has too.
+    usual = f"{package}.image_processing_{family}"
+    stands_in = family == "gemma4" and not transformers.utils.is_torchvision_available()
+    if stands_in:
+        sys.modules[usual] = module
+    try:
+        processor = getattr(transformers, f"{whole}Processor")
+    finally:
+        if stands_in:
+            del sys.modules[usual]
+    return processor, getattr(module, f"{pixels}ImageProcessorPil")
 
 
 def _saved_settings(folder: Folder) -> dict[str, Any]:

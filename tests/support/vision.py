@@ -4,6 +4,7 @@ Adapters for them: `make_vlm_adapter(model, folder, "tower", "projector")` puts 
 layer of the parts it is given, of "language", "tower" and "projector". Further arguments go to
 `make_adapter`: `use_dora=True`, `task="embed"`, `modules_to_save=[PROJECTORS[family]]` (then leave
 "projector" out). Gemma 3's projector has no linear layer, so there "projector" saves the module.
+PEFT then needs another part beside it.
 `make_adapter(model, folder)` alone targets "all-linear", which reaches the tower too.
 """
 
