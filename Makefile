@@ -5,12 +5,14 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 # An interpreter that has vLLM's CPU build, for `make bench-peers` to compare with.
 VLLM ?=
+# pip arguments that describe the GPU machine to `make gpu-wheels`, such as --python-version 3.12.
+WHEELS_FOR ?=
 
 BIN := $(VENV)/bin
 # Two processes of one thread each: tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
-.PHONY: demo test test-matrix test-integration lint mutants release-tests bench bench-peers bench-avx2 bench-workloads bench-likelihood bench-pipeline bench-paging bench-updates bench-parallel bench-server gpu-check gpu-check-tests gpu-check-benchmark gpu-wheels
+.PHONY: demo test test-matrix test-integration lint mutants release-tests bench bench-peers bench-avx2 bench-workloads bench-likelihood bench-images bench-pipeline bench-paging bench-updates bench-parallel bench-server gpu-check gpu-check-tests gpu-check-benchmark gpu-pillow gpu-wheels
 
 demo: $(VENV)/.runtime
 	@$(BIN)/raylora demo
@@ -54,6 +56,9 @@ bench-workloads: $(VENV)/.bench
 bench-likelihood: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.likelihood
 
+bench-images: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.images
+
 bench-pipeline: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.pipeline
 
@@ -71,18 +76,24 @@ bench-server: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.server
 
 # Installs nothing, so that it runs on a GPU machine with no network.
-GPU_CHECK = PYTHONPATH="$$(printf '%s:' $(abspath $(wildcard .whl/*-none-any.whl)) $(CURDIR))$$PYTHONPATH" \
-	$(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
+GPU_PYTHON = PYTHONPATH="$$(printf '%s:' $(abspath $(wildcard .whl/*-none-any.whl) .whl/unpacked) $(CURDIR))$$PYTHONPATH" \
+	$(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON))
+GPU_CHECK = $(GPU_PYTHON) -m benchmarks.gpu_check
 
-gpu-check:
+gpu-check: gpu-pillow
 	$(GPU_CHECK)
 
-gpu-check-tests gpu-check-benchmark: gpu-check-%:
+gpu-check-tests gpu-check-benchmark: gpu-check-%: gpu-pillow
 	$(GPU_CHECK) --only $* --output $@.json
 
-# The small pure-Python packages that such a machine may lack. gpu-check imports them from .whl/.
+# Pillow is compiled, so it cannot be imported from its wheel.
+gpu-pillow:
+	@$(GPU_PYTHON) -c 'import PIL' 2>/dev/null || \
+		$(GPU_PYTHON) -m pip install --quiet --no-index --find-links .whl --target .whl/unpacked pillow
+
+# The small packages that such a machine may lack. gpu-check imports them from .whl/.
 gpu-wheels:
-	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest .whl cachetools sortedcontainers
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: $(WHEELS_FOR) --dest .whl cachetools pillow sortedcontainers
 
 $(VENV)/.runtime: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
