@@ -11,7 +11,7 @@ from raylora.vllm_keywords import LORA_KEYWORDS, also_taking
 
 # Text, a pair to score, or a mapping with one of "prompt", "prompt_token_ids" (with optional
 # "token_type_ids") and "messages" (with optional "chat_template_kwargs", "tools" and
-# "tool_choice").
+# "tool_choice"). A mapping may also have "images" and "mm_processor_kwargs".
 Prompt = str | tuple[str, str] | Mapping[str, Any]
 # The columns in which a row may give its prompt.
 PROMPT_COLUMNS = ("prompt", "messages", "tokenized_prompt", "text_1", "text_2")
@@ -25,6 +25,10 @@ TOOL_COLUMNS = ("tools", "tool_choice")
 INPUT_COLUMNS = ("model", *PROMPT_COLUMNS, *OPTION_COLUMNS, *TOOL_COLUMNS)
 # Only likelihood reads these. To any other task they are the user's own.
 LIKELIHOOD_COLUMNS = ("completion", "choices")
+# Only a model that takes images reads these. The second pair is Ray's name and vLLM's.
+IMAGE_COLUMNS = ("images", "image")
+MEDIA_DATA_COLUMNS = ("multimodal_data", "multi_modal_data")
+IMAGE_SETTINGS_COLUMN = "mm_processor_kwargs"
 
 
 @also_taking(LORA_KEYWORDS)

@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from raylora.errors import ConfigError
-from raylora.jobs.inputs.options import FORMATS, ReadOptions
-from raylora.requests import INPUT_COLUMNS, LIKELIHOOD_COLUMNS, template_text
+from raylora.jobs.inputs.options import FORMATS, NAMEABLE_COLUMNS, ReadOptions
+from raylora.requests import template_text
 from raylora.values import as_choice, as_dict, as_settings
 
 
@@ -36,8 +36,11 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--sheet", metavar="NAME", help="Excel; default: the one that has prompts")
     group.add_argument("--prompt-column", metavar="COLUMN", help="default: prompt")
     group.add_argument(
-        "--prompt-template", metavar="TEXT", help='a prompt of several columns: "{Subject}: {Body}"'
+        "--prompt-template",
+        metavar="TEXT",
+        help='a prompt of several columns, "{Subject}: {Body}"; or one question for each picture',
     )
+    group.add_argument("--image-column", metavar="COLUMN", help="default: images or image")
     group.add_argument("--chat", action="store_true", help="a text prompt is the user's turn")
     group.add_argument("--chat-template", metavar="FILE", help="in place of each row's own")
     group.add_argument("--system", metavar="TEXT", help="the system's turn; implies --chat")
@@ -46,7 +49,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=COLUMN",
-        help=f"read one of {', '.join(INPUT_COLUMNS + LIKELIHOOD_COLUMNS)}, or a sweep's answer "
+        help=f"read one of {', '.join(NAMEABLE_COLUMNS)}, or a sweep's answer "
         "or label, from another column; repeatable",
     )
     group.add_argument(
@@ -62,7 +65,12 @@ def read_options(args: argparse.Namespace) -> ReadOptions:
     from raylora.jobs.inputs.stage_rows import PARAM_HOMES
 
     columns = named_values("--column", args.column)
-    for name, column in (("prompt", args.prompt_column), ("model", args.model_column)):
+    flagged = {
+        "prompt": args.prompt_column,
+        "model": args.model_column,
+        "images": args.image_column,
+    }
+    for name, column in flagged.items():
         if column is not None:
             columns[name] = column
     pairs = [entry if "=" in entry else f"{entry}={entry}" for entry in args.param_column]

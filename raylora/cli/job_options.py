@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from raylora.cli.engine_flags import RANKS_HELP, SHORT_FLAGS
+from raylora.cli.engine_flags import IMAGE_FLAGS, RANKS_HELP, SHORT_FLAGS
 from raylora.cli.input_options import json_object, read_options, with_chat_template
 from raylora.errors import ConfigError
 from raylora.values import as_count, as_real, as_settings
@@ -44,6 +44,7 @@ _SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
         "gpu_memory_utilization": {"type": float},
         "revision": {"help": "of a model on the Hub"},
         "trust_remote_code": {"action": "store_true", "default": None},
+        **IMAGE_FLAGS,
     },
 }
 _TUNING = ("concurrency", "batch_size", "group_by_adapter", "accelerator_type")
@@ -125,6 +126,7 @@ def read_job(args: argparse.Namespace, adapters: Mapping[str, Any]) -> Job:
         retry_failed=args.retry_failed,
         redo_changed_adapters=args.redo_changed_adapters,
         commit_seconds=args.commit_seconds,
+        on_cluster=args.address not in (None, "local"),
     )
 
 

@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raylora.config import EngineConfig
 from raylora.errors import ConfigError, RayLoRAError
 from raylora.jobs.advice import Advice, advise
 from raylora.jobs.computing import Computation, Connect, Watcher, noting_interrupts
+from raylora.jobs.images import allowing, with_pictures
 from raylora.jobs.inputs.options import ReadOptions
 from raylora.jobs.inputs.reading import ROW, Note, Source, survey
 from raylora.jobs.inputs.stage_rows import PARAM_HOMES
 from raylora.jobs.resume.identity import READ_DIFFERENTLY, changed_adapters, identify
 from raylora.jobs.resume.output import OpenOutput, Output
 from raylora.jobs.resume.parts import Progress
+from raylora.jobs.resume.picture_marks import redo_mended_pictures, survey_pictures
 from raylora.jobs.resume.rereading import READING, has_other_columns, misread_rows
 from raylora.jobs.resume.summary import Summary, has_failed
 from raylora.jobs.rows import JobRows
@@ -41,6 +44,8 @@ class Job:
     retry_failed: bool = False
     redo_changed_adapters: bool = False
     commit_seconds: float = 60.0
+    # Whether the engines may be on other machines than the input.
+    on_cluster: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,8 @@ def run_job(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
         # A survey can take minutes, and a typo should not wait for it.
         StageSettings(job.model, job.task, **job.stage_arguments)
     watcher.phase("reading the input")
-    source, arguments = _plan(job, survey(job.input, job.read_options, job.task, watcher.note))
+    source = survey(job.input, job.read_options, job.task, watcher.note)
+    source, arguments = _plan(job, add_pictures(job, source, watcher.note))
     settings = StageSettings(absolute(job.model), **arguments)
     check_fit(source, settings)
     job_rows = partial(JobRows, source, return_token_ids=settings.return_token_ids)
@@ -77,9 +83,11 @@ def run_job(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
         watcher.note(f"{source.name} holds no rows")
     if source.is_openai and output.file_kind in ("csv", "tsv", "xlsx"):
         watcher.note("the output is a table of results; a .jsonl one has the Batch output format")
+    pictures = survey_pictures(source)
     watcher.phase("checking for earlier results")
     identity = identify(source, settings)
     with output.open(identity) as opened:
+        redo_mended_pictures(source, pictures.marks, output, opened, watcher.note)
         if opened.published:
             progress = Progress(np.zeros(total, bool), opened.published)
         else:
@@ -96,7 +104,7 @@ def run_job(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
         with work.noted():
             if pending.any():
                 read = partial(rows.pending, np.packbits(pending), is_jsonl)
-                everything = {"model": settings.model, **arguments, **job.tuning}
+                everything = {"model": settings.model, **arguments, **pictures.tuning, **job.tuning}
                 work.run(
                     rows, read, everything, connect, public_name(job.model), job.commit_seconds
                 )
@@ -106,9 +114,17 @@ def run_job(job: Job, connect: Connect, watcher: Watcher) -> Outcome:
             watcher.phase(f"writing the output's {total:,} rows")
             advice, schema = advise(summary, source, settings), committed or rows.schema
             batch_model = public_name(job.model) if source.is_openai else None
-            write = writer(output.file_kind, schema, watcher.note, batch_model)
+            write = writer(
+                output.file_kind, schema, watcher.note, batch_model, source.pictures is not None
+            )
             opened.finish(summary, asdict(advice), schema, write)
     return Outcome(summary, work.this_run, work.seconds, str(output.state / "summary.json"), advice)
+
+
+def add_pictures(job: Job, source: Source, note: Note) -> Source:
+    engine_kwargs = job.stage_arguments.get("engine_kwargs") or {}
+    engine = EngineConfig.from_kwargs(absolute(job.model), source.task, engine_kwargs)
+    return with_pictures(source, job.input, engine, note, job.on_cluster)
 
 
 def _plan(job: Job, source: Source) -> tuple[Source, dict[str, Any]]:
@@ -119,7 +135,7 @@ def _plan(job: Job, source: Source) -> tuple[Source, dict[str, Any]]:
         source = replace(source, job_limits_tokens="max_tokens" in defaults)
         # In that format, a chat request that sets no limit has none.
         arguments["sampling_params"] = {"max_tokens": None, **defaults}
-    return replace(source, base_name=job.model), arguments
+    return replace(source, base_name=job.model), allowing(source, arguments)
 
 
 def check_fit(source: Source, settings: StageSettings) -> None:

@@ -11,10 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raylora.errors import RequestError
+from raylora.jobs.images import carrying
 from raylora.jobs.inputs.reading import READ_ERROR, ROW, Chunk, Source
+from raylora.jobs.inputs.stage_rows import PICTURE_COLUMNS
 from raylora.openai.answers import HAS_TOOLS_COLUMN
 from raylora.requests import TOOL_COLUMNS
-from raylora.stage.rows import OWN_PREFIX
+from raylora.stage.images import OWN_PREFIX
 from raylora.stage.schema import (
     ERROR_COLUMN,
     TOKEN_BYTES,
@@ -65,10 +67,13 @@ class JobRows:
     def pending(self, packed_bits: np.ndarray, quote_strings: bool) -> Iterator[pa.Table]:
         """The rows whose bit is set, as the stage reads them."""
         wanted = np.unpackbits(packed_bits, count=self._source.num_rows).view(bool)
-        return map(self.for_stage, self._source.chunks(wanted, quote_strings))
+        for chunk in self._source.chunks(wanted, quote_strings):
+            yield from map(self.for_stage, carrying(chunk, self._source.pictures))
 
     def for_stage(self, chunk: Chunk) -> pa.Table:
         columns = dict(zip(chunk.requests.column_names, chunk.requests.columns, strict=True))
+        for name in () if self._source.pictures else PICTURE_COLUMNS:
+            del columns[name]
         if self._source.base_name:
             is_base = pc.equal(columns["model"], self._source.base_name)
             columns["model"] = pc.if_else(is_base, None, columns["model"])

@@ -17,8 +17,9 @@ import ray
 
 from raylora.errors import EngineDeadError, RayLoRAError, parse_error
 from raylora.pipeline import ray_internals
-from raylora.requests import INPUT_COLUMNS
+from raylora.requests import IMAGE_COLUMNS, INPUT_COLUMNS
 from raylora.stage.batch import Batch
+from raylora.stage.images import without_pixels
 from raylora.stage.rows import describe_row
 
 _FORMAT_VERSION = 1
@@ -98,7 +99,8 @@ class DeathLedger:
 
 def name_batch(batch: Batch) -> str:
     """The same words each time that Ray sends this batch, and other words for other batches."""
-    ends = [batch.cell(name, index) for name in INPUT_COLUMNS for index in (0, batch.num_rows - 1)]
+    names, last = (*INPUT_COLUMNS, *IMAGE_COLUMNS), batch.num_rows - 1
+    ends = [without_pixels(batch.cell(name, index)) for name in names for index in (0, last)]
     mark = hashlib.sha256(ascii(ends).encode()).hexdigest()[:8]
     return f"batch {mark} of {batch.num_rows} rows, from {describe_row(batch, 0)}"
 

@@ -1,6 +1,7 @@
 """`infer`: the `map_batches` call, with everything around the stage chosen for the cluster."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -11,8 +12,10 @@ from raylora.errors import ConfigError, RayLoRAError
 from raylora.pipeline.actor import LoRAEngineActor
 from raylora.pipeline.actor_plan import actor_options, plan_actors
 from raylora.pipeline.pacing import pace
+from raylora.pipeline.ray_internals import known_row_bytes
 from raylora.pipeline.relay import relay_logs
 from raylora.pipeline.settings import PipelineSettings, read_arguments
+from raylora.stage.images import tuning_for
 from raylora.stage.rows import RowReader
 from raylora.stage.settings import StageSettings
 
@@ -48,6 +51,8 @@ def add_stage(
     check_input(ds, RowReader(stage))
     # The driver may lack the actors' access to a store.
     stage.check_default_adapter(remote=False)
+    tuned: dict[str, Any] = tuning_for(known_row_bytes(ds))
+    pipeline = replace(pipeline, **{name: getattr(pipeline, name) or tuned[name] for name in tuned})
     plan = plan_actors(stage, pipeline)
     placement, calls = plan.placement, plan.calls
     relay_logs(ds.context)

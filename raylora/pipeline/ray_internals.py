@@ -151,6 +151,15 @@ def known_row_count(ds: Any) -> int | None:
         return None
 
 
+def known_row_bytes(ds: Any) -> float:
+    """The average, if that takes no computing, and otherwise 0."""
+    try:
+        size = ds._logical_plan.dag.infer_metadata().size_bytes
+    except AttributeError:
+        return 0
+    return size / rows if size and (rows := known_row_count(ds)) else 0
+
+
 def execution_callbacks(context: Any) -> list[type]:
     """The classes, as a list to add to, that hear of each step of a job under a `DataContext`."""
     _private("ray.data:DataContext.execution_callback_classes", _INFER)

@@ -55,7 +55,12 @@ class Batch:
     def cell(self, name: str, index: int) -> Any:
         values = self._columns.get(name)
         if isinstance(values, _ARROW):
-            return values[index].as_py()
+            scalar = values[index]
+            # Its `as_py` is a flat list.
+            is_tensor = isinstance(scalar, pa.FixedShapeTensorScalar) and scalar.is_valid
+            return scalar.to_numpy() if is_tensor else scalar.as_py()
+        if getattr(values, "ndim", 1) > 1:
+            return values[index]  # type: ignore[index]
         return None if values is None else _cells(values[index : index + 1])[0]
 
     def extended(self, results: pa.Table, replace: Collection[str]) -> pa.Table | dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A prompt made of several columns: `{Subject}: {Body}`."""
+"""A prompt made of several columns: `{Subject}: {Body}`, or one question for each picture."""
 
 import datetime
 import json
@@ -12,6 +12,7 @@ from raylora.values import as_text, is_null, native
 # Unlike `str.format`, whatever is between braces is a column's name, dots and colons included.
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _DOUBLING = "a brace that is meant as text is written twice"
+NO_FIELDS = "prompt_template names no column (one is written in braces, as in {Body})"
 
 
 class PromptTemplate:
@@ -20,8 +21,8 @@ class PromptTemplate:
         self.columns = list(dict.fromkeys(filter(None, _PIECE.findall(text))))
         if stray := re.search("[{}]", _PIECE.sub("", text)):
             raise ConfigError(f"prompt_template has a {stray[0]!r} around no name; {_DOUBLING}")
-        if not self.columns:
-            raise ConfigError("prompt_template names no column; write one in braces, as in {Body}")
+        if not text.strip():
+            raise ConfigError(f"{NO_FIELDS}, and has no text")
 
     def missing_from(self, names: Collection[str]) -> str | None:
         """What to say if some of its columns are not among these."""
@@ -33,10 +34,12 @@ class PromptTemplate:
             + looks_like_json * f" ({_DOUBLING})"
         )
 
-    def fill(self, cells: Mapping[str, Any]) -> str:
+    def fill(self, cells: Mapping[str, Any], has_images: bool = False) -> str:
         """In one pass, so that a cell's own braces stay text."""
         texts = {name: _text(name, cells.get(name)) for name in self.columns}
-        if not any(text.strip() for text in texts.values()):
+        if not (has_images or texts):
+            raise RequestError("the row has no image, and prompt_template takes nothing else of it")
+        if not (has_images or any(text.strip() for text in texts.values())):
             raise RequestError(
                 f"the row has no prompt: there is nothing in {some_of(map(repr, texts))}"
             )

@@ -3,15 +3,19 @@
 import copy
 import os
 import pickle
-from collections.abc import Callable, Collection, Mapping, Sized
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from raylora.adapters.naming import name_in
 from raylora.errors import AdapterError, RequestError, unknown_name, warning_once
 from raylora.params import LikelihoodParams
 from raylora.requests import (
+    IMAGE_COLUMNS,
+    IMAGE_SETTINGS_COLUMN,
     INPUT_COLUMNS,
     LIKELIHOOD_COLUMNS,
+    MEDIA_DATA_COLUMNS,
     OPTION_COLUMNS,
     PROMPT_COLUMNS,
     TOOL_COLUMNS,
@@ -19,18 +23,21 @@ from raylora.requests import (
     Prompt,
 )
 from raylora.stage.batch import Batch
+from raylora.stage.images import (
+    image_settings,
+    image_slots,
+    listed_images,
+    only_images,
+    without_pixels,
+)
+from raylora.stage.prompt_template import NO_FIELDS
 from raylora.stage.settings import StageSettings
 from raylora.values import as_dict, as_text, native, parse_json, shown
 
 # A completion of token ids or turns, as JSON, from a table whose `completion` holds only text.
 LISTED_COMPLETION = "__listed_completion__"
-# A file job sends its input's own columns along under this.
-OWN_PREFIX = "input:"
 _ID_COLUMNS = ("id", "custom_id", "row_id")
-_MEDIA_COLUMNS = (
-    *("image", "images", "audio", "video", "videos"),
-    *("multi_modal_data", "multimodal_data"),
-)
+_IMAGE_SOURCES = (*MEDIA_DATA_COLUMNS, *IMAGE_COLUMNS)
 _PAIR = ("text_1", "text_2")
 _BY_PRECEDENCE = ("tokenized_prompt", "messages", *_PAIR, "prompt")
 
@@ -45,8 +52,10 @@ class RowRequest(NamedTuple):
 class RowReader:
     """Holds what every batch of a job shares."""
 
-    def __init__(self, settings: StageSettings) -> None:
+    def __init__(self, settings: StageSettings, takes_images: bool = True) -> None:
+        """Without `takes_images`, a column of pictures is the user's own."""
         self._settings = settings
+        self._image_columns = _IMAGE_SOURCES if takes_images else ()
         self._names = settings.adapter_names()
         self._pairs = settings.task.scores_pairs
         self._warn = warning_once()
@@ -70,11 +79,15 @@ class RowReader:
                 "give all rows one adapter, set default_adapter"
             )
         prompts = PROMPT_COLUMNS if self._pairs else PROMPT_COLUMNS[:3]
+        has_images = any(name in names for name in self._image_columns)
         if self._template:
             if missing := self._template.missing_from(names):
                 raise RequestError(f"{missing}; {there}")
+            if not (self._template.columns or has_images):
+                raise RequestError(f"{NO_FIELDS}, and there is no 'images' column; {there}")
         elif not any(name in names for name in prompts):
-            raise RequestError(f"there is no prompt column ({', '.join(prompts)}); {there}")
+            remedy = ". To ask the same of each picture, set prompt_template" * has_images
+            raise RequestError(f"there is no prompt column ({', '.join(prompts)}); {there}{remedy}")
 
     def over(self, batch: Batch, ignore: Collection[str] = ()) -> Callable[[int], RowRequest]:
         """A function from a row's index to its request. It raises that row's error."""
@@ -87,12 +100,15 @@ class RowReader:
         parts = (
             {name: batch.cells(name) for name in self._template.columns} if self._template else {}
         )
-        if parts:
+        if self._template:
             cells |= dict.fromkeys(PROMPT_COLUMNS, nulls) | {"prompt": list(nulls)}
         tokenization, template = (
             _once_per_value(self._options(name), cells[name])
             for name in ("tokenization_kwargs", "chat_template_kwargs")
         )
+        image_columns = [name for name in self._image_columns if name in names]
+        has_settings = self._image_columns and IMAGE_SETTINGS_COLUMN in names
+        settings = batch.cells(IMAGE_SETTINGS_COLUMN) if has_settings else nulls
         columns_checked = False
 
         def read(index: int) -> RowRequest:
@@ -100,11 +116,14 @@ class RowReader:
             if not columns_checked:
                 self.check_columns(names)
                 columns_checked = True
+            found = {name: listed_images(name, batch.cell(name, index)) for name in image_columns}
+            has_images = any(found.values())
             if self._template:
-                cells["prompt"][index] = self._template.fill(
-                    {n: c[index] for n, c in parts.items()}
-                )
+                own = {name: column[index] for name, column in parts.items()}
+                cells["prompt"][index] = self._template.fill(own, has_images)
             prompt = self._prompt(cells, index, template)
+            if has_images or settings[index] is not None:
+                prompt = self._with_images(prompt, found, image_settings(settings[index]))
             return RowRequest(prompt, params(index), adapter(index), tokenization(index))
 
         return read
@@ -118,6 +137,12 @@ class RowReader:
             raise RequestError("the row has no prompt: it is null in every prompt column")
         used = readable[0]
         cell = cells[used][index]
+        if used == "tokenized_prompt" and "messages" in given and self._image_columns:
+            turns = cells["messages"][index]
+            with suppress(RequestError):
+                # Ids cannot hold the pictures of the chat that they were made from.
+                if image_slots(turns := _listed("messages", turns)):
+                    return {"prompt_token_ids": _listed(used, cell), "messages": turns}
         for name in given:
             if name != used and not (name in _PAIR and used in _PAIR):
                 self._warn(
@@ -143,6 +168,32 @@ class RowReader:
             first, second = (as_text(name, cells[name][index]) for name in _PAIR)
             return first, second
         return as_text(used, cell)
+
+    def _with_images(
+        self, prompt: Prompt, found: dict[str, list[Any]], settings: dict[str, Any]
+    ) -> Prompt:
+        turns = prompt.get("messages") if isinstance(prompt, Mapping) else None
+        slots = [key for _, key in image_slots(turns)]
+        images = self._images(found, slots, turns is not None)
+        if not (images or slots):
+            return prompt
+        if isinstance(prompt, tuple):
+            raise RequestError("a pair takes no images; give a prompt or messages in its place")
+        fields = {"prompt": prompt} if isinstance(prompt, str) else dict(prompt)
+        more = {"images": images, IMAGE_SETTINGS_COLUMN: settings}
+        return fields | {name: value for name, value in more.items() if value}
+
+    def _images(
+        self, found: dict[str, list[Any]], slots: list[str | None], is_chat: bool
+    ) -> list[Any]:
+        """`slots` has an entry for each of the chat's image parts, which is None for a bare one."""
+        # Most often it is the dataset's own column, from which the chat was built.
+        if found.get("image") and slots and all(slots):
+            self._warn(
+                "a row's messages hold their own images, so its 'image' is not added to them"
+            )
+            found = found | {"image": []}
+        return only_images(found)
 
     def _turns(self, column: str, cell: Any) -> Any:
         """The row's chat, if it is one. The engine refuses what is malformed."""
@@ -201,29 +252,12 @@ def _to_score(batch: Batch) -> Callable[[int], LikelihoodParams]:
     return read
 
 
-def media_refusal(batch: Batch) -> Callable[[int], None]:
-    """A multimodal model would answer without its picture, and nothing would show it."""
-    names = {column: str(column).removeprefix(OWN_PREFIX) for column in batch.names}
-    media = {column: name for column, name in names.items() if name.casefold() in _MEDIA_COLUMNS}
-
-    def refuse(index: int) -> None:
-        for column, name in media.items():
-            cell = batch.cell(column, index)
-            if cell is not None and (not isinstance(cell, Sized) or len(cell)):
-                raise RequestError(
-                    f"the row has {name!r}, but only this model's text is run; rename that column "
-                    "if the answer does not need it"
-                )
-
-    return refuse
-
-
 def describe_row(batch: Batch, index: int) -> str:
     """Enough of a row to find it in the dataset. A batch does not know its own position."""
     shown_cells = [
-        f"{name}={shown(cell)}"
-        for name in (*_ID_COLUMNS, "model", *PROMPT_COLUMNS)
-        if (cell := native(batch.cell(name, index))) is not None
+        f"{name}={shown(native(without_pixels(cell)))}"
+        for name in (*_ID_COLUMNS, "model", *PROMPT_COLUMNS, *IMAGE_COLUMNS)
+        if (cell := batch.cell(name, index)) is not None
     ]
     return f"row {index} of its batch" + (f" ({', '.join(shown_cells)})" if shown_cells else "")
 

@@ -10,11 +10,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from raylora.errors import AdapterError, EngineDeadError, RequestError, error_text, warning_once
+from raylora.errors import (
+    AdapterError,
+    ConfigError,
+    EngineDeadError,
+    RequestError,
+    error_text,
+    warning_once,
+)
 from raylora.outputs import EngineStats
 from raylora.stage.batch import Batch
+from raylora.stage.images import media_columns, media_refusal
+from raylora.stage.prompt_template import NO_FIELDS
 from raylora.stage.results import column, result_table, token_bytes
-from raylora.stage.rows import RowReader, RowRequest, describe_row, media_refusal
+from raylora.stage.rows import RowReader, RowRequest, describe_row
 from raylora.stage.schema import (
     ERROR_COLUMN,
     TOKEN_BYTES,
@@ -53,13 +62,17 @@ class LoRAEngineStage:
     ) -> None:
         check_argument_names(arguments)
         settings = self._settings = StageSettings(model, task_type, **arguments)
-        self._reader = RowReader(settings)
         self._warn = warning_once()
 
         # Imported here, so that a driver can name this class without loading torch.
         from raylora.engine.llm import AsyncLLM
 
         self._engine = AsyncLLM(model, settings.task_type, **settings.engine_kwargs or {})
+        self._takes_images = getattr(self._engine, "takes_images", False)
+        self._reader = RowReader(settings, self._takes_images)
+        if (template := settings.template()) and not (template.columns or self._takes_images):
+            self.shutdown()
+            raise ConfigError(f"{NO_FIELDS}, and the model takes no images to ask it of")
 
     async def __call__(self, batch: Any) -> pa.Table | dict[str, Any]:
         inputs = Batch(batch)
@@ -112,9 +125,17 @@ class LoRAEngineStage:
         again = holds_results(self._settings.task_type, batch.names)
         return set(results.column_names) - {ERROR_COLUMN} if again else set()
 
+    def _media_refusal(self, batch: Batch) -> Callable[[int], None] | None:
+        if self._engine.is_multimodal:
+            return media_refusal(batch, self._takes_images)
+        # As in a job that embeds the captions beside its pictures.
+        for name in media_columns(batch).values():
+            self._warn(f"the model takes only text, so the column {name!r} is only passed through")
+        return None
+
     async def _compute(self, batch: Batch, rows: list[Row]) -> None:
         read, goes_on = self._requests(batch), self._settings.should_continue_on_error
-        refuse_media = media_refusal(batch) if self._engine.is_multimodal else None
+        refuse_media = self._media_refusal(batch)
         pending = (index for index, row in enumerate(rows) if not row.error)
 
         def request(index: int) -> RowRequest | Exception:

@@ -373,7 +373,6 @@ def test_the_plugin_takes_every_field_of_rays_config():
         ({"engine_kwargs": {"quantization": "awq"}}, "quantization"),
         ({"engine_kwargs": {"hf_overrides": {}}}, "hf_overrides"),
         ({"engine_kwargs": {"enable_lora": False}}, "enable_lora"),
-        ({"prepare_multimodal_stage": True}, "prepare_multimodal_stage"),
         ({"tokenize_stage": {"model_source": "org/other"}}, "tokenize_stage.model_source"),
         ({"detokenize_stage": {"model_source": "org/other"}}, "detokenize_stage.model_source"),
         ({"placement_group_config": {"bundles": [{"GPU": 1}] * 2}}, "placement_group_config"),

@@ -4,6 +4,7 @@ Results are committed as the job goes. If it is stopped, run the same command ag
 
   raylora run prompts.csv out.jsonl --model org/base --adapters ./adapters --max-tokens 128
   raylora run sheet.xlsx out.xlsx --model org/base --default-adapter ./ours --chat
+  raylora run photos/ out.csv --model org/vision --prompt-template "What is the total?"
 """
 
 import argparse
@@ -21,7 +22,8 @@ from raylora.tasks import TASKS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_files(
         parser,
-        "a Parquet, JSON(L), CSV, TSV, Excel or OpenAI Batch file, or a folder; a path or URI",
+        "a Parquet, JSON(L), CSV, TSV, Excel or OpenAI Batch file, or a folder of those or of "
+        "pictures; a path or URI",
     )
     add_model_arguments(parser)
     parser.add_argument("--require-adapter", action="store_true", help="fail rows that name none")

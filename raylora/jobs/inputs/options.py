@@ -8,7 +8,13 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from raylora.errors import ConfigError
-from raylora.requests import INPUT_COLUMNS, LIKELIHOOD_COLUMNS, PROMPT_COLUMNS, TOOL_COLUMNS
+from raylora.requests import (
+    IMAGE_COLUMNS,
+    INPUT_COLUMNS,
+    LIKELIHOOD_COLUMNS,
+    PROMPT_COLUMNS,
+    TOOL_COLUMNS,
+)
 from raylora.stage.evaluation import TRUTH_COLUMNS
 from raylora.stage.prompt_template import PromptTemplate
 from raylora.values import as_choice, as_settings
@@ -17,7 +23,11 @@ MAX_ROW_CHARS = 16_000_000
 MAX_NESTING = 128
 MAX_COLUMNS = 4096
 
-FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "xlsx")
+TABLE_FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "xlsx")
+# A folder of pictures, or one picture.
+PICTURES = "images"
+FORMATS = (*TABLE_FORMATS, PICTURES)
+NAMEABLE_COLUMNS = (*INPUT_COLUMNS, "images", *LIKELIHOOD_COLUMNS)
 
 
 @lru_cache(maxsize=MAX_COLUMNS)
@@ -59,7 +69,7 @@ class ReadOptions:
         with as_settings():
             as_choice("input format", self.format or FORMATS[0], FORMATS)
             for name in self.columns:
-                as_choice("stage column", name, INPUT_COLUMNS + LIKELIHOOD_COLUMNS + TRUTH_COLUMNS)
+                as_choice("stage column", name, NAMEABLE_COLUMNS + TRUTH_COLUMNS)
         if self.template and self.columns.keys() & PROMPT_COLUMNS:
             raise ConfigError("--prompt-template makes the prompt, so no column can be named as it")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
@@ -90,7 +100,9 @@ class ReadOptions:
     @cached_property
     def prompt_sources(self) -> list[str]:
         if self.template:
-            return self.template.columns
+            # A question with no fields leaves the picture to tell the rows apart.
+            pictures = [self.columns["images"]] if "images" in self.columns else IMAGE_COLUMNS
+            return self.template.columns or list(pictures)
         return [self.sources[name] for name in PROMPT_COLUMNS if name in self.sources]
 
     @cached_property
@@ -123,6 +135,11 @@ class ReadOptions:
 
     @property
     def how_to_name_prompts(self) -> str:
+        if self.template and not self.template.columns:
+            return (
+                "--prompt-template names no column, so it asks about pictures: name their column "
+                "with --image-column, or write a column's name in braces, as in {Body}"
+            )
         if self.template:
             return "Check the names in --prompt-template"
         return "Name the column with --prompt-column, or join several with --prompt-template"

@@ -6,7 +6,6 @@ before any work starts. `Source.chunks` goes through them again, holding one chu
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -18,15 +17,15 @@ import pyarrow.compute as pc
 
 from raylora.errors import ConfigError, RequestError
 from raylora.jobs.inputs.column_types import ColumnTypes, to_table
-from raylora.jobs.inputs.csv_records import csv_records
-from raylora.jobs.inputs.json_records import ROW_TO_A_LINE, json_records
-from raylora.jobs.inputs.json_tables import unwrapped
+from raylora.jobs.inputs.json_records import ROW_TO_A_LINE
 from raylora.jobs.inputs.listing import InputFile, list_files
 from raylora.jobs.inputs.lookalikes import lookalike_notes, turns_note
 from raylora.jobs.inputs.openai_rows import BatchSurvey, openai_rows
-from raylora.jobs.inputs.options import ReadOptions, named_twice
+from raylora.jobs.inputs.options import PICTURES, ReadOptions, loosely
 from raylora.jobs.inputs.parquet_rows import common_schema, parquet_shape, parquet_tables
-from raylora.jobs.inputs.sheet_records import sheet_records, with_sheet
+from raylora.jobs.inputs.pictures import Pictures
+from raylora.jobs.inputs.records import CELL_FORMATS, naming_faults, partition_columns, read_records
+from raylora.jobs.inputs.sheet_records import with_sheet
 from raylora.jobs.inputs.stage_rows import STAGE_SCHEMA, stage_row
 from raylora.jobs.inputs.text import Record, problem, scan
 from raylora.openai import requests as openai
@@ -41,7 +40,6 @@ REQUEST_SCHEMA = pa.schema([*STAGE_SCHEMA, (ROW, pa.int64()), (READ_ERROR, pa.st
 _CHUNK_ROWS = 1024
 _CHUNK_CHARS = 4 << 20
 _ROWS_TO_RECOGNISE = 100
-_TABLE_FORMATS = ("csv", "tsv", "xlsx")
 
 Note = Callable[[str], None]
 
@@ -76,6 +74,8 @@ class Source:
     base_name: str | None = None
     # See `BatchSurvey.repeats`.
     repeated_ids: Mapping[int, int] = field(default_factory=dict)
+    # Set by `with_pictures`, for a model that takes images.
+    pictures: Pictures | None = None
 
     @property
     def num_rows(self) -> int:
@@ -88,7 +88,7 @@ class Source:
     @property
     def has_cells(self) -> bool:
         """Whether every value was read as text."""
-        return self.files[0].format in _TABLE_FORMATS
+        return self.files[0].format in CELL_FORMATS
 
     @property
     def columns(self) -> list[str]:
@@ -103,6 +103,8 @@ class Source:
         for _, requests in self.chunks():
             alone = pc.and_(requests["messages"].is_null(), requests["tokenized_prompt"].is_null())
             text = pc.or_(requests["prompt"].is_valid(), requests["text_1"].is_valid())
+            # The engine makes a chat of a picture and its text.
+            text = pc.and_(text, requests["images"].is_null())
             if pc.any(pc.and_(alone, text)).as_py():
                 return True
         return False
@@ -119,7 +121,7 @@ class Source:
                 # The survey may have been hours ago, and row numbers must mean what they did.
                 if scan(file, file.encoding, _no_note).digest != file.digest:
                     raise _changed(file)
-                with _reading(file):
+                with naming_faults(file):
                     if file.format == "parquet":
                         yield from self._parquet_chunks(file, first, wanted)
                     else:
@@ -127,7 +129,8 @@ class Source:
             first += count
 
     def _parquet_chunks(self, file: InputFile, first: int, wanted: np.ndarray) -> Iterator[Chunk]:
-        used = list(filter(self.options.reads, self.schema.names))
+        pictured = self.pictures.reads if self.pictures else ()
+        used = [name for name in self.schema.names if name in pictured or self.options.reads(name)]
         start = 0
         for table in parquet_tables(file, self.schema, self.options):
             picked = np.flatnonzero(wanted[start : start + len(table)])
@@ -147,7 +150,7 @@ class Source:
         inputs: list[dict[str, Any]] = []
         requests: list[dict[str, Any]] = []
         at, size = -1, 0
-        for record in _records(file, self.options, _no_note):
+        for record in read_records(file, self.options, _no_note):
             for values, request in self._rows(file, record, first + at + 1):
                 at += 1
                 if at == len(wanted):
@@ -175,8 +178,11 @@ class Source:
                 record, self.task, self.job_limits_tokens, self.repeated_ids.get(row)
             )
             return [
-                (columns, {READ_ERROR: request} if isinstance(request, str) else request)
-                for columns, request in rows
+                (
+                    columns,
+                    {READ_ERROR: row} if isinstance(row, str) else self._pictured(file, row, {}),
+                )
+                for columns, row in rows
             ]
         if record.error:
             return [(record.values, {READ_ERROR: record.error})]
@@ -184,16 +190,25 @@ class Source:
 
     def _request(self, file: InputFile, values: dict[str, Any]) -> dict[str, Any]:
         try:
-            request = stage_row(values, self.options, cells=file.format in _TABLE_FORMATS)
+            images = self.pictures.images(file, values) if self.pictures else None
+            request = stage_row(values, self.options, file.format in CELL_FORMATS, bool(images))
+            request = self._pictured(file, request | {"images": images or None}, values)
         except RequestError as error:
             return {READ_ERROR: str(error)}
-        if file.partition and (name := _partition(file, self.options).get(self._model_column)):
+        if file.partition and (
+            name := partition_columns(file, self.options).get(self._model_column)
+        ):
             if request.get("model") not in (None, "", name):
                 return {READ_ERROR: f"its folder names {name!r}, but it names {request['model']!r}"}
             request["model"] = name
         if self.options.default_adapter and not request.get("model"):
             request["model"] = self.options.default_adapter
         return request
+
+    def _pictured(
+        self, file: InputFile, request: dict[str, Any], values: dict[str, Any]
+    ) -> dict[str, Any]:
+        return self.pictures.completed(file, request, values) if self.pictures else request
 
     @property
     def _model_column(self) -> str:
@@ -209,6 +224,11 @@ def survey(
     listed = list_files(root, options.format, note)
     if options.sheet is not None and listed[0].format != "xlsx":
         raise ConfigError(f"--sheet has no meaning for {listed[0].location}, which is no workbook")
+    if listed[0].format == PICTURES and not options.template:
+        raise ConfigError(
+            f'{root} is read as pictures; say what to ask of each, as in --prompt-template "What '
+            'is the total?"'
+        )
     with ThreadPoolExecutor(8) as pool:
         files = tuple(pool.map(partial(_scan, options=options, note=note), listed))
     source = Source(str(root), files, options, task or "generate", False, pa.schema([]), ())
@@ -218,7 +238,7 @@ def survey(
         _check_columns(source, [schema.names for schema in schemas], note)
         return source
     sample = islice(
-        (record.values for file in files for record in _records(file, options, _no_note)),
+        (record.values for file in files for record in read_records(file, options, _no_note)),
         _ROWS_TO_RECOGNISE,
     )
     if requests := [] if options.columns else list(filter(openai.is_openai_request, sample)):
@@ -234,13 +254,13 @@ def survey(
 def _for_task(options: ReadOptions, task: str | None) -> ReadOptions:
     if task and TASKS[task].scores_completions and not options.task_columns:
         options = replace(options, task_columns=LIKELIHOOD_COLUMNS)
-    for name in options.columns.keys() - {*INPUT_COLUMNS, *(options.task_columns or ())}:
+    for name in options.columns.keys() - {*INPUT_COLUMNS, "images", *(options.task_columns or ())}:
         raise ConfigError(f"--column {name} has no meaning for the task {task or 'generate'}")
     return options
 
 
 def _scan(file: InputFile, options: ReadOptions, note: Note) -> InputFile:
-    with _reading(file):
+    with naming_faults(file):
         file = scan(file, options.encoding, note)
         return with_sheet(file, options, note) if file.format == "xlsx" else file
 
@@ -258,7 +278,7 @@ def _survey_openai(source: Source, note: Note) -> Source:
         )
     batch = BatchSurvey(source.task, note)
     counts = tuple(
-        sum(map(batch.add, _records(file, source.options, note))) for file in source.files
+        sum(map(batch.add, read_records(file, source.options, note))) for file in source.files
     )
     source = replace(source, is_openai=True, schema=openai.OPENAI_SCHEMA, counts=counts)
     return replace(source, repeated_ids=batch.repeats())
@@ -270,7 +290,7 @@ def _survey_text(
     """The file's column names and its number of rows."""
     names: dict[str, Any] = {}
     count, first_failed, turns = 0, None, None
-    for record in _records(file, options, note):
+    for record in read_records(file, options, note):
         count += 1
         types.add(record.values)
         names.update(record.values)
@@ -280,7 +300,7 @@ def _survey_text(
             note(f"{file.location}, {file.place(record.line)}: {turns}")
     if first_failed and not names:
         cause = f"{first_failed.error}. No row of this file can be read"
-        remedy = "" if file.format in _TABLE_FORMATS else f". {ROW_TO_A_LINE}"
+        remedy = "" if file.format in CELL_FORMATS else f". {ROW_TO_A_LINE}"
         raise problem(file, first_failed.line, cause + remedy)
     if first_failed and names.keys().isdisjoint(options.prompt_sources):
         # The file is about to be refused for its columns, and this may be why.
@@ -297,10 +317,10 @@ def _check_columns(source: Source, names: Sequence[list[str]], note: Note) -> No
         required.append(options.sources["model"])
     for file, count, columns in zip(source.files, source.counts, names, strict=True):
         has = f"its columns are {', '.join(map(repr, columns[:50])) or 'none'}"
-        if count and options.template:
+        if count and options.template and options.template.columns:
             if missing := options.template.missing_from(options.in_template(columns)):
                 raise ConfigError(f"{file.location}: {missing}; {has}")
-        elif count and not set(columns) & set(options.prompt_sources):
+        elif count and not _has_prompts(columns, options):
             may_wrap = count == 1 and file.format in ("json", "jsonl")
             raise ConfigError(
                 f"{file.location} has no column named {' or '.join(options.prompt_sources)}; "
@@ -319,34 +339,10 @@ def _check_columns(source: Source, names: Sequence[list[str]], note: Note) -> No
         note(text)
 
 
-def _partition(file: InputFile, options: ReadOptions) -> dict[str, str | None]:
-    """The columns that the file's `name=value` folders give it."""
-    return dict(zip(options.respell(file.partition), file.partition.values(), strict=True))
-
-
-def _records(file: InputFile, options: ReadOptions, note: Note) -> Iterator[Record]:
-    """The file's rows, with the wanted columns spelt as they are wanted."""
-    partition = _partition(file, options)
-    if file.format == "xlsx":
-        records = sheet_records(file, options, note)
-    elif file.format in _TABLE_FORMATS:
-        records = csv_records(file, options, note)
-    else:
-        records = unwrapped(file, json_records(file), options, note)
-    keys: list[str] = []
-    spelt: list[str] = []
-    with _reading(file):
-        for record in records:
-            if keys != (given := list(record.values)):
-                keys, spelt = given, options.respell(given)
-            if keys != spelt:
-                record.values = dict(zip(spelt, record.values.values(), strict=True))
-                if len(record.values) < len(keys):
-                    twice = max(spelt, key=spelt.count)
-                    record = Record(record.line, {}, named_twice("keys", twice, keys))
-            if partition and not record.error:
-                record.values = partition | record.values
-            yield record
+def _has_prompts(columns: list[str], options: ReadOptions) -> bool:
+    """A column of pictures keeps its own spelling."""
+    spelt = {*columns, *map(loosely, columns if options.template else ())}
+    return not spelt.isdisjoint(options.prompt_sources)
 
 
 def _numbered(request: dict[str, Any], row: int, file: InputFile, position: int) -> dict[str, Any]:
@@ -358,11 +354,3 @@ def _numbered(request: dict[str, Any], row: int, file: InputFile, position: int)
 
 def _changed(file: InputFile) -> ConfigError:
     return ConfigError(f"{file.location} changed while the job was running")
-
-
-@contextmanager
-def _reading(file: InputFile) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise ConfigError(f"cannot read {file.location}: {error}") from None

@@ -1,6 +1,7 @@
 """From an input row to the columns that the stage reads, which have one schema for any input."""
 
 import ast
+import base64
 import json
 import re
 from collections.abc import Mapping
@@ -15,14 +16,25 @@ from raylora.errors import AdapterError, RequestError
 from raylora.jobs.inputs.options import MAX_ROW_CHARS, ReadOptions
 from raylora.jobs.inputs.text import TOO_LONG
 from raylora.params import PoolingParams, SamplingParams
-from raylora.requests import INPUT_COLUMNS, LIKELIHOOD_COLUMNS, OPTION_COLUMNS
+from raylora.requests import (
+    IMAGE_SETTINGS_COLUMN,
+    INPUT_COLUMNS,
+    LIKELIHOOD_COLUMNS,
+    OPTION_COLUMNS,
+)
+from raylora.stage.images import image_slots
 from raylora.stage.rows import LISTED_COMPLETION
 from raylora.values import as_dict, as_text, as_token_ids, is_null, parse_json, shown
 
 # Nested values travel as JSON text, which keeps each row's own keys, their order and their types.
+_TYPES = {
+    "tokenized_prompt": pa.list_(pa.int64()),
+    "images": pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()})),
+}
+_TEXT_COLUMNS = (*INPUT_COLUMNS, *LIKELIHOOD_COLUMNS, LISTED_COMPLETION)
+PICTURE_COLUMNS = ("images", IMAGE_SETTINGS_COLUMN)
 STAGE_SCHEMA = pa.schema(
-    (name, pa.list_(pa.int64()) if name == "tokenized_prompt" else pa.string())
-    for name in (*INPUT_COLUMNS, *LIKELIHOOD_COLUMNS, LISTED_COMPLETION)
+    (name, _TYPES.get(name, pa.string())) for name in (*_TEXT_COLUMNS, *PICTURE_COLUMNS)
 )
 # A parameter -> the stage column that it belongs in.
 PARAM_HOMES = {field.name: "sampling_params" for field in fields(SamplingParams)} | {
@@ -31,7 +43,6 @@ PARAM_HOMES = {field.name: "sampling_params" for field in fields(SamplingParams)
 
 TURNS = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
-_STAGE_COLUMNS = set(STAGE_SCHEMA.names)
 _MAX_TOKEN_ID = 2**31 - 1
 _COUNTS = {"n", "max_tokens", "min_tokens", "top_k", "seed", "dimensions"}
 # `0,7` and `1,25`, but not `1,250`.
@@ -44,24 +55,28 @@ _MAX_REPR_CHARS = 500_000
 _AS_JSON = "save the column as JSON text, with json.dumps, or the table as JSONL or Parquet"
 
 
-def stage_row(values: Mapping[str, Any], options: ReadOptions, cells: bool) -> dict[str, Any]:
+def stage_row(
+    values: Mapping[str, Any], options: ReadOptions, cells: bool, has_images: bool = False
+) -> dict[str, Any]:
     """`cells`: the values come from a CSV or a sheet, so all are text. Raises RequestError."""
     row: dict[str, Any] = {
         name: value
         for name, source in options.sources.items()
-        if name in _STAGE_COLUMNS and not is_null(value := values.get(source))
+        if name in _TEXT_COLUMNS and not is_null(value := values.get(source))
     }
     if options.template:
         found = options.in_template(values)
-        row["prompt"] = options.template.fill({name: values[at] for name, at in found.items()})
+        row["prompt"] = options.template.fill(
+            {name: values[at] for name, at in found.items()}, has_images
+        )
     if options.task_columns:
         _separate_lists(row, cells)
     if isinstance(tools := row.get("tools"), str) and _PYTHON_REPR.match(tools):
         with suppress(RequestError):  # Only a chat reads them, and it then says what is wrong.
             row["tools"] = _from_repr("tools", tools)
     for name in ("messages", "choices", LISTED_COMPLETION, *OPTION_COLUMNS):
-        if isinstance(value := row.get(name), str) and _PYTHON_REPR.match(value):
-            row[name] = _from_repr(name, value)
+        if name in row:
+            row[name] = unless_repr(name, row[name])
     for param, source in options.param_columns.items():
         value = values.get(source)
         if isinstance(value, str):
@@ -88,7 +103,7 @@ def _separate_lists(row: dict[str, Any], cells: bool) -> None:
 
 def typed(row: Mapping[str, Any]) -> dict[str, Any]:
     """The row as STAGE_SCHEMA holds it. Raises RequestError."""
-    converted = {name: _CONVERTERS.get(name, _json_text)(name, row[name]) for name in row}
+    converted = {name: _CONVERTERS.get(name, json_text)(name, row[name]) for name in row}
     if sum(map(len, converted.values())) > MAX_ROW_CHARS:
         raise RequestError(TOO_LONG)
     return converted
@@ -117,6 +132,11 @@ def _parse_cell(param: str, cell: str) -> Any:
         except (ValueError, RecursionError):
             continue
     return text or None
+
+
+def unless_repr(name: str, cell: Any) -> Any:
+    """The cell, or the value that it spells in Python's notation."""
+    return _from_repr(name, cell) if isinstance(cell, str) and _PYTHON_REPR.match(cell) else cell
 
 
 def _from_repr(name: str, text: str) -> Any:
@@ -156,7 +176,23 @@ def _token_ids(name: str, value: Any) -> list[int]:
     return as_token_ids(name, ids, _MAX_TOKEN_ID)
 
 
-def _json_text(name: str, value: Any) -> str:
+def data_url(content: bytes | str) -> str:
+    """Text is a picture's base64 already."""
+    text = content if isinstance(content, str) else base64.b64encode(content).decode()
+    return f"data:image/*;base64,{text}"
+
+
+def _messages(name: str, turns: Any) -> str:
+    """Parquet can hold a picture's bytes in a chat, and JSON cannot."""
+    for holder, key in image_slots(turns):
+        source = holder.get(key)
+        content = source.get("bytes") if isinstance(source, dict) else source
+        if isinstance(content, bytes):
+            holder[key] = data_url(content)
+    return json_text(name, turns)
+
+
+def json_text(name: str, value: Any) -> str:
     if isinstance(value, str):
         return value
     try:
@@ -168,6 +204,7 @@ def _json_text(name: str, value: Any) -> str:
 _CONVERTERS: dict[str, Any] = {
     "model": _adapter_name,
     "prompt": _prompt,
+    "messages": _messages,
     "completion": as_text,
     "text_1": as_text,
     "text_2": as_text,

@@ -13,7 +13,7 @@ import charset_normalizer
 
 from raylora.errors import ConfigError
 from raylora.jobs.inputs.listing import InputFile
-from raylora.jobs.inputs.options import MAX_ROW_CHARS
+from raylora.jobs.inputs.options import MAX_ROW_CHARS, PICTURES
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 
@@ -59,6 +59,8 @@ def bad_bytes(file: InputFile) -> str:
 
 def scan(file: InputFile, encoding: str | None, note: Callable[[str], None]) -> InputFile:
     """Read every byte once, to fill in the file's digest and encoding."""
+    if file.format == PICTURES:  # Its digest is of its listing.
+        return file
     digest, sample, lines = hashlib.sha256(), b"", b""
     is_text = file.format not in ("parquet", "xlsx")
     with file.open() as stream:

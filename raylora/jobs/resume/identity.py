@@ -4,23 +4,22 @@ The input, the model and the adapters are known by their content, so a new machi
 copies can take a job over.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from raylora.adapters.sources import AdapterSources
-from raylora.errors import AdapterError, ConfigError, some_of
+from raylora.errors import AdapterError, some_of
+from raylora.jobs.inputs.options import PICTURES
 from raylora.jobs.inputs.reading import Source
+from raylora.jobs.model_files import has_tower, model_content
 from raylora.jobs.resume.summary import Summary
 from raylora.requests import OPTION_COLUMNS
 from raylora.stage.settings import StageSettings
-from raylora.storage.paths import StoragePath
-from raylora.storage.uris import is_uri, public_name
+from raylora.storage.uris import public_name
 from raylora.values import shown
 
 Identity = dict[str, Any]
@@ -31,9 +30,6 @@ _ENGINE_SETTINGS = (
     *("dtype", "quantization", "max_model_len", "seed", "revision", "tokenizer"),
     "trust_remote_code",
 )
-_MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
-_WHOLE_FILE_BYTES = 64 << 20
-_SAMPLES, _SAMPLE_BYTES = 256, 16 << 10
 _NAMED_FILES = 3
 
 
@@ -59,6 +55,7 @@ def identify(source: Source, settings: StageSettings) -> Identity:
         # Null at the default, as in a job that began before these settings existed.
         "logprobs_mode": None if engine.logprobs_mode == "raw_logprobs" else engine.logprobs_mode,
         "batch_invariant": engine.batch_invariant or None,
+        "mm_processor_kwargs": (source.pictures and engine.mm_processor_kwargs) or None,
         **{
             f"{group}.{name}": value
             for group in OPTION_COLUMNS
@@ -69,12 +66,14 @@ def identify(source: Source, settings: StageSettings) -> Identity:
         {"name": file.name, "sha256": file.digest, "partition": file.partition, "rows": rows}
         for file, rows in zip(source.files, source.counts, strict=True)
     ]
+    if source.files[0].format == PICTURES:
+        files[0]["pictures"] = True
     modules = settings.lora_modules or {}
     identity = {
         "input": {"name": source.name, "files": files},
         "model": {
             "name": public_name(engine.model),
-            "content": _model_content(engine.model, engine.revision),
+            "content": model_content(engine.model, engine.revision),
         },
         "settings": values,
         "lora_modules": {name: public_name(os.fspath(at)) for name, at in modules.items()},
@@ -107,7 +106,7 @@ def changed_adapters(summary: Summary, settings: StageSettings) -> dict[tuple[st
     if not used:
         return {}
     names, engine = settings.adapter_names(), settings.engine_config()
-    sources = AdapterSources(engine.lora_cache_dir, engine.lora_disk_bytes)
+    sources = AdapterSources(engine.lora_cache_dir, engine.lora_disk_bytes, has_tower(engine))
 
     def change(label: tuple[str, str]) -> Stale | None:
         name, digest = label
@@ -140,6 +139,9 @@ def _input_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[s
         return [READ_DIFFERENTLY]
     if was["name"] != now["name"]:
         return [f"the input was {was['name']} and is {now['name']}, which has other content"]
+    if was["files"][0].get("pictures") and now["files"][0].get("pictures"):
+        counts = f"there were {was['files'][0]['rows']:,} and are {now['files'][0]['rows']:,}"
+        return [f"pictures in {now['name']} have been added, removed or renamed ({counts})"]
     old, new = ({file["name"]: file for file in each["files"]} for each in (was, now))
     found = [
         f"the input file {name} "
@@ -148,47 +150,3 @@ def _input_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[s
         if content(old.get(name)) != content(new.get(name))
     ]
     return [some_of(found, _NAMED_FILES, "; ")] if found else []
-
-
-def _model_content(model: str, revision: str | None) -> str:
-    if not is_uri(model) and not os.path.isdir(model):
-        return _hub_commit(model, revision)
-    folder = StoragePath.parse(model)
-    files = [
-        folder / entry.base_name
-        for entry in folder.entries()
-        if entry.is_file and entry.base_name.endswith(_MODEL_FILES)
-    ]
-    if not files:
-        raise ConfigError(f"{folder} holds no model")
-    with ThreadPoolExecutor(8) as pool:
-        digests = list(pool.map(_file_content, files))
-    return f"sha256:{hashlib.sha256(''.join(digests).encode()).hexdigest()}"
-
-
-def _file_content(location: StoragePath) -> str:
-    """Large weights are sampled: training moves nearly every number of the tensors it touches."""
-    with location.open() as file:
-        size = file.size()
-        digest = hashlib.sha256(f"{location.name} {size}".encode())
-        if size <= _WHOLE_FILE_BYTES:
-            digest.update(file.read())
-        else:
-            for sample in range(_SAMPLES):
-                offset = sample * (size - _SAMPLE_BYTES) // (_SAMPLES - 1)
-                digest.update(file.read_at(_SAMPLE_BYTES, offset))
-    return digest.hexdigest()
-
-
-def _hub_commit(model: str, revision: str | None) -> str:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        path = hf_hub_download(model, "config.json", revision=revision)
-    # The client's errors share no base class.
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(
-            f"the model {model!r} is neither a folder nor a readable Hub repository: {cause}"
-        ) from None
-    return f"commit:{Path(path).parent.name}"

@@ -208,8 +208,11 @@ class OpenOutput:
 
     def write_json(self, location: StoragePath, values: dict[str, Any]) -> None:
         text = json.dumps({"format": FORMAT, **values}, indent=1) + "\n"
+        self.write(location, text.encode())
+
+    def write(self, location: StoragePath, data: bytes) -> None:
         self._check()
-        location.write(text.encode(), self._output.state)
+        location.write(data, self._output.state)
 
 
 class _Hashed(io.RawIOBase):

@@ -1,6 +1,7 @@
 """The rows on which an adapter and the base differ most, with what each made of them."""
 
 import json
+import posixpath
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from raylora.jobs.sweep.ranking import Ranking
 from raylora.jobs.sweep.scores import Scores
 from raylora.jobs.sweep.truths import Truths
 from raylora.stage.evaluation import CHOICE_ACCURACY, LABEL_ACCURACY, LOSS
+from raylora.stage.images import is_image_part
 from raylora.stage.rows import LISTED_COMPLETION
 from raylora.stage.schema import ERROR_COLUMN
 
@@ -98,7 +100,9 @@ def _scored(request: Mapping[str, Any]) -> tuple[str, str]:
     """A row's prompt and its completion."""
     if request["completion"] is None and request[LISTED_COMPLETION] is None and request["messages"]:
         *turns, last = json.loads(request["messages"])
-        return _chat(turns), _chat([last]).removeprefix("assistant: ")
+        return _prompt({**request, "messages": json.dumps(turns)}), _chat([last]).removeprefix(
+            "assistant: "
+        )
     listed = request[LISTED_COMPLETION] and _chat(json.loads(request[LISTED_COMPLETION]))
     return _prompt(request), request["completion"] or listed or ""
 
@@ -106,10 +110,23 @@ def _scored(request: Mapping[str, Any]) -> tuple[str, str]:
 def _prompt(request: Mapping[str, Any]) -> str:
     if request["tokenized_prompt"]:
         return str(request["tokenized_prompt"])
-    return _chat(json.loads(request["messages"])) if request["messages"] else request["prompt"]
+    text = _chat(json.loads(request["messages"])) if request["messages"] else request["prompt"]
+    return "".join(f"{_picture(image['path'])} " for image in request["images"] or ()) + text
 
 
 def _chat(turns: list[Any]) -> str:
     with suppress(TypeError, AttributeError):  # They are token ids.
-        return "\n".join(f"{t['role']}: {t.get('content') or t.get('tool_calls')}" for t in turns)
+        return "\n".join(f"{t['role']}: {_said(t) or t.get('tool_calls')}" for t in turns)
     return str(turns)
+
+
+def _said(turn: Mapping[str, Any]) -> Any:
+    if not isinstance(parts := turn.get("content"), list):
+        return parts
+    parts = [part if isinstance(part, dict) else {"text": part} for part in parts]
+    return " ".join(_picture(None) if is_image_part(p) else str(p.get("text")) for p in parts)
+
+
+def _picture(path: str | None) -> str:
+    """Its file's name, and never its content or a URL, which may be signed."""
+    return f"<{posixpath.basename(path)[:100]}>" if path and path[0] == "/" else "<image>"

@@ -10,11 +10,13 @@ import numpy as np
 from raylora.errors import ConfigError, RayLoRAError, some_of
 from raylora.jobs.advice import advise
 from raylora.jobs.computing import Computation, Connect, Watcher, noting_interrupts
+from raylora.jobs.images import allowing
 from raylora.jobs.inputs.reading import Note
 from raylora.jobs.job import check_fit, discard_stale, note_columns
 from raylora.jobs.resume.identity import identify
 from raylora.jobs.resume.output import OpenOutput, Output
 from raylora.jobs.resume.parts import Parts
+from raylora.jobs.resume.picture_marks import redo_mended_pictures, survey_pictures
 from raylora.jobs.resume.summary import Summary
 from raylora.jobs.rows import JobRows
 from raylora.jobs.sweep.contrasts import Contrast, contrast
@@ -52,7 +54,7 @@ def run_sweep(sweep: Sweep, connect: Connect, watcher: Watcher) -> SweepOutcome:
     output.check_apart(StoragePath.parse(job.input))
     watcher.phase("reading the input")
     source, metric = read_input(sweep, watcher.note)
-    arguments = stage_arguments(sweep, metric)
+    arguments = allowing(source, stage_arguments(sweep, metric))
     # Adapters come and go between runs, so they are no part of what the job is.
     shared = StageSettings(absolute(job.model), **arguments)
     check_fit(source, shared)
@@ -62,11 +64,13 @@ def run_sweep(sweep: Sweep, connect: Connect, watcher: Watcher) -> SweepOutcome:
         raise ConfigError(
             f"no row of {source.name} can be judged; in the first, {truths.errors[0]}"
         )
+    pictures = survey_pictures(source)
     watcher.phase("checking for earlier results")
     identity = identify(source, shared)
     identity["settings"]["sweep"] = metric.name
 
     with output.open(identity) as opened:
+        redo_mended_pictures(source, pictures.marks, output, opened, watcher.note)
         parts, places = opened.parts, assign_places(output, opened, sweep.adapters, count)
         fanned = FanOut.of(source, places, metric, truths.errors)
         rows = JobRows(fanned, committed=parts.schema(), return_token_ids=shared.return_token_ids)
@@ -85,7 +89,12 @@ def run_sweep(sweep: Sweep, connect: Connect, watcher: Watcher) -> SweepOutcome:
                 note_columns(rows, watcher.note)
                 opened.reopen()
                 read = partial(rows.pending, np.packbits(pending), output.file_kind == "jsonl")
-                everything = {**vars(settings), **job.tuning, "group_by_adapter": False}
+                everything = {
+                    **vars(settings),
+                    **pictures.tuning,
+                    **job.tuning,
+                    "group_by_adapter": False,
+                }
                 work.run(
                     rows, read, everything, connect, public_name(job.model), job.commit_seconds
                 )
@@ -93,9 +102,8 @@ def run_sweep(sweep: Sweep, connect: Connect, watcher: Watcher) -> SweepOutcome:
                 if missing := (pending & is_chosen).sum():
                     raise RayLoRAError(f"{missing:,} rows have no result")
             watcher.phase(f"writing the output's {summary.rows:,} rows")
-            opened.finish(
-                summary, {}, rows.schema, writer(output.file_kind, rows.schema, watcher.note)
-            )
+            write = writer(output.file_kind, rows.schema, watcher.note, None, bool(source.pictures))
+            opened.finish(summary, {}, rows.schema, write)
 
         watcher.phase("ranking")
         scores = read_scores(parts, chosen, count, truths)

@@ -60,7 +60,7 @@ def assign_places(
 
 def _version(location: str) -> str | None:
     try:
-        stamps = AdapterSources().open(location).version().stamps
+        stamps = AdapterSources(image_settings=True).open(location).version().stamps
     except AdapterError:
         return None
     return hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]

@@ -6,7 +6,7 @@ from typing import Any
 
 from raylora.errors import ConfigError, some_of
 from raylora.jobs.inputs.reading import Note, Source, survey
-from raylora.jobs.job import Job
+from raylora.jobs.job import Job, add_pictures
 from raylora.params import SamplingParams
 from raylora.requests import LIKELIHOOD_COLUMNS
 from raylora.stage.evaluation import LABEL_ACCURACY, LOSS, TRUTH_COLUMNS, Metric, fitting_metrics
@@ -49,6 +49,7 @@ def read_input(sweep: Sweep, note: Note) -> tuple[Source, Metric]:
             f"the sweep would have {results:,} results, and the limit is {MAX_RESULTS:,}; use "
             "fewer rows, or --include"
         )
+    source = add_pictures(job, source, note)
     chats = (chunk.requests["messages"].drop_null() for chunk in source.chunks())
     has_chats = "messages" in source.columns
     first = next((each[0].as_py() for each in chats if each), None) if has_chats else None

@@ -31,7 +31,11 @@ def check_room(kind: str | None, schema: pa.Schema, num_rows: int) -> None:
 
 
 def writer(
-    kind: str | None, schema: pa.Schema, note: Note, batch_model: str | None = None
+    kind: str | None,
+    schema: pa.Schema,
+    note: Note,
+    batch_model: str | None = None,
+    has_pictures: bool = False,
 ) -> Writer:
     """It writes every column but ROW. `batch_model` is the base's name, for an OpenAI batch."""
     written = _without_row(schema)
@@ -45,10 +49,10 @@ def writer(
             rows = plain_rows(tables)
             write_jsonl(answers(rows, batch_model) if batch_model else rows, file)
         elif kind == "xlsx":
-            write_workbook(written.names, cell_rows(tables), file, note)
+            write_workbook(written.names, cell_rows(tables, has_pictures), file, note)
         else:
             delimiter = "\t" if kind == "tsv" else ","
-            write_delimited(written.names, cell_rows(tables), file, delimiter, note)
+            write_delimited(written.names, cell_rows(tables, has_pictures), file, delimiter, note)
 
     return write
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from raylora.jobs.inputs.reading import ROW
 from raylora.jobs.writing.jsonl import ROWS_AT_ONCE, as_json, as_plain_text
+from raylora.stage.images import without_pixels
 
 Cell = bool | int | float | Decimal | str | None
 
@@ -16,12 +17,21 @@ Cell = bool | int | float | Decimal | str | None
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def cell_rows(tables: Iterable[pa.Table]) -> Iterator[list[Cell]]:
+def cell_rows(tables: Iterable[pa.Table], has_pictures: bool = False) -> Iterator[list[Cell]]:
+    """With `has_pictures`, a few words stand for bytes: nobody reads a photo's base64 in a cell."""
     for table in tables:
         kept = [at for at, name in enumerate(table.column_names) if name != ROW]
         for batch in table.select(kept).to_batches(ROWS_AT_ONCE):
             for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                yield list(map(_cell, values))
+                yield list(map(_cell, map(_briefly, values) if has_pictures else values))
+
+
+def _briefly(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _briefly(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_briefly, value))
+    return without_pixels(value) if isinstance(value, bytes | str) else value
 
 
 def _cell(value: Any) -> Cell:

@@ -16,7 +16,7 @@ from raylora.pipeline.plugin.rows import (
     with_preprocess,
 )
 from raylora.pipeline.plugin.settings import read_config, stage_options
-from raylora.requests import INPUT_COLUMNS
+from raylora.requests import IMAGE_COLUMNS, IMAGE_SETTINGS_COLUMN, INPUT_COLUMNS, MEDIA_DATA_COLUMNS
 
 
 class LoRAEngineProcessorConfig(vLLMEngineProcessorConfig):
@@ -28,6 +28,9 @@ class LoRAEngineProcessorConfig(vLLMEngineProcessorConfig):
     lora_modules: dict[Any, Any] | None = None
     require_adapter: bool = False
     group_by_adapter: bool | None = None
+    # Earlier Rays' switches. A row's images are read with or without them.
+    has_image: bool = False
+    prepare_image_stage: Any = False
 
 
 class LoRAEngineProcessor(Processor):
@@ -65,8 +68,9 @@ class LoRAEngineProcessor(Processor):
         return dataset
 
     def log_input_column_names(self) -> None:
+        names = (*INPUT_COLUMNS, *IMAGE_COLUMNS, *MEDIA_DATA_COLUMNS, IMAGE_SETTINGS_COLUMN)
         logging.getLogger("ray.data").info(
-            "raylora reads these input columns: %s", ", ".join(INPUT_COLUMNS)
+            "raylora reads these input columns: %s", ", ".join(names)
         )
 
 

@@ -15,9 +15,13 @@ _ENDINGS = ("add_generation_prompt", "continue_final_message")
 
 class RayRowReader(RowReader):
     def __init__(
-        self, settings: StageSettings, chat_template_stage: bool, detokenize_stage: bool
+        self,
+        settings: StageSettings,
+        takes_images: bool,
+        chat_template_stage: bool,
+        detokenize_stage: bool,
     ) -> None:
-        super().__init__(settings)
+        super().__init__(settings, takes_images)
         self._generates = settings.task.generates
         # With no chat stage, a `messages` column is only passed through.
         self._unread = () if chat_template_stage else ("messages",)
@@ -32,6 +36,21 @@ class RayRowReader(RowReader):
             # `preprocess` has wrapped the prompt in a chat, so there is no loss to warn of.
             cells = cells | {"prompt": {index: None}}
         return super()._prompt(cells, index, template)
+
+    def _images(
+        self, found: dict[str, list[Any]], slots: list[str | None], is_chat: bool
+    ) -> list[Any]:
+        """`preprocess` adds to a row, so the column that it took a picture from is still there."""
+        if slots and all(slots):
+            return []
+        name = next((name for name, images in found.items() if images), "")
+        if name == "image" and is_chat and not slots:
+            self._warn(
+                "a row's messages have no image part, so as in Ray its 'image' is only passed "
+                "through; to show it to the model, add a part or name the column 'images'"
+            )
+            return []
+        return found.get(name, [])
 
     def _params(self, cell: Any) -> Any:
         if not self._generates:
@@ -69,5 +88,7 @@ class RayRowReader(RowReader):
 def _says(turns: Any, text: Any) -> bool:
     if not (isinstance(turns, list) and isinstance(text, str)):
         return False
-    contents = (turn.get("content") for turn in turns if isinstance(turn, dict))
+    contents = [turn.get("content") for turn in turns if isinstance(turn, dict)]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    contents += [part.get("text") for part in parts if isinstance(part, dict)]
     return any(isinstance(content, str) and text in content for content in contents)

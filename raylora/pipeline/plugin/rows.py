@@ -28,7 +28,9 @@ class LoRAEngineProcessorStage(LoRAEngineStage):
 
     def __init__(self, chat_template_stage: bool, detokenize_stage: bool, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._reader = RayRowReader(self._settings, chat_template_stage, detokenize_stage)
+        self._reader = RayRowReader(
+            self._settings, self._takes_images, chat_template_stage, detokenize_stage
+        )
 
     def _new_rows(self, batch: Batch) -> list[Row]:
         # A row that failed in an earlier processor keeps that error and is not computed.

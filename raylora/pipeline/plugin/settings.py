@@ -18,7 +18,7 @@ from raylora.errors import ConfigError, unknown_name
 from raylora.pipeline.placement import check_gpus
 from raylora.pipeline.settings import PipelineSettings
 from raylora.stage.settings import StageSettings
-from raylora.vllm_arguments import own_arguments, refusal
+from raylora.vllm_arguments import NAMES, own_arguments, refusal
 
 logger = logging.getLogger("raylora")
 
@@ -33,8 +33,13 @@ RAYS_FIELDS = {
     *("model_source", "task_type", "engine_kwargs", "dynamic_lora_loading_path", *_STAGE_CONFIGS),
     *("should_continue_on_error", "log_engine_metrics", "max_pending_requests", "batch_size"),
     *("concurrency", "max_concurrent_batches", "max_tasks_in_flight_per_actor", "runtime_env"),
-    *("accelerator_type", "placement_group_config"),
+    *("accelerator_type", "placement_group_config", "has_image", "prepare_image_stage"),
 }
+# Those of `model_config_kwargs` that bear on a row. The rest only let Ray's stage load a config.
+_IMAGE_ARGUMENTS = (
+    *("allowed_local_media_path", "allowed_media_domains", "limit_mm_per_prompt"),
+    *("mm_processor_kwargs", "media_io_kwargs"),
+)
 
 
 def read_config(
@@ -44,8 +49,6 @@ def read_config(
         if name not in RAYS_FIELDS:
             raise refusal(name, "this version of raylora does not know it")
     stages = {name: stage_options(config, name) for name in _STAGE_CONFIGS}
-    if stages["prepare_multimodal_stage"] is not None:
-        raise refusal("prepare_multimodal_stage", "only text is supported")
     chat = stages["chat_template_stage"] or {}
     template = dict(chat.get("chat_template_kwargs", chat_template_kwargs) or {})
     if "chat_template" in chat:
@@ -57,16 +60,18 @@ def read_config(
         dynamic_lora_loading_path=config.dynamic_lora_loading_path,
         lora_modules=config.lora_modules,
         chat_template_kwargs=template,
-        engine_kwargs=_engine_kwargs(config),
+        engine_kwargs=_engine_kwargs(config, stages["prepare_multimodal_stage"] or {}),
         should_continue_on_error=config.should_continue_on_error,
         require_adapter=config.require_adapter,
         log_engine_metrics=config.log_engine_metrics,
     )
-    # Ray's defaults for these suit its own stage. Left unset, they are chosen as in `infer`.
+    has_images = stages["prepare_multimodal_stage"] is not None or config.has_image
+    # Ray's defaults for these suit its own stage. Left unset, they are chosen as in `infer`,
+    # which would hold several times as many pictures at once.
     tuned = {
         name: getattr(config, name)
         for name in ("batch_size", "max_concurrent_batches")
-        if name in config.model_fields_set
+        if name in config.model_fields_set or has_images
     }
     count = config.concurrency
     return stage, PipelineSettings(
@@ -104,13 +109,21 @@ def stage_options(config: Any, name: str) -> dict[str, Any] | None:
     return options
 
 
-def _engine_kwargs(config: Any) -> dict[str, Any]:
-    given = dict(config.engine_kwargs)
+def _engine_kwargs(config: Any, multimodal_stage: Mapping[str, Any]) -> dict[str, Any]:
+    given, own = dict(config.engine_kwargs), [field.name for field in fields(EngineConfig)]
+    for name, value in multimodal_stage.get("model_config_kwargs", {}).items():
+        if name not in (known := {*own, *NAMES, *_IMAGE_ARGUMENTS}):
+            raise ConfigError(unknown_name("model_config_kwargs key", name, known))
+        if name in _IMAGE_ARGUMENTS and value and given.setdefault(name, value) != value:
+            raise ConfigError(
+                f"engine_kwargs and prepare_multimodal_stage give {name} two values; the engine "
+                "reads the images here, so give it once"
+            )
     # Ray's own validator copies the task in.
     given.pop("task_type", None)
     if given.pop("model", None) not in (None, config.model_source):
         logger.warning("engine_kwargs['model'] is ignored, as in Ray: the model is model_source")
-    given = own_arguments(given, config.task_type, [field.name for field in fields(EngineConfig)])
+    given = own_arguments(given, config.task_type, own)
     if config.max_pending_requests is not None:
         # As in Ray's stage, a number below 1 lifts the limit.
         limit = config.max_pending_requests

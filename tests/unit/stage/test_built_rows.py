@@ -82,7 +82,8 @@ def test_cells_are_written_as_people_read_them():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"prompt_template": "Hello"}, "names no column"),
+        ({"prompt_template": "Hello"}, "names no column.*takes no images"),
+        ({"prompt_template": " "}, "names no column.*no text"),
         ({"prompt_template": "{a} }"}, "written twice"),
         ({"prompt_template": "{}"}, "around no name"),
         ({"system_prompt": 3}, "system_prompt must be text"),
