@@ -18,7 +18,7 @@ from raylora.cli.suggestions import SuggestingParser
 from raylora.cli.terminal import printable
 from raylora.errors import ConfigError
 from raylora.extras import require_extra
-from raylora.server.settings import ServerSettings
+from raylora.server.settings import BODY_BYTES, TEXT_BYTES, ServerSettings
 from raylora.values import as_options, as_settings, as_text
 
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
@@ -51,8 +51,10 @@ def add_arguments(parser: SuggestingParser) -> None:
     group.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
     group.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     group.add_argument("--api-key", nargs="+", metavar="KEY", help="default: $VLLM_API_KEY")
-    for name, status in (("max_body_bytes", 413), ("max_pending_requests", 429)):
-        text = f"past it, a {status}; default: {getattr(ServerSettings, name):,}"
+    text = f"past it, a 413; default: {TEXT_BYTES:,}, or with data: URLs {BODY_BYTES:,}"
+    group.add_argument("--max-body-bytes", type=int, metavar="N", help=text)
+    for name in ("max_pending_requests", "max_pending_bytes"):
+        text = f"past it, a 429; default: {getattr(ServerSettings, name):,}"
         group.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=text)
     group.add_argument(
         "--shutdown-timeout",
@@ -123,6 +125,7 @@ def read_settings(args: argparse.Namespace) -> ServerSettings:
         trust_request_chat_template=args.trust_request_chat_template,
         max_body_bytes=args.max_body_bytes,
         max_pending_requests=args.max_pending_requests,
+        max_pending_bytes=args.max_pending_bytes,
     )
 
 

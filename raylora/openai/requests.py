@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from raylora.errors import RequestError
+from raylora.requests import IMAGE_SETTINGS_COLUMN
 from raylora.values import as_choice, as_dict, as_list, as_options, as_switch, as_whole, shown
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
@@ -160,6 +161,12 @@ def read_prompts(url: str, body: Columns, key: str, is_chat: bool) -> tuple[Colu
     if shared.get("chat_template_kwargs") and not is_chat:
         name = next(iter(variables), "chat_template_kwargs")
         raise RequestError(f"body.{name} has no meaning for {url}, as there are no messages")
+    if settings := as_dict("body.mm_processor_kwargs", body.pop(IMAGE_SETTINGS_COLUMN, None)):
+        if not is_chat:
+            raise RequestError(
+                f"body.mm_processor_kwargs has no meaning for {url}, as only messages hold images"
+            )
+        shared[IMAGE_SETTINGS_COLUMN] = settings
     shared |= _tools(body, url, is_chat)
     if options := take_tokenization(body):
         shared["tokenization_kwargs"] = options
@@ -178,11 +185,18 @@ def without_effect(values: Mapping[str, Any]) -> Iterator[str]:
     """What a request may hold and still be served, though its writer may expect more of it."""
     for key in sorted(values.keys() - _LINE_KEYS):
         yield f"the key {shown(key)} is outside body, so it has no effect and is not in the output"
-    node: Any = values
-    for key in ("body", "response_format", "json_schema", "description"):
-        node = node.get(key) if isinstance(node, dict) else None
-    if node:
+    if any(_found(values, "body", "response_format", "json_schema", "description")):
         yield "the model is not shown json_schema.description; put what it must read in a message"
+    details = _found(values, "body", "messages", "content", "image_url", "detail")
+    if any(detail not in (None, "auto") for detail in details):
+        yield "an image's detail has no effect; mm_processor_kwargs sets how finely it is read"
+
+
+def _found(node: Any, key: str, *deeper: str) -> Iterator[Any]:
+    """What lies at a path of keys, in each entry of the lists on the way."""
+    for each in node if isinstance(node, list) else [node]:
+        if isinstance(each, Mapping) and key in each:
+            yield from _found(each[key], *deeper) if deeper else [each[key]]
 
 
 def _prompts(key: str, body: Columns) -> list[Columns]:

@@ -10,7 +10,7 @@ from raylora.errors import AdapterError, RequestError
 from raylora.openai.answers import ADAPTER_CHANGED, Row, weights_used
 from raylora.openai.live_rows import common_row
 from raylora.openai.requests import Columns
-from raylora.requests import TOOL_COLUMNS, Prompt
+from raylora.requests import IMAGE_SETTINGS_COLUMN, TOOL_COLUMNS, Prompt
 from raylora.server.protocol import ApiError, Target
 from raylora.server.settings import ServerSettings
 from raylora.tasks import Task
@@ -33,6 +33,12 @@ class ServedCall:
             return {"prompt_token_ids": row["tokenized_prompt"]}
         if "messages" not in row:
             return as_text("each prompt", row["prompt"])
+        # They decide how much memory and time an image takes, which all clients share.
+        if IMAGE_SETTINGS_COLUMN in row:
+            raise RequestError(
+                "a request cannot set mm_processor_kwargs; start the server with "
+                "--mm-processor-kwargs, or save the image processor's settings with the adapter"
+            )
         own = as_dict("body.chat_template_kwargs", row.get("chat_template_kwargs"))
         own = {name: value for name, value in own.items() if value is not None}
         if "chat_template" in own and not self.settings.trust_request_chat_template:

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import json
+import re
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
@@ -10,7 +11,7 @@ from fastapi import Request, Response
 
 from raylora.server.metrics import Metrics
 from raylora.server.protocol import ApiError, Json
-from raylora.server.settings import ServerSettings
+from raylora.server.settings import BODY_BYTES, TEXT_BYTES, ServerSettings
 
 Message = Any
 Receive = Callable[[], Awaitable[Message]]
@@ -22,6 +23,8 @@ OPEN_ROUTES = ("/health", "/ping", "/metrics", "/version")
 UPLOAD_SECONDS = 60
 # nginx's status for a request whose client left.
 _LEFT = 499
+# Long enough that a body cannot hold many.
+_DATA_URL = re.compile(rb'"data:[^"]{1000,}+')
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -80,16 +83,18 @@ class Gate:
             message = f"{limit:,} requests are pending, which is this server's limit; try again"
             raise ApiError(429, "queue_full", message)
         self._metrics.pending += 1
+        request.scope["received"] = 0
         try:
             request.scope["body"] = await self._body(request)
             if request.scope["body"] is not None:
                 await self._until_client_leaves(request, send, answered)
         finally:
             self._metrics.pending -= 1
+            self._metrics.pending_bytes -= request.scope["received"]
 
     async def _body(self, request: Request) -> bytearray | None:
         """None if the client left before it had sent it all."""
-        limit, body = self._settings.max_body_bytes, bytearray()
+        limit, body = self._settings.max_body_bytes or BODY_BYTES, bytearray()
         size = int(request.headers.get("content-length", 0))
         try:
             async with asyncio.timeout(UPLOAD_SECONDS):
@@ -98,12 +103,31 @@ class Gate:
                     if message["type"] == "http.disconnect":
                         return None
                     body += message.get("body", b"")
+                    self._count(request, len(body), size)
                     if not message.get("more_body") and len(body) <= limit:
+                        self._check_text(body)
                         return body
         except TimeoutError:
             cause = f"the body did not arrive within {UPLOAD_SECONDS} seconds"
             raise ApiError(408, "request_timeout", cause) from None
         raise ApiError(413, "body_too_large", f"the body is over the limit of {limit:,} bytes")
+
+    def _count(self, request: Request, received: int, declared: int) -> None:
+        """Only what has arrived holds room, and a request that is alone always has it."""
+        others = self._metrics.pending_bytes - request.scope["received"]
+        if others and others + max(received, declared) > (room := self._settings.max_pending_bytes):
+            message = f"the pending bodies would pass this server's {room:,} bytes; try again"
+            raise ApiError(429, "queue_full", message)
+        request.scope["received"], self._metrics.pending_bytes = received, others + received
+
+    def _check_text(self, body: bytearray) -> None:
+        if self._settings.max_body_bytes is None and len(body) > TEXT_BYTES:
+            urls = sum(url.end() - url.start() for url in _DATA_URL.finditer(body))
+            if len(body) - urls > TEXT_BYTES:
+                cause = (
+                    f"without its data: URLs, the body is over the limit of {TEXT_BYTES:,} bytes"
+                )
+                raise ApiError(413, "body_too_large", cause)
 
     async def _until_client_leaves(
         self, request: Request, send: Send, answered: asyncio.Event

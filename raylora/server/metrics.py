@@ -19,6 +19,7 @@ _COUNTERS = {
     "vllm:prefix_cache_hits": ("prefix_hit_tokens", "Tokens found in the prefix cache"),
     "vllm:num_preemptions": ("preemptions", "Preempted sequences"),
     "raylora:steps": ("steps", "Steps of the engine"),
+    "raylora:images_encoded": ("images_encoded", "Passes of an image through the tower"),
     "raylora:adapter_reads": ("adapter_reads", "Adapters read from storage"),
     "raylora:adapter_loads": ("adapter_loads", "Adapters put on the device"),
     "raylora:adapter_evictions": ("adapter_evictions", "Adapters taken off the device"),
@@ -42,6 +43,8 @@ class Metrics:
     def __init__(self, model_name: str) -> None:
         # Requests that are arriving, waiting or being answered.
         self.pending = 0
+        # As much of their bodies as has arrived.
+        self.pending_bytes = 0
         self._model_name = model_name
         self._engines: list[EngineStatus] = []
         self._registry = registry = CollectorRegistry()
@@ -77,6 +80,7 @@ class Metrics:
 
     def collect(self) -> Iterator[Any]:
         yield GaugeMetricFamily("raylora:pending_requests", "Requests being served", self.pending)
+        yield GaugeMetricFamily("raylora:pending_bytes", "Their bodies", self.pending_bytes)
         yield GaugeMetricFamily("raylora:engines", "Engines that are alive", len(self._engines))
         for name, (field, text) in _COUNTERS.items():
             yield self._per_engine(CounterMetricFamily, name, text, attrgetter(field))

@@ -19,6 +19,8 @@ from raylora.values import (
     check_fields,
 )
 
+# The largest image fits, in base64. Other JSON takes far longer to parse, and far more memory.
+BODY_BYTES, TEXT_BYTES = 96 << 20, 16 << 20
 # How long a check of a remote adapter is trusted. A local one is checked for every request.
 _REFRESH_SECONDS = 10.0
 # vLLM's arguments that pick the task. Which one they leave depends on the model's files.
@@ -42,8 +44,10 @@ class ServerSettings:
     api_key: Sequence[str] = field(default=(), repr=False)
     allow_runtime_lora_updating: bool = False
     trust_request_chat_template: bool = False
-    max_body_bytes: int = 16 << 20
+    # By default BODY_BYTES, of which TEXT_BYTES may be other than data: URLs.
+    max_body_bytes: int | None = None
     max_pending_requests: int = 1024
+    max_pending_bytes: int = 1 << 30
 
     @classmethod
     def from_mapping(cls, given: Mapping[str, Any]) -> Self:
@@ -92,5 +96,5 @@ _CHECKS: dict[str, Check] = {
     **dict.fromkeys(("served_model_name", "api_key"), _names),
     **dict.fromkeys(("engine_kwargs", "sampling_params", "chat_template_kwargs"), as_dict),
     **dict.fromkeys(("allow_runtime_lora_updating", "trust_request_chat_template"), as_switch),
-    **dict.fromkeys(("max_body_bytes", "max_pending_requests"), as_count),
+    **dict.fromkeys(("max_body_bytes", "max_pending_requests", "max_pending_bytes"), as_count),
 }

@@ -44,10 +44,10 @@ class Server:
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
     @contextmanager
-    def begun(self, route, **body):
+    def begun(self, route, declared=None, **body):
         """A connection on which a request has been sent, and no answer read."""
         data = json.dumps(body)
-        head = f"content-type: application/json\r\ncontent-length: {len(data)}"
+        head = f"content-type: application/json\r\ncontent-length: {declared or len(data)}"
         with create_connection((self.http.base_url.host, self.http.base_url.port)) as connection:
             connection.sendall(f"POST {route} HTTP/1.1\r\nhost: x\r\n{head}\r\n\r\n{data}".encode())
             yield connection

@@ -17,7 +17,10 @@ MODEL = {"max_position_embeddings": 30_000}
 HELLO = {"model": "0", "prompt": "Hello", "max_tokens": 2}
 ENDLESS = HELLO | {"max_tokens": 25_000, "ignore_eos": True}
 JSON = {"content-type": "application/json"}
-IN_USE = ("raylora:pending_requests", "raylora:adapter_leases", "vllm:kv_cache_usage_perc")
+IN_USE = (
+    *("raylora:pending_requests", "raylora:pending_bytes"),
+    *("raylora:adapter_leases", "vllm:kv_cache_usage_perc"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +67,31 @@ def test_a_body_past_the_limit_is_refused_whether_it_says_its_length_or_not(serv
         pieces = iter([b" " * 600] * 3)
         assert small.http.post(COMPLETIONS, content=pieces, headers=JSON).status_code == 413
         small.post(COMPLETIONS, **HELLO)
+
+
+def test_by_default_only_data_urls_may_make_a_body_large(server):
+    # `user` is passed over.
+    long = "A" * (16 << 20)
+    server.post(COMPLETIONS, user=f"data:image/png;base64,{long}", **HELLO)
+    assert "without its data: URLs" in server.refusal(COMPLETIONS, 413, user=long, **HELLO)
+    with server.begun(COMPLETIONS, declared=(96 << 20) + 1) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_pending_bodies_share_a_limit_that_one_alone_may_pass(serving):
+    heavy = HELLO | {"user": "x" * 3000}
+    with serving(max_pending_bytes=5000) as small:
+        # What a client has only promised holds no room.
+        with small.begun(COMPLETIONS, declared=10**6), ExitStack() as stack:
+            small.wait_for("raylora:pending_bytes", len("{}"))
+            stack.enter_context(small.begun(COMPLETIONS, **heavy | ENDLESS))
+            small.wait_for("vllm:num_requests_running", 1)
+            assert "5,000 bytes" in small.refusal(COMPLETIONS, 429, **heavy)
+            pieces = iter([b" " * 1500] * 2)
+            assert small.http.post(COMPLETIONS, content=pieces, headers=JSON).status_code == 429
+            small.post(COMPLETIONS, **HELLO)
+        assert_idle(small)
+        small.post(COMPLETIONS, **HELLO, user="x" * 6000)
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,7 @@ def test_values_that_ask_for_nothing_are_served():
         (CHAT, {"tools": TOOLS, "tool_choice": "sky"}, "unknown body.tool_choice 'sky'"),
         (COMPLETIONS, {"tools": TOOLS}, "have no meaning"),
         (COMPLETIONS, {"chat_template_kwargs": {"a": 1}}, "has no meaning"),
+        (COMPLETIONS, {"mm_processor_kwargs": {"a": 1}}, "only messages hold images"),
     ],
 )
 def test_of_two_things_that_cannot_both_apply_neither_is_dropped(url, body, cause):
@@ -125,9 +126,13 @@ def test_of_two_things_that_cannot_both_apply_neither_is_dropped(url, body, caus
 def test_what_has_no_effect_is_noted_once(tmp_path):
     described = SCHEMA | {"json_schema": SCHEMA["json_schema"] | {"description": "An age"}}
     lines = [line(CHAT, id, response_format=described) | {"temperature": 0} for id in "ab"]
+    for detail in ("auto", "low", "high"):
+        part = {"type": "image_url", "image_url": {"url": "data:,", "detail": detail}}
+        lines.append(line(CHAT, detail, messages=[*TURNS, {"role": "user", "content": [part]}]))
     path, notes = batch(tmp_path, line(CHAT, "first"), *lines), []
     survey(path, note=notes.append)
-    outside, description = notes
+    outside, description, detail = notes
+    assert detail.startswith("row 4: an image's detail has no effect")
     assert outside.startswith("row 1: the key 'temperature' is outside body")
     assert "not shown json_schema.description" in description
     with pytest.raises(ConfigError, match="--param-column has no meaning"):
