@@ -14,7 +14,6 @@ Lacking = Mapping[str, tuple[tuple[Any, ...], str]]
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 _NO_BEARING = (), ""
-_TEXT_ONLY = "only text is supported"
 _PER_TOKEN = "a pooling model gives one result for a prompt, not one for each token"
 
 CUT_KEYWORD: Lacking = {"truncate_prompt_tokens": ((), "it is a key of tokenization_kwargs")}
@@ -56,21 +55,20 @@ POOLING_KEYWORDS: Lacking = {
 }
 LORA_KEYWORDS: Lacking = {"is_3d_lora_weight": ((False,), "experts cannot be adapted")}
 GENERATE_KEYWORDS: Lacking = {
-    **dict.fromkeys(("priority", "mm_processor_kwargs"), _NO_BEARING),
+    "priority": _NO_BEARING,
     "prompt_token_ids": ((), "give the token ids as the prompts"),
 }
 CHAT_KEYWORDS: Lacking = {
     **GENERATE_KEYWORDS,
     "parallel_tool_calls": ((True,), "it is a key of a tool_choice mapping"),
-    "chat_template_content_format": (("auto", "string"), "a template gets each content as text"),
+    "chat_template_content_format": (("auto", "string"), "raylora finds out what a template takes"),
 }
 PROMPT_KEYS: Lacking = {
-    **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), _NO_BEARING),
+    "media_io_kwargs": _NO_BEARING,
     **dict.fromkeys(("multi_modal_uuids", "prompt_token_offsets"), _NO_BEARING),
     **dict.fromkeys(("prompt_embeds", "prompt_is_token_ids"), ((), "give text or token ids")),
     **dict.fromkeys(("encoder_prompt", "decoder_prompt"), ((), "no encoder-decoder is supported")),
     **dict.fromkeys(("data", "data_format"), ((), "there are no IO plugins")),
-    "multi_modal_data": (({},), _TEXT_ONLY),
 }
 
 # What `LLM` lacks, and what to do instead.
@@ -95,7 +93,6 @@ ATTRIBUTES = {
     **dict.fromkeys(("start_profile", "stop_profile"), "run a profiler around the call"),
     "get_metrics": "use stats()",
     "beam_search": "sample with n > 1, and rank by cumulative_logprob",
-    "reset_mm_cache": _TEXT_ONLY,
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -44,6 +44,23 @@ class ModuleDelta:
             return False
         shifts = self.lora_bias is not None and bool(self.lora_bias.any())
         return shifts or bool(self.b.any() and self.a.any())
+
+
+@dataclass(frozen=True, eq=False)
+class TowerDelta:
+    """What an adapter does to the vision tower and its projector. It stays on the host."""
+
+    # By module, with no `weight` or `bias`.
+    loras: Mapping[str, ModuleDelta] = field(default_factory=dict)
+    # By name, those that replace the base's.
+    tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    # Why it cannot be applied. That fails only the rows that have images.
+    refusal: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        parts = [part for lora in self.loras.values() for part in vars(lora).values()]
+        return sum(t.nbytes for t in (*parts, *self.tensors.values()) if torch.is_tensor(t))
 
 
 @dataclass(frozen=True)
@@ -99,6 +116,7 @@ class Adapter:
     invocation: tuple[int, ...] = ()
     # Under tensor parallelism `weights` is one rank's shard. This is what the others take.
     other_shards_bytes: int = 0
+    tower: TowerDelta | None = None
 
     def active_from(self, token_ids: list[int]) -> int:
         """The first of a prompt's tokens that it applies to: where its last invocation starts."""
@@ -117,7 +135,7 @@ class Adapter:
     def host_bytes(self) -> int:
         files = sum(map(len, self.side_files.values()))
         own = self.weights.nbytes + self.table.nbytes + files + self.tokenizer_bytes
-        return own + self.other_shards_bytes
+        return own + self.other_shards_bytes + (self.tower.nbytes if self.tower else 0)
 
 
 @dataclass(frozen=True)

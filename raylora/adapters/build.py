@@ -29,6 +29,7 @@ _PIECE = 1 << 22
 _NO_GAIN = 1e-5
 # In elements. The kernels rely on it for vector loads.
 ALIGNMENT = 16
+_ALL_ROWS = "", "its rows"
 
 
 @torch.no_grad()
@@ -62,9 +63,10 @@ def load_adapter(
     for warning in parsed.warnings:
         _warn_once(warning, f"adapter {files.location}: {warning}")
     if not builder.has_effect:
+        where, rows = (" in the text model", "rows without images") if parsed.tower else _ALL_ROWS
         _warn_once(
             f"{files.location} {files.digest}",
-            f"adapter {files.location} changes nothing, so its rows equal the base model's: "
+            f"adapter {files.location} changes nothing{where}, so {rows} equal the base model's: "
             f"{parsed.why_no_effect}",
         )
     return replace(adapter, invocation=parsed.config.invocation)
@@ -118,6 +120,7 @@ def _finish(
         vocab_size=parsed.vocab_size,
         label_names=parsed.label_names,
         num_labels=parsed.num_labels,
+        tower=parsed.tower,
         side_files={
             name: data
             for name, data in files.contents.items()
@@ -284,7 +287,7 @@ class AdapterBuilder:
             return self._with_rows[2]
         # Tokens past the base's last are all among the rows: parsing has seen to that.
         count = max(len(weight), max(delta.token_ids) + 1)
-        replaced = torch.empty(count, weight.shape[1])
+        replaced = torch.empty(count, weight.shape[1], dtype=torch.float32)
         replaced[: len(weight)] = weight
         replaced[list(delta.token_ids)] = delta.rows.float()
         self._with_rows = (delta.weight, delta.rows, replaced)

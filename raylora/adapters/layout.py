@@ -32,6 +32,17 @@ class ModuleSpec:
 
 
 @dataclass(frozen=True)
+class VisionLayout:
+    """The vision tower and its projector, named as the wrapper does (`visual.blocks.0.norm1`)."""
+
+    # Those that LoRA can target. A convolution is a linear over its flattened patch.
+    modules: Mapping[str, ModuleSpec]
+    # The shape of every parameter, and of every buffer that a checkpoint holds.
+    parameters: Mapping[str, tuple[int, ...]]
+    buffers: Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
 class ModelLayout:
     """Names are relative to the backbone (`layers.0.mlp.up_proj`); heads are at the top level.
 
@@ -58,6 +69,8 @@ class ModelLayout:
     # See `Wrapper.towers`.
     towers: tuple[str, ...] = ()
     takes_added_tokens: bool = True
+    # None unless it takes images.
+    vision: VisionLayout | None = None
 
     @cached_property
     def slices(self) -> dict[str, int]:

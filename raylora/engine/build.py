@@ -25,6 +25,7 @@ from raylora.engine.device import (
 )
 from raylora.engine.engine import Engine
 from raylora.engine.execution.runner import Runner
+from raylora.engine.images import Images
 from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
 from raylora.engine.parallel.follower import Follower
@@ -51,6 +52,7 @@ from raylora.model.loading import eos_token_ids
 from raylora.model.packed import PackedModel
 from raylora.model.rope import RopeRule, rope_rule
 from raylora.model.sharding.group import ALONE
+from raylora.model.tower import Tower
 from raylora.text.prompt_processor import PromptProcessor
 
 
@@ -82,7 +84,9 @@ class Blueprint:
         else:
             runner = LeadRunner(self.ranks, shards := Shards(model, self.ranks), *parts)
         loop = EngineLoop(scheduler, runner, sizes.num_scheduler_steps, self.threads)
-        prepare = Preparer(config, model.description, heads, self.processor, sizes.max_model_len)
+        load_tower = partial(self._tower, model.kernels.device)
+        images = Images(config, self.loaded, self.processor, loop, load_tower)
+        prepare = Preparer(config, self.loaded, heads, self.processor, sizes.max_model_len, images)
         adapters = HostCache(
             partial(
                 self._load, heads, prepare, shards or model, beside_the_steps(model.kernels.device)
@@ -91,9 +95,10 @@ class Blueprint:
             config.max_cpu_loras,
             config.adapter_refresh_seconds,
         )
-        sources = AdapterSources(config.lora_cache_dir, config.lora_disk_bytes)
+        has_tower = self.loaded.vision is not None
+        sources = AdapterSources(config.lora_cache_dir, config.lora_disk_bytes, has_tower)
         dismiss_team()
-        return Workers(loop, Intake(prepare, sources, adapters, loop), adapters)
+        return Workers(loop, Intake(prepare, sources, adapters, loop), adapters, images)
 
     def rebuild(self) -> Workers:
         self.check_checkpoint()
@@ -111,13 +116,13 @@ class Blueprint:
             unload_others(self.ranks)
         give_back_memory()
 
-    def check_checkpoint(self) -> None:
+    def check_checkpoint(self, reader: str = "waking") -> None:
         folder = self.described.source
         now = model_stamps(folder)
         if changed := [path for path, stamp in self.checkpoint.items() if now.get(path) != stamp]:
             raise ConfigError(
-                f"waking reads the model again, and {some_of(changed)} in {folder} has changed or "
-                "gone since start-up; put it back as it was, or make a new engine"
+                f"{reader} reads the model again, and {some_of(changed)} in {folder} has changed "
+                "or gone since start-up; put it back as it was, or make a new engine"
             )
 
     def judge(self) -> HostCache:
@@ -126,6 +131,10 @@ class Blueprint:
         prepare = Preparer(self.config, self.loaded, heads, self.processor, sizes.max_model_len)
         load = partial(self._load, heads, prepare, None, nullcontext)
         return HostCache(load, sizes.lora_host_bytes, None)
+
+    def _tower(self, device: torch.device) -> Tower:
+        self.check_checkpoint("the first image")
+        return Tower(self.described, self.dtype, device)
 
     def _load(
         self,

@@ -30,8 +30,12 @@ class Frontend:
 
     @property
     def is_multimodal(self) -> bool:
-        """Whether the checkpoint has towers. Only its text model runs."""
+        """Whether the checkpoint has towers, for images or for anything else."""
         return self._engine.is_multimodal
+
+    @property
+    def takes_images(self) -> bool:
+        return self._engine.workers.images.refusal is None
 
     @property
     def errored(self) -> bool:
@@ -122,6 +126,10 @@ class BlockingFrontend(Frontend):
         self._engine.loop.reset_prefix_cache()
         return True
 
+    def reset_mm_cache(self) -> None:
+        """Frees the encoded images that no row is using."""
+        self._engine.workers.images.clear()
+
 
 class AsyncFrontend(Frontend):
     """As `BlockingFrontend`. Whatever takes time runs on a thread, and ends even if cancelled."""
@@ -152,6 +160,9 @@ class AsyncFrontend(Frontend):
     ) -> bool:
         self._engine.loop.reset_prefix_cache()
         return True
+
+    async def reset_mm_cache(self) -> None:
+        self._engine.workers.images.clear()
 
 
 async def _after_earlier_tasks() -> None:

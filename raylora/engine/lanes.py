@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 
 class Lanes:
-    """A lane's jobs run one at a time, in order. Lanes run side by side, and take turns."""
+    """A lane's jobs run one at a time, in order. Lanes run side by side."""
 
-    def __init__(self, threads: int, name: str) -> None:
+    def __init__(self, threads: int, name: str, take_turns: bool = True) -> None:
+        """Unless they `take_turns`, a lane keeps its thread until it is empty."""
+        self._take_turns = take_turns
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix=name)
         # The jobs that have not started, of each lane that has or awaits a thread.
         self._lanes: dict[Hashable, deque[Callable[[], None]]] = {}
@@ -40,7 +42,7 @@ class Lanes:
                     del self._lanes[lane]
                     self._changed.notify_all()
                     return
-                if self._requeue(lane):
+                if self._take_turns and self._requeue(lane):
                     return
 
     def _requeue(self, lane: Hashable) -> bool:

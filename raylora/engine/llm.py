@@ -95,12 +95,17 @@ class LLM(BlockingFrontend, PoolingMethods):
         lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
         *,
+        mm_processor_kwargs: Options = None,
         use_tqdm: UseTqdm = None,
         return_exceptions: bool = False,
     ) -> list[Any]:
         params = SamplingParams() if sampling_params is None else sampling_params
         options = (lora_request, tokenization_kwargs, use_tqdm, return_exceptions)
-        return run(self._engine_to(generate=True), listed(prompts), params, *options)
+        rows = listed(prompts)
+        if mm_processor_kwargs:  # As in vLLM, a prompt's own take their place.
+            shared = {"mm_processor_kwargs": mm_processor_kwargs}
+            rows = [shared | _given(**row) if isinstance(row, Mapping) else row for row in rows]
+        return run(self._engine_to(generate=True), rows, params, *options)
 
     @also_as_vllms_chat
     @also_taking(CHAT_KEYWORDS)
@@ -117,6 +122,7 @@ class LLM(BlockingFrontend, PoolingMethods):
         chat_template: str | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
+        mm_processor_kwargs: Options = None,
         use_tqdm: UseTqdm = None,
         return_exceptions: bool = False,
     ) -> list[Any]:
@@ -139,6 +145,7 @@ class LLM(BlockingFrontend, PoolingMethods):
         return self.generate(
             [{"messages": messages, **shared} for messages in chats],
             *(sampling_params, lora_request, tokenization_kwargs),
+            mm_processor_kwargs=mm_processor_kwargs,
             use_tqdm=use_tqdm,
             return_exceptions=return_exceptions,
         )

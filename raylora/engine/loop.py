@@ -5,20 +5,25 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
+from raylora.attempts import attempt_each, only
 from raylora.engine.execution.runner import Runner, StepHandle
 from raylora.engine.plan import StepOutput
 from raylora.engine.request import Ended, RequestState
 from raylora.engine.scheduling.scheduler import Scheduler
 from raylora.engine.scheduling.sequence import Sequence
+from raylora.errors import RequestError
 from raylora.outputs import EngineStats
 
 # With this many sequences in hand, launching the next step matters more than preparing others.
 _BACKLOG = 2048
 _GIVE_WAY_SECONDS = 0.05
+_STOPPED = "the engine has stopped"
 
 
 class EngineLoop:
@@ -28,12 +33,13 @@ class EngineLoop:
         self.scheduler = scheduler
         self.runner = runner
         self._num_scheduler_steps = num_steps
-        self._num_threads = threads
+        self.threads = threads
         self._states: dict[Sequence, RequestState] = {}
         self._wake = threading.Condition()
         self._arrived: list[RequestState] = []
         self._cancelled = False
         self._discarded: list[str] = []
+        self._errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._runs_ahead = runner.model.kernels.runs_ahead
         # Set unless the stepping thread has a device to feed, and is not waiting for it.
         self._waiting = threading.Event()
@@ -48,6 +54,9 @@ class EngineLoop:
         launched: deque[StepHandle] = deque()
         decodes_left = 0
         while self._take_messages():
+            if self._errands:
+                self._run_errand()
+
             # Multi-step: a step that admits rows is followed by several that only decode.
             admit = not (decodes_left and scheduler.only_decoding)
             decodes_left = self._num_scheduler_steps - 1 if admit else decodes_left - 1
@@ -99,6 +108,20 @@ class EngineLoop:
                 self._discarded.append(digest)
                 self._wake.notify()
 
+    def between_steps(self, errand: Callable[[], Any]) -> Any:
+        """Waits for the stepping thread to run `errand`, and returns or raises as that does."""
+        outcome: Future[Any] = Future()
+        with self._wake:
+            if self._stopping:
+                raise RequestError(_STOPPED)
+            self._errands.append((errand, outcome))
+            self._wake.notify()
+        return only(outcome.result())
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._states or self._arrived)
+
     @property
     def has_ended(self) -> bool:
         return self._final_stats is not None
@@ -140,7 +163,7 @@ class EngineLoop:
 
     def _serve(self, on_death: Callable[[BaseException], None]) -> None:
         try:
-            self.runner.take_thread(self._num_threads)
+            self.runner.take_thread(self.threads)
             with torch.inference_mode():
                 self._run()
         except BaseException as error:
@@ -152,6 +175,8 @@ class EngineLoop:
                 self._stopping, self._final_stats = True, self.scheduler.stats()
                 del self.scheduler, self.runner
             self._waiting.set()
+            while self._errands:
+                self._errands.popleft()[1].set_result([RequestError(_STOPPED)])
             self._drop({*self._arrived, *self._states.values()})
             self._states.clear()
             self._arrived.clear()
@@ -179,9 +204,13 @@ class EngineLoop:
             self.runner.evict(self.scheduler.discard(digest))
         return True
 
+    def _run_errand(self) -> None:
+        errand, outcome = self._errands.popleft()
+        outcome.set_result(attempt_each(lambda run: run(), [errand]))
+
     def _has_work(self) -> bool:
         messages = not self._gatherers and (self._arrived or self._cancelled or self._discarded)
-        return bool(self._stopping or messages or self.scheduler.has_work)
+        return bool(self._stopping or messages or self._errands or self.scheduler.has_work)
 
     def _read(self, handle: StepHandle) -> StepOutput:
         """While a device computes, other threads may have the GIL."""

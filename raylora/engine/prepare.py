@@ -9,19 +9,22 @@ from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from raylora.adapters.adapter import Adapter, Variant
-from raylora.attempts import Attempt, attempt_each
+from raylora.attempts import Attempt, attempt_each, only
 from raylora.config import EngineConfig
 from raylora.engine.completion import Completion
+from raylora.engine.images import Images
 from raylora.engine.request import Request, RequestState, SaltedPrompt, TokenizeParams
 from raylora.engine.scheduling.sequence import Scoring, Sequence
 from raylora.errors import NotQuickError, RequestError
+from raylora.images.parts import split_images
 from raylora.model.description import ModelDescription
 from raylora.model.heads.head import Head, Pooling
 from raylora.model.heads.lookup import Heads
 from raylora.params import LikelihoodParams, PoolingParams, SamplingParams
 from raylora.text.completions import CompletionEncoder
+from raylora.text.placeholders import Placeholders
 from raylora.text.pooling_prompt import PoolingEncoder
-from raylora.text.prompt_encoder import EncodedPrompt, PromptEncoder
+from raylora.text.prompt_encoder import EncodedPrompt, PromptEncoder, is_bare_ids
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.replies import ReplyReader
 
@@ -35,6 +38,10 @@ _QUICK_SAMPLES = 64
 MAX_COUNTED_TOKENS = 250_000
 # Measured: 400 for a tokenizer, and 650 for the table that grammars need of it.
 _BYTES_PER_VOCABULARY_TOKEN = 1024
+
+
+class HasImagesError(NotQuickError):
+    pass
 
 
 class _Reading(NamedTuple):
@@ -55,7 +62,10 @@ class Preparer:
         heads: Heads,
         processor: PromptProcessor,
         max_model_len: int,
+        images: Images | None = None,
     ) -> None:
+        """Without `images` it serves only `with_tokenizer`."""
+        self._images = images
         self._config = config
         self._heads = heads
         self._processor = processor
@@ -93,6 +103,11 @@ class Preparer:
             if isinstance(reading, BaseException):
                 states[place], last = reading, None
                 continue
+            if not (isinstance(request.prompt, str) or is_bare_ids(request.prompt)):
+                with_images = partial(self._with_images, reading, variant, quick)
+                (states[place],) = attempt_each(with_images, [request])
+                if states[place] is not None:
+                    continue
             params = request.params
             # Only pooling's parameters bear on a prompt's tokens.
             kind = id(params if isinstance(params, PoolingParams) else type(params))
@@ -111,12 +126,37 @@ class Preparer:
         processor = self._own.get(variant) or self._processor.for_adapter(variant.side_files)
         return _Reading(processor, self._heads.of(variant), variant.vocab_size)
 
+    def _with_images(
+        self, reading: _Reading, variant: Variant, quick: bool, request: Request
+    ) -> RequestState | None:
+        """None for a prompt that has none, which is left without its keys about them."""
+        if (found := split_images(request.prompt)) is None:
+            return None
+        if not found.sources:
+            request.prompt = _as_prompt(found.fields, request)
+            return None
+        assert self._images is not None
+        self._images.check(found, variant)
+        if quick:
+            raise HasImagesError(found.likeness)
+        runs = not isinstance(request.params, TokenizeParams)
+        max_len = self._max_model_len if runs else max(self._max_model_len, MAX_COUNTED_TOKENS)
+        row = self._images.prepare(found, variant, reading.processor, max_len, runs)
+        request.prompt = _as_prompt(row.fields, request)
+        state = only(self._prepare_alike(reading, (request,), (variant,), False, row.placeholders))
+        last: Sequence | None = None
+        for sequence in state.sequences:
+            same = last and last.token_ids == sequence.token_ids and last.images
+            sequence.images, last = same or row.place(sequence.token_ids), sequence
+        return state
+
     def _prepare_alike(
         self,
         reading: _Reading,
         requests: tuple[Request, ...],
         variants: tuple[Variant, ...],
         quick: bool,
+        images: Placeholders | None = None,
     ) -> list[Attempt[RequestState]]:
         params, task = requests[0].params, self._config.task
         encode = PromptEncoder(
@@ -130,6 +170,7 @@ class Preparer:
             generating=task.generates,
             quick=quick,
             offsets=task.labels_tokens,
+            images=images,
         )
         if isinstance(params, LikelihoodParams):
             return attempt_each(partial(self._to_score, encode), requests, variants)
@@ -207,6 +248,11 @@ class Preparer:
 
     def _cache_scope(self, request: Request) -> int:
         return 0 if self._config.enable_prefix_caching else request.number + 1
+
+
+def _as_prompt(fields: dict[str, Any], request: Request) -> dict[str, Any]:
+    given = request.prompt
+    return SaltedPrompt(fields, given.cache_salt) if isinstance(given, SaltedPrompt) else fields
 
 
 def _counted(

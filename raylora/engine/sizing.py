@@ -132,6 +132,8 @@ def choose_sizes(
         share = config.gpu_memory_utilization or _GPU_UTILIZATION
         allowed = int(card.total_bytes * share) - card.held_bytes
         spare = min(card.free_bytes, allowed) - _UNMEASURED_BYTES
+        if config.max_images and (tower := model.layout.vision):  # The first image loads it.
+            spare -= sum(map(math.prod, tower.parameters.values())) * dtype.itemsize
         tokens, seats, step_bytes = _gpu_step(config, card, spare, max_len)
         budget = spare - step_bytes
         # The longest prompts may then need whatever memory is left.

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 from itertools import takewhile
 
 from raylora.adapters.cache.host import HostCache
+from raylora.engine.images import Images
 from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
 from raylora.outputs import EngineStats
@@ -17,12 +18,14 @@ class Workers:
     loop: EngineLoop
     intake: Intake
     adapters: HostCache
+    images: Images
     # What those before these did.
     earlier: EngineStats | None = None
 
     def stats(self) -> EngineStats:
         reads, held = self.adapters.reads, self.adapters.bytes
         now = replace(self.loop.stats(), adapter_reads=reads, host_adapter_bytes=held)
+        now = replace(now, images_encoded=self.images.encoded)
         if self.earlier is None:
             return now
         return replace(now, **{n: getattr(now, n) + getattr(self.earlier, n) for n in _TOTALS})
@@ -32,6 +35,7 @@ class Workers:
         self.loop.close()
         self.adapters.close()
         self.intake.close()
+        self.images.close()
 
 
 def totals(stats: EngineStats) -> EngineStats:

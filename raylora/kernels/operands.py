@@ -93,6 +93,12 @@ class AttentionOptions:
     window: int
     # Scores become softcap * tanh(score / softcap). 0: none.
     softcap: float
+    # The window limits only how far back a query sees.
+    open_ahead: bool = False
+
+    @property
+    def window_ahead(self) -> int:
+        return 0 if self.open_ahead else self.window
 
 
 class RelativeBias(NamedTuple):

@@ -329,7 +329,9 @@ def _attend(
     if options.causal:
         scores.masked_fill_(behind < 0, -torch.inf)
     if options.window:
-        scores.masked_fill_(behind.abs() >= options.window, -torch.inf)
+        scores.masked_fill_(behind >= options.window, -torch.inf)
+    if options.window_ahead:
+        scores.masked_fill_(-behind >= options.window_ahead, -torch.inf)
     if sinks is not None:
         column = sinks.float().view(*scores.shape[:2], 1, 1).expand(-1, -1, len(q), 1)
         scores = torch.cat([column, scores], dim=-1)

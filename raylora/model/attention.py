@@ -1,6 +1,7 @@
 """Attention over packed spans, for transformers' attention modules to call."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -57,7 +58,14 @@ class LayerAttention:
         if (q.shape[1], *k.shape[1:]) != self.shape:
             raise ConfigError(f"this model's attention has keys of {k.shape}, not {self.shape}")
         self.options, self.has_sinks, self.has_bias = options, sinks is not None, bias is not None
-        return self.kernels.attention(q, k, v, *self._cache_and_plan(), options, sinks, bias)
+        (cache, plan), images = self._cache_and_plan(), self.context.step.images
+        out = self.kernels.attention(q, k, v, cache, plan, options, sinks, bias)
+        again = images and images.both_ways
+        if images and again and options.causal and (options.window or again.in_all_layers):
+            qkv = q[again.rows], k[again.rows], v[again.rows]
+            seen = self.kernels.attention(*qkv, cache, again.plans[self.shape], both_ways(options))
+            out[images.rows] = seen[again.kept]
+        return out
 
     def rotating(self, qkv: LinearCall, rotary: Rotary, options: AttentionOptions) -> torch.Tensor:
         heads, kv_heads, dim = self.shape
@@ -133,6 +141,10 @@ class BertAttention(nn.Module):
         heads, _, dim = self.attend.shape
         q, k, v = self.qkv(hidden_states).view(-1, 3, heads, dim).unbind(1)
         return self.attend(q, k, v, self.options).view(1, -1, heads * dim), None
+
+
+def both_ways(options: AttentionOptions) -> AttentionOptions:
+    return replace(options, causal=False, open_ahead=True)
 
 
 def options_of(module: Any, query: str) -> AttentionOptions:

@@ -23,12 +23,12 @@ from raylora.errors import ConfigError
 from raylora.kernels.operands import AttentionShape
 from raylora.model.configuration import accepted_fields, check_own_code, check_task, read_config
 from raylora.model.families import WRAPPERS
-from raylora.model.families.entry import Family
+from raylora.model.families.entry import Family, Vision
 from raylora.model.heads.task import task_as_saved
 from raylora.model.quantization import Quantization, quantization_of
 from raylora.model.recurrent import RecurrentSizes
 from raylora.model.sharding.plan import Sharding, plan_sharding
-from raylora.model.skeleton import attention_shape, kv_sources, module_specs
+from raylora.model.skeleton import attention_shape, kv_sources, module_specs, vision_layout
 from raylora.model.task_model import backbone_prefix, named_modules, task_class
 from raylora.storage.uris import model_name
 from raylora.tasks import Task
@@ -70,6 +70,10 @@ class ModelDescription:
     @property
     def model_class(self) -> Any:
         return task_class(self.whole_config, self.layout.task)
+
+    @property
+    def vision(self) -> Vision | None:
+        return WRAPPERS[self.whole_config.model_type].vision if self.layout.vision else None
 
     @property
     def rope(self) -> dict[str, Any]:
@@ -134,6 +138,7 @@ def describe(
     }
     own = {name: entry for name, module in modules.items() if (entry := family.own_module(module))}
     embedding = skeleton.get_input_embeddings()
+    seeing = wrapper.vision.modules if wrapper and wrapper.vision else ()
     layout = ModelLayout(
         name=shown,
         family=config.model_type,
@@ -148,6 +153,9 @@ def describe(
         unread_fields=accepted_fields(family, config),
         towers=wrapper.towers if wrapper else (),
         takes_added_tokens=not getattr(config, "hidden_size_per_layer_input", 0),
+        vision=vision_layout({name: skeleton.left_out[name] for name in seeing})
+        if seeing
+        else None,
     )
     attention = {
         name: attention_shape(module, config)

@@ -13,6 +13,7 @@ from raylora.kernels.invariant_ops import torch_ops
 from raylora.kernels.operands import BASE_SLOT, Segments, StepTables
 from raylora.kernels.transfer import upload
 from raylora.model.description import ModelDescription
+from raylora.model.image_rows import backbone_inputs, with_images
 from raylora.model.loading import load_checkpoint
 from raylora.model.replace_layers import ReplacedLayers
 from raylora.model.sharding.group import ALONE, Group
@@ -38,6 +39,7 @@ class PackedModel:
         self.kernels = kernels
         self.group = group
         self.slots = {BASE_SLOT: SlotWeights(None, self.layout.vocab_size, torch.empty(0), {})}
+        self._mrope = bool(description.vision and description.vision.mrope)
         self._patched: set[int] = set()
         self._context = ForwardContext(group)
         self.layers = ReplacedLayers(task_model, self.description, kernels, self._context)
@@ -99,13 +101,15 @@ class PackedModel:
     def token_table(self, spans: Spans) -> np.ndarray:
         model = self.description
         follows_pad = model.family.positions_follow_pad
-        return token_table(spans, model.config.pad_token_id if follows_pad else None)
+        return token_table(spans, model.config.pad_token_id if follows_pad else None, self._mrope)
 
     def forward(self, spans: Spans, token_ids: torch.Tensor | None = None) -> torch.Tensor:
         """[tokens, hidden]. `token_ids`, int64 [tokens] on the device, replaces the spans' own."""
         step = self.prepare(spans)
         if token_ids is not None:
             step = replace(step, token_ids=token_ids[None])
+        if spans.images is not None:
+            step = with_images(step, spans, self.description, self.kernels)
         return self.run(step, self.embed(step))
 
     def prepare(self, spans: Spans) -> Step:
@@ -126,12 +130,17 @@ class PackedModel:
     def embed(self, step: Step) -> torch.Tensor:
         """[tokens, hidden]: each token's embedding under its own adapter."""
         with self._context.to(step), torch_ops(self.kernels):
-            return self.layers.owners[self.layout.token_embedding](step.token_ids)[0]
+            embeds = self.layers.owners[self.layout.token_embedding](step.token_ids)[0]
+        if step.images is not None:
+            embeds[step.images.rows] = step.images.features[0]
+        return embeds
 
     def run(self, step: Step, embeds: torch.Tensor) -> torch.Tensor:
         """[tokens, hidden] -> the backbone's last hidden states."""
         family = self.description.family
         extras: dict[str, Any] = {"use_cache": False} if family.decoder else {}
+        if step.images is not None:
+            extras |= backbone_inputs(step.images, len(embeds))
         if family.token_types:
             extras["token_type_ids"] = step.token_type_ids
         with self._context.to(step), torch_ops(self.kernels):

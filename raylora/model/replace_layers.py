@@ -8,7 +8,13 @@ from raylora.adapters.layout import EXPERT_PARAMETERS, LM_HEAD
 from raylora.host import trim_allocator
 from raylora.kernels.interface import Kernels
 from raylora.kernels.operands import Activation, AttentionOptions, KernelUse, LayerSizes
-from raylora.model.attention import BertAttention, LayerAttention, PlainAttention, options_of
+from raylora.model.attention import (
+    BertAttention,
+    LayerAttention,
+    PlainAttention,
+    both_ways,
+    options_of,
+)
 from raylora.model.blocks import GatedMLP, Intermediate, PostNormOutput, PreNormBlock
 from raylora.model.description import ModelDescription
 from raylora.model.experts import Experts, RouterWeight, is_experts
@@ -79,12 +85,15 @@ class ReplacedLayers:
     def kernel_uses(self, block_size: int) -> list[KernelUse]:
         """The distinct ones, once the model has run."""
         width, decoder = self._description.config.hidden_size, self._description.family.decoder
-        uses: list[KernelUse] = [
+        layers = [
             LayerSizes(
                 width, a.shape, a.options, decoder, block_size, a.has_sinks, a.has_bias, a.rotary
             )
             for a in self.attentions.values()
         ]
+        uses: list[KernelUse] = [*layers]
+        if (vision := self._description.vision) and vision.both_ways(self._description.config):
+            uses += [layer._replace(options=both_ways(layer.options)) for layer in layers]
         uses += [state.sizes for state in self.states] + [each.sizes for each in self._experts]
         return list(dict.fromkeys(uses))
 

@@ -1,12 +1,13 @@
 """Reads shapes off the modules of a model that was built without weights."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from raylora.adapters.layout import EXPERT_PARAMETERS, ModuleKind, ModuleSpec
+from raylora.adapters.layout import EXPERT_PARAMETERS, ModuleKind, ModuleSpec, VisionLayout
 from raylora.kernels.operands import AttentionShape
 from raylora.model.experts import is_experts, is_router
 from raylora.model.families.entry import Family
@@ -40,6 +41,23 @@ def module_specs(name: str, module: Any, is_head: bool) -> dict[str, ModuleSpec]
         is_router=is_router(module),
     )
     return {name: spec}
+
+
+def vision_layout(parts: Mapping[str, Any]) -> VisionLayout | None:
+    """None if the checkpoint's config leaves one of these parts out."""
+    if None in parts.values():
+        return None
+    whole, modules = nn.ModuleDict(parts), {}
+    for name, module in whole.named_modules():
+        if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d):
+            outputs, *inputs = module.weight.shape
+            shape = outputs, math.prod(inputs)
+            modules[name] = ModuleSpec("linear", shape, module.bias is not None)
+        elif isinstance(module, nn.Embedding):
+            modules[name] = ModuleSpec("embedding", tuple(module.weight.shape), False)
+    saved = {name: tuple(tensor.shape) for name, tensor in whole.state_dict().items()}
+    parameters = {name: saved.pop(name) for name, _ in whole.named_parameters()}
+    return VisionLayout(modules, parameters, saved)
 
 
 def attention_shape(module: Any, config: Any) -> AttentionShape:

@@ -12,8 +12,32 @@ from raylora.adapters.adapter import Patch
 from raylora.kernels.operands import BASE_SLOT, AttentionShape, Segments, Sequences, StepTables
 from raylora.model.sharding.group import ALONE, Group
 
-# The rows of `token_table`.
-TOKEN_FIELDS = 4
+
+class ImageTokens(NamedTuple):
+    """The rows of a step that a vision tower's features stand in, on the host."""
+
+    # int64 [runs, 3]: the span, the first row and the length of each unbroken run of them.
+    runs: np.ndarray
+    # [depth, rows, hidden]: their embeddings, and then what each of the first layers adds.
+    features: torch.Tensor
+
+
+class BothWays(NamedTuple):
+    """A second pass of attention, in which each run of image rows sees up to its own end."""
+
+    in_all_layers: bool
+    rows: torch.Tensor
+    plans: Mapping[AttentionShape, Any]
+    # Which of that pass's outputs are the image rows'.
+    kept: torch.Tensor
+
+
+class StepImages(NamedTuple):
+    """`ImageTokens` on the device."""
+
+    rows: torch.Tensor
+    features: torch.Tensor
+    both_ways: BothWays | None
 
 
 @dataclass(frozen=True)
@@ -27,6 +51,9 @@ class Spans(Sequences):
     # [spans]: how many leading tokens run on the base, as those before an activated LoRA's
     # invocation do. None if no span has any.
     base_lens: np.ndarray | None = field(default=None, kw_only=True)
+    images: ImageTokens | None = field(default=None, kw_only=True)
+    # [3, tokens]: what M-RoPE adds to each token's position. None if that is all zeros.
+    position_offsets: np.ndarray | None = field(default=None, kw_only=True)
 
     def pieces(self) -> tuple[np.ndarray, np.ndarray]:
         """The slots and lengths of consecutive pieces, each of which runs on one slot's weights."""
@@ -71,7 +98,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    # Each is int64 [1, tokens].
+    # Each is int64 [1, tokens], but M-RoPE's positions are [3, 1, tokens].
     token_ids: torch.Tensor
     positions: torch.Tensor
     rope_lengths: torch.Tensor
@@ -87,12 +114,14 @@ class Step:
     longest: int = 0
     # Pooling may leave a KV cache out of a step.
     paged: bool = True
+    images: StepImages | None = None
 
     @classmethod
     def of(
         cls, tables: StepTables, runs: Sequence[Run] = (), longest: int = 0, paged: bool = True
     ) -> "Step":
-        ids, positions, lengths, types = tables.per_token[:, None].unbind()
+        (ids, lengths, types), positions = tables.per_token[:3, None], tables.per_token[3:, None]
+        positions = positions[0] if len(positions) == 1 else positions
         plans = tables.lora, tables.attention, tables.states
         return cls(ids, positions, lengths, types, *plans, patches_of(runs), runs, longest, paged)
 
@@ -153,8 +182,8 @@ def patches_of(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return patches
 
 
-def token_table(spans: Spans, pad_id: int | None) -> np.ndarray:
-    """int64 [TOKEN_FIELDS, tokens]: ids, positions, RoPE lengths and token types.
+def token_table(spans: Spans, pad_id: int | None, mrope: bool) -> np.ndarray:
+    """int64 [fields, tokens]: ids, RoPE lengths, token types, and one position or M-RoPE's three.
 
     With `pad_id`, positions count as RoBERTa's do: from pad_id + 1, skipping pad tokens.
     """
@@ -166,4 +195,8 @@ def token_table(spans: Spans, pad_id: int | None) -> np.ndarray:
         real = ids != pad_id
         seen = np.cumsum(real)
         positions = (seen - np.repeat((seen - real)[starts], lens)) * real + pad_id
-    return np.array([ids, positions, rope_lengths, spans.token_type_ids], np.int64)
+    axes = [positions] * (3 if mrope else 1)
+    table = np.array([ids, rope_lengths, spans.token_type_ids, *axes], np.int64)
+    if spans.position_offsets is not None:
+        table[3:] += spans.position_offsets
+    return table

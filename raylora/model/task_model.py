@@ -11,13 +11,18 @@ from raylora.tasks import Task
 
 def task_class(config: Any, task: Task) -> Any:
     """A wrapper's class comes without its towers, so their weights are never read."""
-    wrapper, name = WRAPPERS.get(config.model_type), task.auto_class
-    if wrapper and name == "AutoModelForCausalLM":
+    wrapper, stock = WRAPPERS.get(config.model_type), stock_class(config, task)
+    return _without(stock, wrapper.towers) if wrapper else stock
+
+
+def stock_class(config: Any, task: Task) -> Any:
+    name = task.auto_class
+    if config.model_type in WRAPPERS and name == "AutoModelForCausalLM":
         name = "AutoModelForImageTextToText"
     stock = getattr(transformers, name)._model_mapping.get(type(config), None)
     if stock is None:
         raise ValueError(f"it has no {name} for {config.model_type}")
-    return _without(stock, wrapper.towers) if wrapper else stock
+    return stock
 
 
 def backbone_of(task_model: Any) -> Any:
@@ -41,6 +46,8 @@ def named_modules(task_model: Any) -> dict[str, Any]:
 def _without(stock: Any, towers: tuple[str, ...]) -> Any:
     def build(self: Any, config: Any) -> None:
         stock.__init__(self, config)
+        # In a plain dict they are no part of the model, and stay without weights.
+        self.left_out = {tower: getattr(self.base_model, tower, None) for tower in towers}
         for tower in towers:
             setattr(self.base_model, tower, None)
 

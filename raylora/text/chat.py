@@ -16,6 +16,9 @@ from raylora.values import as_dict, as_list, as_switch, as_text, native, parse_j
 # One template, or several by name.
 ChatTemplate = str | Mapping[str, str] | None
 
+# What is left of an image's part once its picture has been taken out. Templates know this form.
+IMAGE_PART = {"type": "image"}
+
 MAX_MESSAGES = 50_000
 MAX_TEMPLATE_CHARS = 1_000_000
 _MAX_DEPTH = 100
@@ -150,17 +153,28 @@ def _message(name: str, turn: Any) -> dict[str, Any]:
     return message
 
 
-def _content(name: str, content: Any) -> str:
+def _content(name: str, content: Any) -> str | list[dict[str, str]]:
+    """Text, unless it has an image."""
     if not isinstance(content, list):
         return as_text(name, content)
-    texts = []
-    for index, part in enumerate(content):
-        if isinstance(part, dict):
-            if (kind := part.get("type", "text")) not in ("text", "input_text", "output_text"):
-                raise RequestError(f"{name}[{index}] has type {shown(kind)}; only text is served")
-            part = part.get("text")
-        texts.append(as_text(f"{name}[{index}]", part))
-    return "\n".join(texts)
+    parts = [_part(f"{name}[{index}]", part) for index, part in enumerate(content)]
+    return parts if IMAGE_PART in parts else "\n".join(part["text"] for part in parts)
+
+
+def _part(name: str, part: Any) -> dict[str, str]:
+    if isinstance(part, dict):
+        if part == IMAGE_PART:
+            return part
+        # vLLM lets a part's one field stand for its type.
+        kind = part.get("type", "text" if "text" in part else next(iter(part), "text"))
+        if kind not in ("text", "input_text", "output_text"):
+            media = next((word for word in ("audio", "video") if word in str(kind)), "that")
+            raise RequestError(
+                f"{name} has type {shown(kind)}, and {media} is not supported; only text and "
+                "images are served"
+            )
+        part = part.get("text")
+    return {"type": "text", "text": as_text(name, part)}
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

@@ -126,7 +126,7 @@ def _with_closing_tokens(
             for turn in chat["messages"]
         ]
         options = {"add_special_tokens": how.add_special_tokens}
-        uncut = replace(encode, tokenization_kwargs=options, max_len=_PROBE_TOKENS)
+        uncut = replace(encode, tokenization_kwargs=options, max_len=_PROBE_TOKENS, images=None)
         return uncut({**chat, "messages": turns}).token_ids[::-1]
 
     first, second = backwards("0"), backwards("1 2 3 4")

@@ -9,6 +9,7 @@ from raylora.attempts import Attempt, attempt_each, only
 from raylora.errors import RequestError
 from raylora.requests import Prompt
 from raylora.text.chat import check_nothing_is_lost, read_chat
+from raylora.text.placeholders import Placeholders
 from raylora.text.prompt_processor import PromptProcessor
 from raylora.text.templates import Chat
 from raylora.text.tokenizer import Tokenizer, Tokens
@@ -81,6 +82,8 @@ class PromptEncoder:
     quick: bool = False
     # Make one text a `LocatedText`.
     offsets: bool = False
+    # For a single row that has images.
+    images: Placeholders | None = None
 
     @cached_property
     def how(self) -> Tokenization:
@@ -167,7 +170,8 @@ class PromptEncoder:
 
     def _text(self, how: Tokenization, text: str, pair: str | None = None) -> _Text:
         tokenizer = self.processor.require_tokenizer("a text prompt")
-        return _Text(text, how.enough_of(text, tokenizer), pair and how.enough_of(pair, tokenizer))
+        first = self.images.expand(text, "the prompt") if self.images else text
+        return _Text(text, how.enough_of(first, tokenizer), pair and how.enough_of(pair, tokenizer))
 
     def _from_tokens(self, tokens: Tokens, given: _Text) -> EncodedPrompt:
         how, tokenizer = self.how, self.processor.require_tokenizer("text")
@@ -207,15 +211,19 @@ class PromptEncoder:
         processor, how, options = self.processor, self.how, fields.get("chat_template_kwargs")
         tokenizer = processor.require_tokenizer("a chat")
         tools = read_tools(fields["tools"], how.quick) if "tools" in fields else []
-        given = read_chat(processor.template, fields["messages"], options, how.generating, tools)
+        template = (self.images and self.images.template) or processor.template
+        given = read_chat(template, fields["messages"], options, how.generating, tools)
         chat = given._replace(variables=tokenizer.special_tokens | given.variables)
         outcome = processor.shared.templates.render(chat, how.quick)
         check_nothing_is_lost(given, outcome, processor.shared.warn)
         text = _prompt_text("the rendered chat", outcome.text)
         if not tokenizer.sanitizes:
-            return _Text(text, how.enough_of(text, tokenizer), chat=given)
+            return _Text(text, how.enough_of(self._with_images(text), tokenizer), chat=given)
         how.check_chars(len(text))
         return self._cut_chat(text, self._sanitized_ids(tokenizer, given), given, tokenizer)
+
+    def _with_images(self, chat: str) -> str:
+        return self.images.expand(chat, "the rendered chat") if self.images else chat
 
     def _cut_chat(self, text: str, ids: list[int], chat: Chat, tokenizer: Tokenizer) -> EncodedChat:
         if len(ids) > self.how.limit:
@@ -233,12 +241,15 @@ class PromptEncoder:
         )
         marked = Chat(chat.template, turns, tokenizer.special_tokens | variables)
         text = self.processor.shared.templates.render(marked, self.how.quick).text
+        text = self._with_images(text)
         self.how.check_chars(len(text))
         return tokenizer.hf(text, add_special_tokens=False, sanitize_control_tokens=True).input_ids
 
     def _from_ids(self, fields: Mapping[str, Any]) -> EncodedPrompt:
         how, pair_types = self.how, self.pair_types
         ids = as_token_ids("prompt_token_ids", fields["prompt_token_ids"])
+        if self.images:
+            ids = self.images.expand_ids(ids, self.processor.require_tokenizer("an image"))
         types = None
         if "token_type_ids" in fields:
             types = as_token_ids("token_type_ids", fields["token_type_ids"])

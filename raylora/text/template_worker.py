@@ -47,9 +47,13 @@ def _render(chat: Chat) -> str:
 def _render_as(chat: Chat, parts: bool) -> str:
     turns = chat.turns
     if parts:
-        turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        turns = [turn | {"content": _as_parts(turn["content"])} for turn in turns]
     texts, _ = render_jinja_template([turns], chat_template=chat.template, **chat.variables)
     return texts[0]
+
+
+def _as_parts(content: str | list[Any]) -> list[Any]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 @cached(LRUCache(_CACHED_SHAPES), hash)

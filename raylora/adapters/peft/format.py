@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raylora.adapters.adapter import ModuleDelta
+from raylora.adapters.adapter import ModuleDelta, TowerDelta
 from raylora.adapters.files import (
     CONFIG_FILE,
     VOCABULARY_FILES,
@@ -21,6 +21,7 @@ from raylora.adapters.peft.experts import read_experts
 from raylora.adapters.peft.keys import place_tensors
 from raylora.adapters.peft.modules import read_delta
 from raylora.adapters.peft.tensor_file import read_tensors
+from raylora.adapters.peft.tower import read_tower
 from raylora.adapters.peft.trained_as import check_trained_as
 from raylora.adapters.peft.vocabulary import (
     assign_tokens,
@@ -41,14 +42,17 @@ class ParsedAdapter:
     num_labels: int
     warnings: tuple[str, ...]
     has_towers: bool
+    tower: TowerDelta | None
 
     @property
     def why_no_effect(self) -> str:
         """The cause, should it turn out to change nothing."""
+        if self.tower is not None and not self.deltas:
+            return "it adapts only the vision tower or its projector, and so has no effect on text"
         if self.deltas:
             return "its B matrices are zero, as they are before training"
         if self.has_towers:
-            return "it adapts only the vision or audio tower, and so has no effect on text"
+            return "it adapts only a tower, which is untrained or which no row passes through"
         return "it touches no module that this task runs"
 
     @property
@@ -108,9 +112,8 @@ def parse_adapter(files: AdapterFiles, layout: ModelLayout) -> ParsedAdapter:
             f"it names its base as {config.base_name!r:.200}, not {layout.name!r}; the shapes "
             "fit, so it runs"
         )
-    return ParsedAdapter(
-        config, deltas, vocab_size, label_names, labels, tuple(warnings), placed.has_towers
-    )
+    towers = bool(placed.towers), read_tower(placed.towers, config, layout)
+    return ParsedAdapter(config, deltas, vocab_size, label_names, labels, tuple(warnings), *towers)
 
 
 def _check_activated(

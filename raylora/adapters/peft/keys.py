@@ -78,8 +78,8 @@ class PlacedTensors:
     unembeds: bool
     # As `by_module`, for a layer's experts or for one expert's linear.
     experts: dict[str, dict[Role, Stored]]
-    # Whether it has tensors for a multimodal model's towers, which no text passes through.
-    has_towers: bool
+    # By key, those for a multimodal model's towers, which no text passes through.
+    towers: dict[str, torch.Tensor]
 
 
 def place_tensors(
@@ -88,9 +88,9 @@ def place_tensors(
     by_module: dict[str, dict[Role, Stored]] = {}
     prefixes: dict[str, str] = {}
     experts: dict[str, dict[Role, Stored]] = {}
-    leftovers, unembeds, has_towers = [], False, False
+    leftovers, unembeds, towers = [], False, {}
     for key, tensor in tensors.items():
-        role, splits = _parse_key(key, layout.prefix)
+        role, splits = parse_key(key, layout.prefix)
         prefix, module = next((split for split in splits if split[1] in layout.modules), splits[-1])
         if module == UNEMBED:
             module, unembeds = LM_HEAD, True
@@ -101,7 +101,7 @@ def place_tensors(
             continue
         known = module in layout.modules
         if not known and module.partition(".")[0] in layout.towers:
-            has_towers = True
+            towers[key] = tensor
             continue
         of_experts = not known and _ONE_EXPERT.sub("", module) in layout.experts
         if role is None or role is Role.TRAINING_STATE or not (known or of_experts):
@@ -123,7 +123,11 @@ def place_tensors(
             f"its tensors belong to more than one model ({some_of(prefixes.values())}); keep "
             "only those of this base"
         )
-    return PlacedTensors(by_module, next(iter(prefixes), None), unembeds, experts, has_towers)
+    return PlacedTensors(by_module, next(iter(prefixes), None), unembeds, experts, towers)
+
+
+def without_noise(key: str) -> str:
+    return _NOISE.sub("", key[:1000])
 
 
 def require_equal(first: Stored, second: Stored, remedy: str) -> None:
@@ -134,9 +138,9 @@ def require_equal(first: Stored, second: Stored, remedy: str) -> None:
 
 
 @lru_cache(maxsize=1 << 14)
-def _parse_key(key: str, model_prefix: str) -> tuple[Role | None, tuple[tuple[str, str], ...]]:
+def parse_key(key: str, model_prefix: str) -> tuple[Role | None, tuple[tuple[str, str], ...]]:
     """The key's role, and each way to split its module path into wrappers and a name."""
-    plain = _NESTED.sub(r".\2.\1.\3", _NOISE.sub("", key[:1000]))
+    plain = _NESTED.sub(r".\2.\1.\3", without_noise(key))
     found = _PEFT_PART.search(plain)
     path, ending = (plain[: found.start()], plain[found.end() :]) if found else (plain, "")
     monteclora = ending.startswith("lora_monteclora_sampler.")

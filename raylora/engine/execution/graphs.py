@@ -15,7 +15,7 @@ from raylora.kernels.operands import ABSENT, BASE_SLOT, NO_STATE, Bucket, Column
 from raylora.kernels.reference import difference
 from raylora.kernels.select import is_checked, passes_start_up_check
 from raylora.model.packed import PackedModel
-from raylora.model.step import TOKEN_FIELDS, Spans, Step, joined, patches_of
+from raylora.model.step import Spans, Step, joined, patches_of
 
 # Past about this many FLOPs a step keeps the card busier than its launches keep the host, and
 # padding it would only cost.
@@ -45,7 +45,8 @@ class GraphRunner:
             return None
         kind = description.attention_shapes, bool(description.states), model.layout.task.samples
         sizes = spans, graph_tokens(model, tokens), blocks, block_size
-        graphs = model.kernels.new_graphs(model.bank, GraphLimits(*kind, TOKEN_FIELDS, *sizes))
+        fields = len(model.token_table(Spans.alike([BASE_SLOT], [0], 0, paged=False)))
+        graphs = model.kernels.new_graphs(model.bank, GraphLimits(*kind, fields, *sizes))
         return None if graphs is None else cls(model, graphs)
 
     @torch.no_grad()
@@ -58,7 +59,7 @@ class GraphRunner:
         segments = joined(*spans.pieces())
         patches = patches_of(model.patched_runs(segments))
         bucket = self._graphs.bucket(segments, spans)
-        if bucket is None or not patches.keys() <= self._outside:
+        if bucket is None or spans.images is not None or not patches.keys() <= self._outside:
             return None
         self._graphs.write(bucket, model.token_table(spans), segments, spans)
         step = self._steps[bucket]

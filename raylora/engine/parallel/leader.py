@@ -36,7 +36,7 @@ def cut_adapter(whole: Adapter, model: ModelDescription) -> list[Adapter]:
     if (missing := max(len(each.weights) for each in others) - len(first.weights)) > 0:
         first = replace(first, weights=F.pad(first.weights, (0, missing)))
     first = replace(first, other_shards_bytes=sum(each.weights.nbytes for each in others))
-    return [first, *(replace(each, side_files=files) for each in others)]
+    return [first, *(replace(each, side_files=files, tower=None) for each in others)]
 
 
 def unload_others(ranks: Ranks) -> None:

@@ -10,7 +10,7 @@ from raylora.engine.scheduling.sequence import Sequence
 
 
 class BlockManager:
-    """A full block is named by a hash of its tokens, all tokens before, and the weights used."""
+    """A full block is named by a hash of its tokens and images, all before, and the weights."""
 
     def __init__(self, count: int, block_size: int, max_idle: int) -> None:
         """Once `max_idle` blocks have been written, cached ones are reused before new ones.
@@ -142,7 +142,11 @@ class BlockManager:
             salt = sequence.completion and sequence.completion.params.cache_salt
             parent = f"{sequence.cache_scope}/{sequence.rope_length}/{self.epoch}/{salt!r}".encode()
         size, pack, token_ids = self.block_size, self._pack, sequence.token_ids
+        images = sequence.images.keys.items() if sequence.images else ()
         for index in range(len(earlier), stop):
+            # Every image has the same tokens, so its key joins the block that it starts in.
+            for start, key in images:
+                parent += key if start // size == index else b""
             # The blocks before an adapter's first token are the base's own.
             if index == sequence.active_from // self.block_size:
                 digest = sequence.lease.variant.digest

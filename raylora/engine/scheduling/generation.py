@@ -52,6 +52,9 @@ class GenerationScheduler(Scheduler):
         counts = running.num_tokens[seats] - starts
         if counts.sum() > self._limits.tokens:
             counts = np.diff(np.minimum(counts.cumsum(), self._limits.tokens), prepend=0)
+            cut = counts.nonzero()[0][-1]
+            stop = running.sequences[seats[cut]].step_end(int(starts[cut] + counts[cut]))
+            counts[cut] = stop - starts[cut]
         running.num_scheduled_tokens.fill(0)
         running.num_scheduled_tokens[seats] = counts
         running.num_computed_tokens[seats] = starts + counts
@@ -111,7 +114,7 @@ class GenerationScheduler(Scheduler):
                 return
             count = len(sequence.token_ids) - computed
             if limits.chunked:
-                count = min(count, limits.tokens - tokens)
+                count = sequence.step_end(computed + min(count, limits.tokens - tokens)) - computed
             # A prompt that cannot be cut may pass the budget if it is the step's only prompt. In a
             # shrunk step it must be quite alone, so that it is plain whether it fits at all.
             elif tokens + count > limits.tokens and tokens > (0 if limits.shrunk else decodes):

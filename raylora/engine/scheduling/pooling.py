@@ -13,6 +13,7 @@ from raylora.engine.scheduling.scheduler import NONE_ADMITTED, NOT_FINITE, Plann
 from raylora.engine.scheduling.sequence import Sequence, int_array
 from raylora.engine.scheduling.slots import AdapterSlots
 from raylora.errors import RequestError
+from raylora.images.placement import with_images
 from raylora.model.rope import RopeRule
 from raylora.model.step import Spans
 
@@ -118,7 +119,11 @@ class PoolingScheduler(Scheduler):
         rope_lengths = self._rope.length(lengths, lengths).astype(np.int32)
         base_lens = np.clip(active_from - starts, 0, counts) if active_from.any() else None
         fields = counts, starts, tables, slots, rope_lengths, token_ids, types
-        return Spans(*fields, base_lens=base_lens)
+        spans, images = Spans(*fields, base_lens=base_lens), [each.images for each in sequences]
+        if not any(images):
+            return spans
+        shifts = np.array([each.shift if each else 0 for each in images])
+        return with_images(spans, enumerate(images), shifts)
 
     def _take(self, step: Planned, output: StepOutput) -> list[Sequence]:
         news = []

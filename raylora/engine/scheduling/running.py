@@ -7,6 +7,7 @@ import numpy.typing as npt
 
 from raylora.engine.plan import SAMPLING_ROW, PromptScoring
 from raylora.engine.scheduling.sequence import Sequence, int_array
+from raylora.images.placement import with_images
 from raylora.model.step import Spans
 
 # A quiet row's tokens gather in an array, and reach its lists this many at a time.
@@ -23,6 +24,7 @@ class RunningRows:
         self.sequences, self.digests = column(object), column(object)
         self.slots, self.rope_lengths = column(), column()
         self.num_prompt_tokens, self.active_from = column(), column()
+        self._has_images, self._position_shifts = column(bool), column()
         # Those that it was admitted with: after a preemption, more than its prompt.
         self.num_given_tokens = column()
         # These count the token that a step under way has sampled, and the host has not read.
@@ -74,6 +76,8 @@ class RunningRows:
         self.num_inflight_tokens[seat] = 0
         self.num_computed_tokens[seat], self.active_from[seat] = computed, sequence.active_from
         self.last_token_ids[seat] = sequence.token_ids[-1]
+        self._has_images[seat] = sequence.images is not None
+        self._position_shifts[seat] = sequence.images.shift if sequence.images else 0
         self.samples[seat] = sequence.completion is not None
         if (completion := sequence.completion) is not None:
             # The last token is sampled, and never computed.
@@ -133,6 +137,9 @@ class RunningRows:
         spans = Spans(counts, starts, tables, slots, rope_lengths, token_ids, types)
         if reading and (ahead := self.active_from[seats] - starts).max() > 0:
             spans = replace(spans, base_lens=np.clip(ahead, 0, counts))
+        if self._has_images[seats].any():
+            own = ((span, self.sequences[seats[span]].images) for span in reading)
+            spans = with_images(spans, own, self._position_shifts[seats])
         return spans, scoring
 
     def await_tokens(self, seats: np.ndarray) -> None:

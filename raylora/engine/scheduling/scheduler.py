@@ -160,7 +160,7 @@ class Scheduler(ABC):
         limits, tokens = self._limits, len(step.plan.spans.token_ids)
         self._stats.out_of_memory_steps += 1
         self._start_over(step)
-        if len(step.sequences) > 1 or (limits.chunked and tokens > 1):
+        if len(step.sequences) > 1 or (limits.chunked and min(tokens, limits.tokens) > 1):
             logger.warning("a step of %d tokens ran out of memory; trying smaller steps", tokens)
             limits.set_tokens(min(tokens, limits.tokens) // 2)
             return []

@@ -11,6 +11,7 @@ from raylora.engine.completion import Completion
 from raylora.engine.plan import TokenScores
 from raylora.engine.scheduling.slots import Lease
 from raylora.errors import RequestError
+from raylora.images.placement import PromptImages
 from raylora.model.heads.head import Pooling
 from raylora.outputs import PoolingOutput
 
@@ -53,6 +54,7 @@ class Sequence:
     scoring: Scoring | None = None
     # Whether someone wants to hear of each token.
     streams: bool = False
+    images: PromptImages | None = None
 
     # Its request's number, until a queue that cuts waves numbers it anew.
     arrival: int = -1
@@ -82,6 +84,9 @@ class Sequence:
     def __post_init__(self) -> None:
         if isinstance(self.variant, Adapter):
             self.active_from = self.variant.active_from(self.token_ids)
+
+    def step_end(self, stop: int) -> int:
+        return self.images.step_end(stop) if self.images else stop
 
     @property
     def reusable_tokens(self) -> int:

@@ -102,5 +102,7 @@ class StateManager:
 
 def _common_tokens(sequence: Sequence, follower: Sequence) -> int:
     most = min(len(sequence.token_ids), follower.reusable_tokens)
+    if sequence.images:
+        most = int(min(most, sequence.images.common_tokens(follower.images)))
     differing = np.flatnonzero(np.not_equal(sequence.token_ids[:most], follower.token_ids[:most]))
     return int(differing[0]) if len(differing) else most

@@ -60,6 +60,7 @@ class AttentionCall(NamedTuple):
     scale: float
     causal: int
     window: int
+    window_ahead: int
     softcap: float
     # The rest are zeros where absent. `buckets` is the address of the one for a distance of 0.
     sinks: int
@@ -91,6 +92,7 @@ class _Rule(NamedTuple):
     dim: int
     causal: int
     window: int
+    window_ahead: int
     scale: Any
     softcap: Any
 
@@ -125,7 +127,7 @@ def _visible(position: int, length: int, rule: _Rule) -> tuple[int, int]:
     first = max(0, position - rule.window + 1) if rule.window else 0
     if rule.causal:
         return first, position + 1
-    return first, min(length, position + rule.window) if rule.window else length
+    return first, min(length, position + rule.window_ahead) if rule.window_ahead else length
 
 
 @compiled
@@ -239,7 +241,8 @@ def paged_attention(launch: int) -> None:
     call = arguments(launch, AttentionCall)
     heads, kv_heads, dim = call.heads, call.kv_heads, call.dim
     scratch = call.scratch + call.scratch_bytes * next_worker(launch)
-    rule = _Rule(heads // kv_heads, dim, call.causal, call.window, call.scale, call.softcap)
+    behind, ahead = call.window, call.window_ahead
+    rule = _Rule(heads // kv_heads, dim, call.causal, behind, ahead, call.scale, call.softcap)
     tile_tokens = max(1, QUERY_ROWS // rule.group)
     # With pieces to spare, a thread takes all heads of one, and so knows what it will read next.
     together = kv_heads if call.piece_count >= 8 * num_threads(launch) else 1

@@ -193,7 +193,8 @@ class CPUKernels(UnfusedKernels):
             *(out.data_ptr(), *qkv, *sizes, *paged, *plan.tasks),
             work.zeros_for(plan.longest + dim + 2 * PANEL),
             *work.scratch_for(threads, floats),
-            *(options.scale, options.causal, options.window, options.softcap, *terms),
+            *(options.scale, options.causal, options.window, options.window_ahead, options.softcap),
+            *terms,
         )
         call = attention.AttentionCall._make(fields)
         if cache is None:

@@ -151,6 +151,7 @@ def launch_attention(
                 PAGE=0 if cache is None else cache.block_size,
                 CAUSAL=bool(options.causal),
                 WINDOW=int(options.window),
+                OPEN_AHEAD=bool(options.open_ahead),
                 SOFTCAP=float(options.softcap),
                 SPLIT=decoding,
                 ALIGNED=aligned,

@@ -100,6 +100,7 @@ def paged_attention(
     PAGE: tl.constexpr,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
+    OPEN_AHEAD: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SPLIT: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -134,7 +135,8 @@ def paged_attention(
         begin = tl.maximum(first_position - WINDOW + 1, 0)
         if ALIGNED:
             begin = begin // BLOCK_N * BLOCK_N
-        end = tl.minimum(end, first_position + rows - 1 + WINDOW)
+        if not OPEN_AHEAD:
+            end = tl.minimum(end, first_position + rows - 1 + WINDOW)
     if SPLIT:
         share = tl.cdiv(end - begin, splits * BLOCK_N) * BLOCK_N
         begin += tl.load(entry + 5) * share
@@ -187,7 +189,8 @@ def paged_attention(
         if CAUSAL:
             seen = seen & (at[None, :] <= position)
         if WINDOW > 0:
-            seen = seen & (tl.abs(position - at[None, :]) < WINDOW)
+            behind = position - at[None, :]
+            seen = seen & ((behind if OPEN_AHEAD else tl.abs(behind)) < WINDOW)
         scores = tl.where(seen, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))

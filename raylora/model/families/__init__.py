@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from raylora.errors import ConfigError
 from raylora.model.families.deberta import DEBERTA
-from raylora.model.families.entry import Family, HeadLayer, Wrapper, usual_tp_plan
+from raylora.model.families.entry import Family, HeadLayer, usual_tp_plan
 from raylora.model.families.gemma4 import GEMMA4
 from raylora.model.families.lfm2 import LFM2
 from raylora.model.families.mpnet import MPNET
 from raylora.model.families.qwen3_5 import QWEN3_5
+from raylora.model.families.wrappers import WRAPPERS
 
 _PLAIN = Family(plain_attention=True, block="llama")
 _GEMMA = Family(
@@ -83,17 +84,6 @@ FAMILIES = {
     "xlm-roberta": _ROBERTA,
     "mpnet": MPNET,
     "deberta-v2": DEBERTA,
-}
-
-_SIGLIP = ("vision_tower", "multi_modal_projector")
-_SMOLVLM = Wrapper(("vision_model", "connector"), "text_model")
-WRAPPERS = {
-    "gemma3": Wrapper(_SIGLIP),
-    "gemma4": Wrapper(("vision_tower", "embed_vision", "audio_tower", "embed_audio")),
-    "mistral3": Wrapper(_SIGLIP),
-    "idefics3": _SMOLVLM,
-    "smolvlm": _SMOLVLM,
-    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), Wrapper(("visual",))),
 }
 
 

@@ -110,9 +110,27 @@ class Family:
 
 
 @dataclass(frozen=True)
+class Vision:
+    """How a multimodal model takes images."""
+
+    # The children of its backbone that an image passes through.
+    modules: tuple[str, ...]
+    # transformers' classes, as `module:name` under `transformers.models`.
+    processor: str
+    image_processor: str
+    # What stands for an image in a prompt, around the token that the processor expands.
+    placeholder: str = "{}"
+    # Whether a token has three positions: time, row and column. An image's size is then an area.
+    mrope: bool = False
+    # (the text model's config) -> the layers in which an image's tokens all see each other.
+    both_ways: Callable[[Any], Literal["all", "sliding"] | None] = lambda _: None
+
+
+@dataclass(frozen=True)
 class Wrapper:
-    """A multimodal model, of which only the text model is loaded and run."""
+    """A multimodal model. Its text model runs in the steps, and its vision tower apart."""
 
     # The children of its backbone that no text row passes through.
     towers: tuple[str, ...]
     text_model: str = "language_model"
+    vision: Vision | None = None

@@ -31,16 +31,20 @@ _WEIGHT_PART = re.compile(
 _UNUSED = ("activation_scale", ".input_scale", ".output_scale", ".k_scale", ".v_scale")
 
 
-def load_quantized(
-    description: ModelDescription, saved: SavedTensors, dtype: torch.dtype, load: Load
-) -> tuple[Any, dict[str, Any]]:
-    """The model and transformers' loading report. Damage that headers show raises ValueError."""
+def warn_of_dequantizing(description: ModelDescription, dtype: torch.dtype) -> None:
     assert description.quantization is not None
     logging.getLogger("raylora").warning(
         f"{description.layout.name} runs on {description.quantization.method} weights that are "
         f"dequantized to {str(dtype).removeprefix('torch.')} as they load: this saves no memory "
         "yet, and activations are not quantized"
     )
+
+
+def load_quantized(
+    description: ModelDescription, saved: SavedTensors, dtype: torch.dtype, load: Load
+) -> tuple[Any, dict[str, Any]]:
+    """The model and transformers' loading report. Damage that headers show raises ValueError."""
+    assert description.quantization is not None
     how = _load_rounded if description.quantization.saved is None else _load_saved
     model, report = how(description, saved, dtype, load)
     # An attention module is run once as it is, so its biases and skipped weights need this type.

@@ -32,6 +32,13 @@ def defer(module: Any, name: str, read: Read) -> None:
     vars(module).setdefault("_deferred", {})[name] = read
 
 
+def read_deferred(module: Any) -> None:
+    """Makes parameters again of all that `defer` replaced."""
+    for name, read in reversed(vars(module).pop("_deferred", {}).items()):
+        module.__class__ = module.__class__.__base__
+        setattr(module, name, nn.Parameter(read()))
+
+
 def deferred_read(module: Any, name: str) -> Read | None:
     return vars(module).get("_deferred", {}).get(name)
 
