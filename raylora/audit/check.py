@@ -1,13 +1,15 @@
 """Judge adapters against a base by the engine's own rules, without the base's weights."""
 
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal
 
-from raylora.adapters.adapter import Adapter, ModuleDelta
+from raylora.adapters.adapter import Adapter, ModuleDelta, TowerDelta
 from raylora.adapters.build import load_without_base
+from raylora.adapters.files import IMAGE_SETTINGS_FILES
 from raylora.adapters.layout import LM_HEAD, ModelLayout
 from raylora.adapters.naming import AdapterNames
 from raylora.adapters.peft.format import ParsedAdapter, parse_adapter
@@ -18,6 +20,7 @@ from raylora.engine.prepare import Preparer
 from raylora.engine.request import Request
 from raylora.engine.start_up import describe_rank
 from raylora.errors import AdapterError, RequestError
+from raylora.images.processor import ImageProcessor
 from raylora.model.heads.lookup import Heads
 from raylora.model.loading import eos_token_ids
 from raylora.model.rope import rope_rule
@@ -30,6 +33,7 @@ _READERS = 4
 _USER = {"role": "user", "content": "Hello"}
 # Some templates insist on a system turn, and some forbid one.
 _CHATS = ([_USER], [{"role": "system", "content": "Be brief."}, _USER])
+_PROJECTOR = re.compile(r"connector|merger|multi_modal_projector|embed_vision")
 
 
 @dataclass
@@ -60,7 +64,7 @@ class Checker:
         self._heads = Heads(base)
         self._processor = PromptProcessor.load(source, revision, False, eos_token_ids(base))
         self._prepare = Preparer(config, base, self._heads, self._processor, base.max_positions)
-        self._sources = AdapterSources()
+        self._sources = AdapterSources(image_settings=base.layout.vision is not None)
 
     def check(self, roots: Sequence[str]) -> Iterator[Finding]:
         """One finding for each adapter at or under each root, in order."""
@@ -86,9 +90,12 @@ class Checker:
             files = self._sources.read(location)
             finding.digest = files.digest
             parsed = parse_adapter(files, layout)
-            finding.ranks = parsed.ranks
+            tower = parsed.tower or TowerDelta()
+            finding.ranks = sorted({*parsed.ranks, *(lora.rank for lora in tower.loras.values())})
             finding.modules = list(dict.fromkeys(map(_short_name, _trained(parsed))))
-            finding.features = _features(parsed, layout)
+            finding.features = _features(parsed, layout) + _tower_features(parsed)
+            if files.contents.keys() & IMAGE_SETTINGS_FILES:
+                finding.features.append("own image settings")
             finding.warnings = list(parsed.warnings)
             adapter = load_without_base(files, parsed, layout)
             self._try_rows(self._prepare.with_tokenizer(adapter, 0), finding)
@@ -98,13 +105,33 @@ class Checker:
 
         finding.verdict = "ok"
         deltas = parsed.deltas.values()
+        refusal = tower.refusal or self._settings_refusal(adapter)
+        fails = refusal and f"its rows with images fail: {refusal}"
         if not any(delta.lora_has_effect for delta in deltas):
             zero = parsed.why_no_effect
             if parsed.vocab_size != layout.vocab_size or any(map(_replaces, deltas)):
                 finding.warnings.append(f"only its saved weights can have an effect: {zero}")
+            elif fails:
+                finding.verdict, finding.reason = "refused", f"{fails}. It changes no other row"
+                return finding
+            elif parsed.tower:
+                finding.warnings.append(f"it changes only rows with images: {zero}")
             else:
                 finding.verdict, finding.reason = "no effect", f"it changes nothing: {zero}"
+        finding.warnings += [fails] if fails else []
         return finding
+
+    @cached_property
+    def _image_processor(self) -> ImageProcessor:
+        return ImageProcessor(self._description, self._processor.require_tokenizer("an image"))
+
+    def _settings_refusal(self, adapter: Adapter) -> str | None:
+        try:
+            if adapter.side_files.keys() & IMAGE_SETTINGS_FILES:
+                self._image_processor.under(adapter.side_files)
+        except (AdapterError, RequestError) as error:
+            return str(error)
+        return None
 
     def _try_rows(self, adapter: Adapter, finding: Finding) -> None:
         task, base = self._config.task, self._processor
@@ -167,6 +194,18 @@ def _short_name(module: str) -> str:
     return module.rpartition(".")[2]
 
 
+def _tower_features(parsed: ParsedAdapter) -> list[str]:
+    if (tower := parsed.tower) is None or tower.refusal:
+        return ["tower weights (unused for text)"] * parsed.has_towers
+    kinds = {"{} LoRA": tower.loras, "saved {} weights": tower.tensors}
+    features = {
+        kind.format("projector" if _PROJECTOR.search(name) else "tower")
+        for kind, names in kinds.items()
+        for name in names
+    }
+    return sorted(features)
+
+
 def _features(parsed: ParsedAdapter, layout: ModelLayout) -> list[str]:
     config, deltas = parsed.config, parsed.deltas
     adapted = [name for name, delta in deltas.items() if delta.rank]
@@ -184,7 +223,6 @@ def _features(parsed: ParsedAdapter, layout: ModelLayout) -> list[str]:
         "expert LoRA": any(layout.modules[name].kind == "experts" for name in adapted),
         "router LoRA": any(name in adapted for name in layout.routers),
         "activated LoRA": config.invocation,
-        "tower weights (unused for text)": parsed.has_towers,
         "saved modules": any(name not in layout.classifier for name in saved),
         "trained tokens": config.trainable_tokens,
         f"vocabulary of {parsed.vocab_size}": parsed.vocab_size != layout.vocab_size,

@@ -73,11 +73,12 @@ def furthest_value(task: str, actual: Values, own: Values, tolerance: float) -> 
 
 def cautions(probes: Sequence[Probe], reference: Reference) -> Iterator[str]:
     """What the engine and the reference agree on, and the user may not have meant."""
+    probes = [probe for probe in probes if not probe.generated]
     for probe in probes:
         used, *unused = probe.row.columns
         if unused:
             yield f"a row's {some_of(unused)} is ignored, because it also has {used}"
-        unanswered = probe.stopped and len(probe.answer) == 1
+        unanswered = probe.stopped and len(probe.answer) == 1 and not probe.row.has_images
         if unanswered and probe.row.texts and reference.tokenizer.chat_template:
             yield (
                 "its answer to a text prompt is empty. The model has a chat template, and only "

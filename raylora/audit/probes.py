@@ -39,6 +39,8 @@ class Probe:
     # generate: the greedy tokens when EOS counts, and whether the last of them ended the answer.
     answer: list[int] = field(default_factory=list)
     stopped: bool = False
+    # Its pictures were generated, so it is no row of the user's.
+    generated: bool = False
 
     def highest_token(self, prompt: Prompt) -> int:
         chosen = [max(choice.token_ids) for choice in prompt.choices]
@@ -52,7 +54,9 @@ class Probe:
         # Fed the engine's continuation, so that one near tie does not change all that follows it.
         read = prompt.token_ids + self.continuation[:-1]
         steps, tokens = map(list, zip(*self.candidates, strict=True))
-        table = reference.logprobs(read, len(self.continuation), len(prompt.token_ids))
+        table = reference.logprobs(
+            read, len(self.continuation), len(prompt.token_ids), prompt.pixels
+        )
         return {"logprobs": table[steps, tokens]}
 
 
@@ -68,20 +72,26 @@ def run_probes(
         async def compute(params: Any) -> Any:
             return await engine.compute(str(index), *request._replace(params=params))
 
+        sample = samples[index]
+        generated = sample.generated is not None and row is sample.generated[0]
         try:
             if settings.task.scores_completions:
-                probes[index].append(_scored(row, await compute(request.params)))
+                probe = _scored(row, await compute(request.params))
             elif settings.task.generates:
                 output = await compute(replace(greedy, ignore_eos=True, logprobs=_CANDIDATES))
-                probes[index].append(_generated(row, output, await compute(greedy)))
+                probe = _generated(row, output, await compute(greedy))
             else:
-                probes[index].append(_pooled(row, await compute(request.params)))
+                probe = _pooled(row, await compute(request.params))
+            probes[index].append(replace(probe, generated=generated))
         except (RequestError, AdapterError) as error:
-            samples[index].errors.append(str(error))
+            (sample.image_errors if generated else sample.errors).append(str(error))
 
     async def run_all() -> None:
         # Dealt round the adapters, so that the engine's steps mix them as a job's would.
-        hands = [[(i, *row) for row in sample.rows] for i, sample in enumerate(samples)]
+        hands = [
+            [(index, *row) for row in (*sample.rows, sample.generated) if row]
+            for index, sample in enumerate(samples)
+        ]
         rows = [row for turn in itertools.zip_longest(*hands) for row in turn if row is not None]
         await asyncio.gather(*itertools.starmap(run, rows))
 

@@ -16,6 +16,7 @@ from raylora.audit.rounding import Rounding, gaps, rounding_of
 from raylora.audit.samples import Sample
 from raylora.config import EngineConfig
 from raylora.engine.start_up import choose_kernels
+from raylora.images.sources import ImageSources
 from raylora.model.description import describe
 from raylora.reference import Prompt, Reference
 from raylora.stage.settings import StageSettings
@@ -44,6 +45,8 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     # Under quantization="int8". All of the above is then of the same engine without it.
     int8: Rounding | None = None
+    # Those of `rows` that have images, or else the one row of generated pictures.
+    image_rows: int = 0
 
 
 @dataclass
@@ -57,6 +60,17 @@ class _Expected:
     exact: float
     # The same for the rows as they ran in int8, where a greedy continuation may differ.
     int8: "_Expected | None" = None
+
+    def only(self, generated: bool) -> "_Expected":
+        """The row of generated pictures, or the user's rows."""
+        kept = [at for at, probe in enumerate(self.probes) if probe.generated == generated]
+        return _Expected(
+            [self.probes[at] for at in kept],
+            [self.prompts[at] for at in kept],
+            [self.values[at] for at in kept],
+            self.exact,
+            self.int8 and self.int8.only(generated),
+        )
 
 
 def verify(
@@ -77,9 +91,13 @@ def verify(
     judge = _Judge(settings.engine_config(), reference_device)
     comparisons, measured = [], []
     for sample, own, in_int8 in zip(samples, probes, rounded, strict=True):
-        result = Comparison(sample.name, rows=len(own), notes=list(sample.errors))
+        result = Comparison(sample.name, notes=list(sample.errors))
+        result.rows = sum(not probe.generated for probe in own)
         comparisons.append(result)
-        if own and (expected := judge.compare(sample, own, in_int8, result)):
+        if result.rows:
+            result.image_rows = sum(probe.row.has_images for probe in own)
+            result.notes += [f"a row with images would fail: {why}" for why in sample.image_errors]
+        if result.rows and (expected := judge.compare(sample, own, in_int8, result)):
             measured.append((expected, result))
         on_progress(len(comparisons))
     # Last, since the base is given each adapter's own tokens.
@@ -102,7 +120,9 @@ class _Judge:
         description = describe(self._model, config.task, config.revision, config.quantization)
         self._layout = description.layout
         self._dtype = choose_kernels(config, description).dtype
-        self._sources = AdapterSources(cache, config.lora_disk_bytes)
+        self._sources = AdapterSources(
+            cache, config.lora_disk_bytes, image_settings=self._layout.vision is not None
+        )
 
     def base(self) -> Reference | None:
         """None if it has no head for the task: a random one would be no measure."""
@@ -135,12 +155,11 @@ class _Judge:
         result.distance_from_reference = _distance([probe.values for probe in probes], values)
         if any(probe.digest != digest for probe in (*probes, *in_int8)):
             faults.append(f"its files have the digest {digest}, which the engine did not use")
-        far = (
-            furthest_value(self._config.task_type, probe.values, own, result.tolerance)
-            for probe, own in zip(probes, values, strict=True)
-        )
-        if note := next(filter(None, far), None):
-            faults.append(note)
+        far: dict[str, str] = {}
+        for probe, own in zip(probes, values, strict=True):
+            if note := furthest_value(self._config.task_type, probe.values, own, result.tolerance):
+                far.setdefault(_kind_of_row(probe), note)
+        faults += [kind + note for kind, note in far.items()]
         if expected.int8:
             embeds = self._config.task.head == "embedding"
             result.int8 = rounding_of(in_int8, expected.int8.values, embeds)
@@ -164,7 +183,9 @@ class _Judge:
         expected.int8 = self._expect(reference, in_int8) if in_int8 else None
         result.notes += cautions(probes, reference)
         rows = zip(probes, expected.prompts, expected.values, strict=True)
-        return expected, [fault for row in rows for fault in differences(*row, reference)]
+        return expected, [
+            _kind_of_row(row[0]) + fault for row in rows for fault in differences(*row, reference)
+        ]
 
     def _expect(self, reference: Reference, probes: Sequence[Probe]) -> _Expected:
         prompts = [reference.encode(probe.row, self._config.max_model_len) for probe in probes]
@@ -186,6 +207,7 @@ class _Judge:
             self._tokenizer,
             config.trust_remote_code,
             config.quantization,
+            ImageSources(config.allowed_local_media_path, config.allowed_media_domains),
         )
 
     @contextmanager
@@ -199,7 +221,15 @@ class _Judge:
             yield folder, files.digest
 
 
+def _kind_of_row(probe: Probe) -> str:
+    if not probe.row.has_images:
+        return ""
+    return "with a generated picture, " if probe.generated else "with images, "
+
+
 def _compare_with_base(base: Reference, expected: _Expected, result: Comparison) -> None:
+    """On the user's rows: an effect on pictures does nothing for a job that has none."""
+    expected, pictured = expected.only(generated=False), expected.only(generated=True)
     if (plain := _on_base(base, expected)) is None:
         return
     result.distance_from_base = _distance([probe.values for probe in expected.probes], plain)
@@ -210,6 +240,9 @@ def _compare_with_base(base: Reference, expected: _Expected, result: Comparison)
     if effect <= expected.exact:
         result.verdict = "no effect"
         result.notes.append("on these rows its results are the base model's")
+        plain = _on_base(base, pictured)
+        if plain and (_distance(pictured.values, plain) or 0) > expected.exact:
+            result.notes.append("it does change a row with images, and these rows have none")
     elif effect <= (result.tolerance or 0):
         result.notes.append(
             "its effect is within the rounding error; only dtype float32 can show that it is "

@@ -10,10 +10,10 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from raylora.cli.engine_flags import add_ranks_flag
+from raylora.cli.engine_flags import IMAGE_FLAGS, add_image_flags, add_ranks_flag
 from raylora.cli.input_options import (
     add_input_arguments,
     add_model_arguments,
@@ -32,7 +32,14 @@ if TYPE_CHECKING:
 
 _BASE = "(base model)"
 _ROW_DEFAULTS = ("pooling_params", "tokenization_kwargs", "chat_template_kwargs")
-_ENGINE_FLAGS = ("device", "dtype", "quantization", "revision", "tensor_parallel_size")
+_ENGINE_FLAGS = (
+    "device",
+    "dtype",
+    "quantization",
+    "revision",
+    "tensor_parallel_size",
+    *IMAGE_FLAGS,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +51,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--rows", type=_count, default=4, help="per adapter; default: 4")
     group.add_argument("--max-adapters", type=_count, metavar="N", help="default: all of them")
     group.add_argument("--max-tokens", type=_count, default=8, metavar="N", help="default: 8")
+    group.add_argument(
+        "--pictures",
+        type=int,
+        choices=range(5),
+        default=1,
+        metavar="N",
+        help="generated for one more row, where the model takes images and an adapter's rows have "
+        "none; 0 to 4; default: 1",
+    )
     group.add_argument("--seed", type=int, default=0, help="picks the rows; default: 0")
     group.add_argument("--reference-device", default="cpu", metavar="DEVICE", help="default: cpu")
     add_input_arguments(parser)
@@ -59,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="as for `raylora run`; int8 reports how far rows move",
     )
     add_ranks_flag(group)
+    add_image_flags(group)
     group.add_argument("--revision", help="of a model on the Hub")
     group.add_argument("--engine-kwargs", default={}, metavar="JSON", help="any other setting")
 
@@ -72,6 +89,7 @@ def run(args: argparse.Namespace) -> int:
 
     from raylora.audit.samples import draw_samples
     from raylora.audit.verify import verify
+    from raylora.jobs.images import allowing, with_pictures
     from raylora.jobs.inputs.reading import survey
     from raylora.stage.settings import StageSettings
 
@@ -92,8 +110,19 @@ def run(args: argparse.Namespace) -> int:
         engine_kwargs=json_object("--engine-kwargs", args.engine_kwargs) | flags,
         **defaults,
     )
+    source = with_pictures(source, args.input, settings.engine_config(), _note)
+    settings = replace(settings, **allowing(source, {"engine_kwargs": settings.engine_kwargs}))
     tables = (chunk.requests for chunk in source.chunks())
-    samples = draw_samples(tables, settings, args.rows, args.max_adapters, args.seed, _note)
+    samples = draw_samples(
+        tables,
+        settings,
+        args.rows,
+        args.max_adapters,
+        args.seed,
+        _note,
+        source.pictures,
+        args.pictures,
+    )
     if all(sample.name is None for sample in samples):
         raise ConfigError(
             f"no readable row of {args.input} names an adapter, so there is nothing to verify; "
@@ -121,11 +150,13 @@ def _note(text: str) -> None:
 
 
 def _print_table(comparisons: list[Comparison]) -> None:
+    has_images = any(each.image_rows for each in comparisons)
     rows = [
         (
             each.name or _BASE,
             (each.digest or "")[:12],
             str(each.rows),
+            *[str(each.image_rows)] * has_images,
             _number(each.distance_from_reference),
             _number(each.tolerance),
             _number(each.distance_from_base),
@@ -134,7 +165,8 @@ def _print_table(comparisons: list[Comparison]) -> None:
         for each in comparisons
     ]
     notes = [(each.name or _BASE, note) for each in comparisons for note in each.notes]
-    headers = ("adapter", "digest", "rows", "from PEFT", "tolerance", "from base", "verdict")
+    counts = ("rows", "with images") if has_images else ("rows",)
+    headers = ("adapter", "digest", *counts, "from PEFT", "tolerance", "from base", "verdict")
     _print_rounding(comparisons)
     print_verdicts(headers, rows, notes)
 

@@ -18,7 +18,7 @@ from raylora.reference.chat import Chat
 from raylora.reference.folder import Folder
 from raylora.reference.parts import MARKER, with_bare_parts
 from raylora.reference.prompts import Pixels, Prompt, Truncation
-from raylora.reference.rows import Row
+from raylora.reference.rows import PIXEL_BOUNDS, Row, layered
 
 # A model type -> the families in transformers that its processor and its image processor are of.
 _FAMILIES = {
@@ -33,8 +33,6 @@ _FAMILIES = {
     "gemma4": ("Gemma4", "Gemma4"),
 }
 _TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
-# Qwen's older spelling of `size`, which outranks it.
-_PIXEL_BOUNDS = ("min_pixels", "max_pixels")
 
 
 class ImageReader:
@@ -46,23 +44,15 @@ class ImageReader:
         if config.model_type not in _FAMILIES:
             raise ConfigError(f"the reference takes no images for a {config.model_type} model")
         self._config, self._tokenizer, self._sources = config, tokenizer, sources
-        self._saved = [_saved_settings(folder) for folder in folders]
-        self._template = {}
-        for folder in folders:
-            # A processor reads this file first, and a tokenizer last.
-            if template := folder.json("chat_template.json").get("chat_template"):
-                self._template = {"chat_template": template}
-            elif folder.has("chat_template.jinja"):
-                self._template = {}
+        self._saved = _saved_settings(folders)
+        template = _processor_template(folders, tokenizer)
+        self._template = {"chat_template": template} if template else {}
 
     def processor(self, overrides: Mapping[str, Any]) -> Any:
         """It has no part for video or audio."""
-        settings: dict[str, Any] = {}
-        for layer in copy.deepcopy([*self._saved, dict(overrides)]):
-            outranked = _PIXEL_BOUNDS if layer.get("size") else ()
-            settings = {key: settings[key] for key in settings if key not in outranked} | layer
+        settings = copy.deepcopy(layered(self._saved, overrides))
         whole, pixels = _classes(*_FAMILIES[self._config.model_type])
-        known = settings.keys() & {*pixels.valid_kwargs.__annotations__, *_PIXEL_BOUNDS}
+        known = settings.keys() & {*pixels.valid_kwargs.__annotations__, *PIXEL_BOUNDS}
         own = settings.keys() & inspect.signature(whole.__init__).parameters.keys()
         arguments = {key: settings[key] for key in own} | dict.fromkeys(whole.get_attributes())
         arguments["image_processor"] = pixels(**{key: settings[key] for key in known})
@@ -71,17 +61,19 @@ class ImageReader:
         return type(whole.__name__, (whole,), unchecked)(**arguments)
 
     def as_chat(self, row: Row) -> Row:
-        """Text with no place for its images is the user's turn."""
+        """Text with no place for its images is the user's turn, or else comes after them."""
         placeholders = (MARKER, self.processor({}).image_token)
         if not row.texts or any(each in row.texts[0] for each in placeholders):
             return row
+        if not (self._template or self._tokenizer.chat_template):
+            return replace(row, texts=(MARKER * len(row.images) + row.texts[0],))
         return replace(row, texts=(), messages=[{"role": "user", "content": row.texts[0]}])
 
     def encode(self, row: Row, cut: Truncation, generating: bool) -> Prompt:
         processor = self.processor(row.mm_processor_kwargs)
         # Given again, since a processor has defaults that outrank its image processor's.
-        options = {k: v for k, v in row.mm_processor_kwargs.items() if k not in _PIXEL_BOUNDS}
-        if row.mm_processor_kwargs.keys() & _PIXEL_BOUNDS:
+        options = {k: v for k, v in row.mm_processor_kwargs.items() if k not in PIXEL_BOUNDS}
+        if row.mm_processor_kwargs.keys() & PIXEL_BOUNDS:
             options.pop("size", None)
 
         def process(text: str, sources: Sequence[object], special: bool) -> Any:
@@ -161,7 +153,22 @@ def _classes(whole: str, pixels: str) -> tuple[Any, Any]:
     return processor, getattr(module, f"{pixels}ImageProcessorPil")
 
 
-def _saved_settings(folder: Folder) -> dict[str, Any]:
-    whole = folder.json("processor_config.json")
-    pixels = whole.pop("image_processor", None) or folder.json("preprocessor_config.json")
+def _saved_settings(folders: Sequence[Folder]) -> dict[str, Any]:
+    """The processor's, and those of the last folder that has an image processor."""
+    whole, pixels = {}, {}
+    for folder in folders:
+        whole |= folder.json("processor_config.json")
+        own = whole.pop("image_processor", None) or folder.json("preprocessor_config.json")
+        pixels = own or pixels
     return {key: value for key, value in (pixels | whole).items() if value is not None}
+
+
+def _processor_template(folders: Sequence[Folder], tokenizer: Any) -> str | None:
+    """A processor reads chat_template.json first. The tokenizer's may be one for text alone."""
+    base, last = (each.json("chat_template.json") for each in (folders[0], folders[-1]))
+    jinja, settings = (
+        folders[0].file("chat_template.jinja"),
+        folders[0].json("tokenizer_config.json"),
+    )
+    inherited = jinja.read_text() if jinja else settings.get("chat_template")
+    return (last or (base if tokenizer.chat_template == inherited else {})).get("chat_template")

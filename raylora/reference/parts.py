@@ -11,7 +11,10 @@ Turns = list[dict[str, Any]]
 
 
 def is_image(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in _IMAGE_TYPES
+    """In vLLM, a part's one field may stand for its type."""
+    if not isinstance(part, Mapping):
+        return False
+    return any(kind in _IMAGE_TYPES for kind in ([part["type"]] if "type" in part else part))
 
 
 def image_parts(turns: Turns) -> list[dict[str, Any]]:

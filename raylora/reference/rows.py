@@ -8,6 +8,8 @@ from typing import Any
 from raylora.reference.parts import image_parts
 
 _OPTION_COLUMNS = ("tokenization_kwargs", "chat_template_kwargs", "pooling_params")
+# Qwen's older spelling of an image's `size`, which outranks it.
+PIXEL_BOUNDS = ("min_pixels", "max_pixels")
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,23 @@ class Row:
                 turns.insert(0, {"role": "system", "content": system})
             if tools := json.loads(cells.get("tools") or "[]"):
                 fields["chat_template_kwargs"]["tools"] = tools
+        fields["images"] = cells.get("images") or ()
+        holders = (defaults.get("engine_kwargs") or {}, cells)
+        settings = (_parsed(each.get("mm_processor_kwargs") or {}) for each in holders)
+        fields["mm_processor_kwargs"] = layered(*settings)
         choices = _parsed(cells.get("choices"))
         return cls(**fields, columns=columns, completion=cells.get("completion"), choices=choices)
+
+
+def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """An image processor's settings, each layer over those before it."""
+    settings: dict[str, Any] = {}
+    for given in layers:
+        layer = {**given, **given.get("images_kwargs", {})}
+        layer.pop("images_kwargs", None)
+        outranked = PIXEL_BOUNDS if layer.get("size") else ()
+        settings = {key: settings[key] for key in settings if key not in outranked} | layer
+    return settings
 
 
 def _parsed(cell: Any) -> Any:

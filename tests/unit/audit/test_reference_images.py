@@ -31,6 +31,7 @@ MESSAGES = user("Is ", IMAGE, " like ", IMAGE, "?")
 PICTURES = [picture(0), picture(1, (24, 40))]
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values`")
 @pytest.mark.parametrize("family", VLMS)
 def test_it_equals_generate_even_past_a_generated_image_token(family, tmp_path):
     model = tiny_vlm(family)
