@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from raylora.model.heads.lm import LMHead
-from tests.support import device_cases
+from tests.support import device_cases, image_rows
 from tests.support.stepper import MAX_ROWS, Stepper, check_bucket_edges, check_mixed_steps, spans_of
 from tests.support.tiny import DECODERS, WITH_EXPERTS, make_adapter, tiny_model
+from tests.support.vision import VLMS
 
 
 @pytest.mark.parametrize("family", DECODERS)
@@ -31,6 +32,12 @@ def test_generation_equals_peft(tmp_path, dtype, family):
 )
 def test_pooling_equals_peft(tmp_path, dtype, family, task):
     device_cases.check_pooling(tmp_path, "cuda", dtype, family, task)
+
+
+@pytest.mark.parametrize("family", [*VLMS, *image_rows.VARIANTS])
+def test_images_equal_peft(tmp_path, family, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    image_rows.check_on_triton(tmp_path, "cuda", family)
 
 
 def test_likelihoods_equal_peft(tmp_path, dtype):

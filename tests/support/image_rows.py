@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import torch
+
+from tests.support.device_cases import triton_engine
 from tests.support.parity import assert_exact
 from tests.support.scheduling import greedy, named
 from tests.support.vision import assert_exact_with_images, make_vlm_adapter, png, tiny_vlm
@@ -59,3 +62,13 @@ def check_cases(llm, model, cases, tokens=3):
 
 def first_logprobs(output):
     return {token: each.logprob for token, each in output.outputs[0].logprobs[0].items()}
+
+
+def check_on_triton(folder, device, family):
+    """Steps with images are launched eagerly, and the decodes after them are replayed."""
+    model = vlm(family)
+    cases = mixed_cases(model, folder)
+    with triton_engine(model, device, torch.float32) as llm:
+        check_cases(llm, model, cases[::5] if device == "cpu" else cases, tokens=2)
+        stats = llm.stats()
+    assert 0 < stats.graph_replays < stats.steps

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from raylora import LLM, SamplingParams
 from raylora.model.families import FAMILIES
-from tests.support import parallel, quantized
+from tests.support import image_rows, parallel, quantized
 from tests.support.adapter_files import request
 from tests.support.device_cases import assert_parity, prompts_of
 from tests.support.invariance import check_invariance, mixed_adapters
@@ -317,3 +317,10 @@ def test_all_ranks_fall_back_when_one_fails_a_start_up_check(
         on_others(llm, undo)
     assert "planted on rank 1" in caplog.text
     assert_own(output, tiny_model(), adapters[2])
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4_both_ways"])
+def test_images_are_encoded_on_one_rank_for_all(family, tmp_path):
+    model = image_rows.vlm(family)
+    with LLM(model, tensor_parallel_size=2, max_num_batched_tokens=50) as llm:
+        image_rows.check_cases(llm, model, image_rows.mixed_cases(model, tmp_path)[2::3])

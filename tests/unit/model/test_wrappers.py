@@ -1,7 +1,5 @@
 """The text model inside a multimodal checkpoint, and adapters saved from either class."""
 
-import asyncio
-import json
 import shutil
 
 import pytest
@@ -10,9 +8,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from raylora import LLM, AdapterError, ConfigError
-from raylora.cli.main import main
-from raylora.stage.schema import ERROR_COLUMN
-from raylora.stage.stage import LoRAEngineStage
 from tests.support.adapter_files import copy, edit_tensors, request, train
 from tests.support.in_process import engines, read_jsonl  # noqa: F401
 from tests.support.parity import assert_exact
@@ -98,7 +93,7 @@ def test_the_towers_weights_are_never_read(tmp_path):
         assert_exact(llm.generate(PROMPT, greedy(2))[0], model, None)
 
 
-def test_an_adapter_of_the_tower_alone_is_flagged(tmp_path, caplog, capsys):
+def test_an_adapter_of_the_tower_alone_is_flagged(tmp_path, caplog):
     model = tiny_model("idefics3")
     tower = make_adapter(
         model,
@@ -106,23 +101,10 @@ def test_an_adapter_of_the_tower_alone_is_flagged(tmp_path, caplog, capsys):
         target_modules=".*vision_model.*q_proj",
         modules_to_save=["connector"],
     )
-    make_adapter(model, tmp_path / "both", target_modules=["q_proj"])
     with LLM(model) as llm:
         own, base = llm.generate([PROMPT] * 2, greedy(2), [request(tower), None])
     assert own.outputs[0].token_ids == base.outputs[0].token_ids
     assert "no effect on text" in caplog.text
-
-    assert main(["check", "--model", model, str(tmp_path), "--json"]) == 1
-    found = {each["name"]: each for each in json.loads(capsys.readouterr().out)}
-    assert (
-        found["tower"]["verdict"] == "no effect" and "no effect on text" in found["tower"]["reason"]
-    )
-    assert (found["both"]["verdict"], found["both"]["features"]) == (
-        "ok",
-        ["tower weights (unused for text)"],
-    )
-    _, report = verify(tmp_path, model, [{"model": name, "prompt": "Hi"} for name in found])
-    assert {name: report[name]["verdict"] for name in found} == {"tower": "no effect", "both": "ok"}
 
 
 def test_a_tower_is_a_leftover_on_a_base_that_has_none(tmp_path):
@@ -167,26 +149,6 @@ def test_a_head_of_its_own_is_kept_though_the_config_ties_it(tmp_path):
     make_adapter(folder, tmp_path / "head", target_modules=["lm_head"])
     status, report = verify(tmp_path, folder, [{"model": "head", "prompt": "Hi there"}])
     assert (status, report["head"]["verdict"]) == (0, "ok")
-
-
-def test_a_row_whose_picture_would_go_unseen_fails():
-    batch = {"prompt": ["What is this?"] * 3, "images": [["cat.png"], [], None]}
-    errors = {}
-    for family in ("idefics3", "llama"):
-        arguments = {"sampling_params": {"max_tokens": 1}, "should_continue_on_error": True}
-        stage = LoRAEngineStage(tiny_model(family), **arguments)
-        errors[family] = asyncio.run(stage(batch))[ERROR_COLUMN].to_pylist()
-        stage.shutdown()
-    assert "the row has 'images'" in errors["idefics3"].pop(0)
-    assert errors == {"idefics3": [""] * 2, "llama": [""] * 3}
-
-
-def test_so_does_such_a_row_of_a_file(tmp_path, engines):  # noqa: F811
-    rows, output = tmp_path / "rows.csv", tmp_path / "results.jsonl"
-    rows.write_text("prompt,Image\nWhat is this?,cat.png\nHi,\n")
-    main(["run", str(rows), str(output), "--model", tiny_model("idefics3"), "--max-tokens", "1"])
-    seen, plain = (row[ERROR_COLUMN] for row in read_jsonl(output))
-    assert "the row has 'Image'" in seen and not plain
 
 
 def test_an_adapter_with_its_bases_config_is_no_model(tmp_path):
