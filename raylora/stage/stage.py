@@ -68,7 +68,7 @@ class LoRAEngineStage:
         from raylora.engine.llm import AsyncLLM
 
         self._engine = AsyncLLM(model, settings.task_type, **settings.engine_kwargs or {})
-        self._takes_images = getattr(self._engine, "takes_images", False)
+        self._takes_images = self._engine.takes_images
         self._reader = RowReader(settings, self._takes_images)
         if (template := settings.template()) and not (template.columns or self._takes_images):
             self.shutdown()

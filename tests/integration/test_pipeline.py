@@ -1,5 +1,6 @@
 """The stage, `infer` and the plugin on one real two-CPU Ray."""
 
+import io
 import os
 import random
 import time
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
+from PIL import Image
 from ray.data.checkpoint import CheckpointConfig
 from ray.data.llm import build_processor, vLLMEngineProcessorConfig
 from ray.util.annotations import RayDeprecationWarning
@@ -31,8 +33,10 @@ from raylora.pipeline.plugin import settings as plugin_settings
 from raylora.pipeline.settings import PipelineSettings
 from raylora.stage.settings import StageSettings
 from tests.support import faulty_actors
+from tests.support.picture_jobs import QUESTION, chat, picture_job
 from tests.support.ray_cluster import one_node
 from tests.support.stage_jobs import ADAPTERS, GREEDY, job_for
+from tests.support.vision import picture, png
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -269,6 +273,44 @@ def test_a_ray_data_llm_chat_job_runs_after_changing_one_name():
     assert "nobody" in results[3]["__inference_error__"] and results[3].get("answer") is None
     assert results[4]["__inference_error__"] == "Earlier: lost"
     assert results[4]["generated_text"] is None
+
+
+def test_a_ray_data_llm_vision_job_with_pictures_as_ray_stores_them():
+    """Ray pickles a chat that holds a PIL image, and makes a tensor column of arrays."""
+    job = picture_job()
+    config = LoRAEngineProcessorConfig(
+        model_source=job.model,
+        dynamic_lora_loading_path=str(job.root),
+        batch_size=16,
+        prepare_multimodal_stage=True,
+    )
+
+    def preprocess(row):
+        image = Image.open(io.BytesIO(row["scan"]["bytes"]))
+        turns = chat({"type": "image_pil", "image_pil": image}) if row["id"] < 2 else chat()
+        return {"messages": turns, "sampling_params": GREEDY}
+
+    def postprocess(row):
+        positions = [[{"token_id": t, **c} for t, c in at.items()] for at in row["logprobs"]]
+        return {**row, "logprobs": positions}
+
+    rows = [
+        {"id": n, "model": name, "scan": {"bytes": png(n)}, "images": np.asarray(picture(n + 4))}
+        for n, name in enumerate(("alice", "bob", "bob"))
+    ]
+    ds = ray.data.from_items(rows, override_num_blocks=1)
+    results = build_processor(config, preprocess, postprocess)(ds).take_all()
+    for row, seed in zip(sorted(results, key=lambda row: row["id"]), (0, 1, 6), strict=True):
+        job.assert_exact(row, row["model"], [seed])
+        assert QUESTION in row["prompt"] and len(row["prompt"]) < 200
+
+
+def test_large_pictures_go_in_small_batches(monkeypatch):
+    asked = {}
+    monkeypatch.setattr(ray.data.Dataset, "map_batches", lambda ds, *_, **more: asked.update(more))
+    ds = ray.data.from_items([{"image": bytes(4 << 20)}] * 2)
+    infer(ds, "/no/such/model", prompt_template=QUESTION, group_by_adapter=False)
+    assert asked["batch_size"] == 7
 
 
 def test_a_ray_data_llm_classify_job_finds_its_result_in_embeddings():

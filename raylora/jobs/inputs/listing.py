@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -141,9 +142,14 @@ def _pictures(
     root: StoragePath, entries: dict[str, fs.FileInfo], note: Callable[[str], None]
 ) -> list[str]:
     """A name may start with `_` here, as cameras' do."""
-    names = [name for name, entry in entries.items() if entry.type != fs.FileType.Directory]
-    pictures = [name for name in names if _is_picture(name) and "/." not in f"/{name}"]
-    if pictures and (skipped := sorted({*names} - {*pictures})):
+    folders = {name for name, entry in entries.items() if entry.type == fs.FileType.Directory}
+    names = set(entries)
+    # Arrow leaves out a link that leads nowhere, as to a picture that was never fetched.
+    for folder in ("", *folders) if root.is_local else ():
+        names.update(posixpath.join(folder, name) for name in os.listdir((root / folder).path))
+    names -= folders
+    pictures = [name for name in sorted(names) if _is_picture(name) and "/." not in f"/{name}"]
+    if pictures and (skipped := sorted(names - {*pictures})):
         note(f"{root}: skipped {len(skipped):,} hidden or other file(s): {some_of(skipped)}")
     return pictures
 

@@ -15,6 +15,7 @@ import torch
 from ray.data.llm import (
     ChatTemplateStageConfig,
     DetokenizeStageConfig,
+    PrepareMultimodalStageConfig,
     TokenizerStageConfig,
     build_processor,
 )
@@ -24,8 +25,10 @@ from sentence_transformers import CrossEncoder
 
 from raylora import ConfigError, LoRAEngineProcessorConfig
 from raylora.pipeline.plugin.rows import LoRAEngineProcessorStage
+from tests.support.picture_jobs import chat, picture_job
 from tests.support.stage_jobs import GREEDY, job_for
 from tests.support.tiny import MAX_POSITIONS
+from tests.support.vision import picture, png
 
 QUESTION = [{"role": "system", "content": "Add up."}, {"role": "user", "content": "2 + 5?"}]
 
@@ -322,3 +325,57 @@ def test_an_engine_of_two_ranks_takes_its_bundles_together(group, refused):
     else:
         pool = build_processor(config)._pipeline
         assert (pool.num_gpus, pool.num_cpus) == (2, 4)
+
+
+def test_rays_forms_of_a_row_with_images(tmp_path, caplog):
+    job = picture_job()
+    (tmp_path / "1.png").write_bytes(png(1))
+    allowed = {"allowed_local_media_path": str(tmp_path), "trust_remote_code": True}
+    config = LoRAEngineProcessorConfig(
+        model_source=job.model,
+        dynamic_lora_loading_path=str(job.root),
+        engine_kwargs={"limit_mm_per_prompt": {"image": 1}},
+        prepare_multimodal_stage=PrepareMultimodalStageConfig(model_config_kwargs=allowed),
+        should_continue_on_error=True,
+    )
+    processor = build_processor(config)
+    assert (processor._pipeline.batch_size, processor._pipeline.max_concurrent_batches) == (32, 8)
+    by_file = {"type": "image_url", "image_url": {"url": (tmp_path / "1.png").as_uri()}}
+    rows = [
+        {"messages": chat({"type": "image_pil", "image_pil": picture(1)})},
+        {"messages": chat({"type": "image", "image": picture(1)}), "images": [png(0)]},
+        {"messages": chat(by_file)},
+        {"messages": chat(), "multimodal_data": {"image": [picture(1)]}},
+        {"messages": chat()},
+        {"messages": chat(by_file, by_file)},
+        {"messages": chat({"type": "video_url", "video_url": {"url": "file:///a.mp4"}})},
+    ]
+    # The dataset's own column, from which `preprocess` would have made the chat.
+    shared = {"model": "bob", "sampling_params": GREEDY, "image": {"bytes": png(0), "path": None}}
+    rows = [row | shared for row in rows]
+    stage = LoRAEngineProcessorStage(**vars(processor._stage), **processor._switches)
+    batch = {name: [row.get(name) for row in rows] for each in rows for name in each}
+    columns = asyncio.run(stage(batch))
+    stage.shutdown()
+    results = pa.table({name: columns[name] for name in columns.keys() - batch.keys()}).to_pylist()
+    for row, seeds in zip(results, [[1]] * 4 + [[]], strict=False):
+        job.assert_exact(row, "bob", seeds)
+    assert caplog.text.count("as in Ray its 'image' is only passed through") == 1
+    too_many, video = (row["__inference_error__"] for row in results[5:])
+    assert "limit_mm_per_prompt" in too_many and "video" in video
+
+
+def test_the_settings_of_rays_multimodal_stage():
+    def built(**fields):
+        return build_processor(LoRAEngineProcessorConfig(model_source="org/model", **fields))
+
+    def with_kwargs(given, **fields):
+        return built(prepare_multimodal_stage={"model_config_kwargs": given}, **fields)
+
+    assert built(has_image=True)._pipeline == built(prepare_multimodal_stage=True)._pipeline
+    hosts = {"allowed_media_domains": ["example.com"]}
+    assert with_kwargs(hosts | {"dtype": "float32"})._stage.engine_kwargs == hosts
+    with pytest.raises(ConfigError, match="give allowed_media_domains two values"):
+        with_kwargs(hosts, engine_kwargs={"allowed_media_domains": ["example.org"]})
+    with pytest.raises(ConfigError, match="did you mean 'allowed_media_domains'"):
+        with_kwargs({"allowed_media_domain": []})
