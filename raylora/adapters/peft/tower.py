@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -83,7 +83,7 @@ def _place(
         if top not in seeing or (role is Role.TRAINING_STATE and config.training_state):
             continue
         found = found._replace(prefix=prefix, nested=found.nested or path.startswith(_NESTED))
-        if role in _LORA_ROLES and (name := names.get(_flat(path))) in vision.modules:
+        if role in _LORA_ROLES and (name := names.get(_flat(path), "")) in vision.modules:
             found.loras.setdefault(name, {})[role] = Stored(key, _as_linears(tensor, role))
             continue
         plain = _PEFT_WRAPPER.sub("", without_noise(key))
@@ -153,5 +153,5 @@ def _as_linears(tensor: torch.Tensor, role: Role) -> torch.Tensor:
 
 def _copied(lora: ModuleDelta) -> ModuleDelta:
     """Or its tensors would keep the whole file alive."""
-    own = {name: part.clone() for name, part in vars(lora).items() if torch.is_tensor(part)}
+    own: dict[str, Any] = {k: v.clone() for k, v in vars(lora).items() if torch.is_tensor(v)}
     return replace(lora, **own)
