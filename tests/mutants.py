@@ -44,6 +44,7 @@ _MATRIX = "tests/unit/engine/scheduling/test_features.py::test_every_mix_of_feat
 _DIVIDED = (
     "tests/integration/parallel/test_exact.py::test_every_kind_of_adapter_in_one_batch[odd-2]"
 )
+_IMAGES = "tests/unit/images/test_families.py::test_mixed_rows_in_chunks_with_a_prefix_cache[{}]"
 MUTANTS = [
     Mutant(
         "adapter dropped on one rank",
@@ -228,6 +229,41 @@ MUTANTS = [
         "[*earlier, *adapters]",
         "[None, *adapters, *earlier]",
         "tests/unit/jobs/test_sweep.py::test_a_rerun_computes_only_new_checkpoints[out]",
+    ),
+    Mutant(
+        "an adapter's tower part dropped",
+        "raylora/engine/images.py",
+        "tower.encode(processed.inputs, delta)",
+        "tower.encode(processed.inputs, None)",
+        _IMAGES.format("idefics3"),
+    ),
+    Mutant(
+        "features shared by adapters that change the tower",
+        "raylora/engine/images.py",
+        "if variant and delta else",
+        "if False else",
+        _IMAGES.format("idefics3"),
+    ),
+    Mutant(
+        "an image left out of the prefix cache's key",
+        "raylora/engine/scheduling/blocks.py",
+        "if start // size == index else",
+        "if False else",
+        _IMAGES.format("idefics3"),
+    ),
+    Mutant(
+        "M-RoPE's shift lost while decoding",
+        "raylora/engine/scheduling/running.py",
+        "sequence.images.shift if sequence.images else 0",
+        "0",
+        _IMAGES.format("qwen3_5"),
+    ),
+    Mutant(
+        "a step ends inside an image whose tokens see each other",
+        "raylora/images/placement.py",
+        "if self._whole else stop",
+        "if False else stop",
+        _IMAGES.format("gemma4_both_ways"),
     ),
 ]
 

@@ -14,7 +14,7 @@ from raylora.adapters.cache.host import Hold, HostCache
 from raylora.adapters.sources import AdapterSources
 from raylora.engine.lanes import Lanes
 from raylora.engine.loop import EngineLoop
-from raylora.engine.prepare import HasImagesError, Preparer
+from raylora.engine.prepare import HasImagesError, HasUrlsError, Preparer
 from raylora.engine.request import Bundle, Ended, Request, RequestState
 from raylora.errors import AdapterError, NotQuickError, RayLoRAError, RequestError
 from raylora.kernels.openmp import dismiss_team
@@ -34,7 +34,7 @@ class Intake:
 
     One takes them in order, many at a time. It hands any that would be slow, such as a schema to
     compile, to a lane of the rows that wait for the same thing. Rows with images have lanes of
-    their own.
+    their own, and so do those with URLs, whose hosts may stall.
     """
 
     def __init__(
@@ -45,10 +45,13 @@ class Intake:
         self._adapters = adapters
         self._loop = loop
         self._worker = ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
-        self._lanes = Lanes(_SLOW_THREADS, f"{_THREAD_NAME}-slow")
-        # Rows with the same images follow each other, while those are sure to be in the cache.
         threads = min(max(loop.threads, _SLOW_THREADS), _MOST_IMAGE_THREADS)
-        self._image_lanes = Lanes(threads, f"{_THREAD_NAME}-images", take_turns=False)
+        self._lanes: dict[type, Lanes] = {
+            NotQuickError: Lanes(_SLOW_THREADS, f"{_THREAD_NAME}-slow"),
+            # Rows with the same images follow each other, while those are sure to be in the cache.
+            HasImagesError: Lanes(threads, f"{_THREAD_NAME}-images", take_turns=False),
+            HasUrlsError: Lanes(threads, f"{_THREAD_NAME}-urls", take_turns=False),
+        }
         self._lock = threading.Lock()
         # Bundles that have their adapter, as a heap by the number of each one's first request.
         self._ready: list[tuple[int, Bundle]] = []
@@ -85,15 +88,15 @@ class Intake:
             time.sleep(0.001)
         with suppress(RuntimeError, TimeoutError):  # Shut down meanwhile, or slow.
             self._worker.submit(lambda: None).result(max(0, deadline - time.monotonic()))
-        for lanes in (self._lanes, self._image_lanes):
+        for lanes in self._lanes.values():
             lanes.wait_until_empty(deadline - time.monotonic())
 
     def close(self) -> None:
         """Call once every call has closed, so that the queue empties without any work."""
         wait = not threading.current_thread().name.startswith(_THREAD_NAME)
         self._worker.shutdown(wait)
-        self._lanes.close(wait)
-        self._image_lanes.close(wait)
+        for lanes in self._lanes.values():
+            lanes.close(wait)
         vars(self).pop("_prepare", None)
 
     def _on_adapter(self, bundle: Bundle, claim: Future[Hold]) -> None:
@@ -154,7 +157,7 @@ class Intake:
             elif not isinstance(state, NotQuickError):
                 ended.append((bundle, request.index, _as_row_error(state, bundle)))
             else:
-                lanes = self._image_lanes if isinstance(state, HasImagesError) else self._lanes
+                lanes = self._lanes[type(state)]
                 try:
                     lanes.submit(state.cause, partial(self._admit, [(bundle, request)], False))
                 except RuntimeError:  # As in `_enqueue`.

@@ -44,6 +44,10 @@ class HasImagesError(NotQuickError):
     pass
 
 
+class HasUrlsError(NotQuickError):
+    pass
+
+
 class _Reading(NamedTuple):
     """What a variant has to say about a prompt."""
 
@@ -138,7 +142,7 @@ class Preparer:
         assert self._images is not None
         self._images.check(found, variant)
         if quick:
-            raise HasImagesError(found.likeness)
+            raise (HasUrlsError if found.has_urls else HasImagesError)(found.likeness)
         runs = not isinstance(request.params, TokenizeParams)
         max_len = self._max_model_len if runs else max(self._max_model_len, MAX_COUNTED_TOKENS)
         row = self._images.prepare(found, variant, reading.processor, max_len, runs)

@@ -1,5 +1,6 @@
 """Takes the images out of a prompt, in any of its forms, and leaves a mark where each stood."""
 
+import os
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -31,7 +32,12 @@ class ImagePrompt(NamedTuple):
     @property
     def likeness(self) -> Hashable:
         """Equal for most prompts that have the same images, without reading any."""
-        return tuple(map(_likeness, self.sources))
+        return tuple(_likeness(_bare(source)) for source in self.sources)
+
+    @property
+    def has_urls(self) -> bool:
+        texts = (source for source in map(_bare, self.sources) if isinstance(source, str))
+        return any(text[:6].lower().startswith(("http:", "https:")) for text in texts)
 
 
 def split_images(prompt: Any) -> ImagePrompt | None:
@@ -187,9 +193,15 @@ def _text_parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}] if text else []
 
 
+def _bare(source: Any) -> Any:
+    if not isinstance(source, Mapping):
+        return source
+    return source.get("path") if source.get("bytes") is None else source["bytes"]
+
+
 def _likeness(source: Any) -> Hashable:
-    if isinstance(source, Mapping):
-        source = source.get("bytes") or source.get("path")
+    if isinstance(source, os.PathLike):
+        return os.fspath(source)
     if isinstance(source, str | bytes):
         return len(source), source[len(source) // 2 : len(source) // 2 + 64], source[-256:]
-    return source if hasattr(source, "__fspath__") and isinstance(source, Hashable) else id(source)
+    return id(source)

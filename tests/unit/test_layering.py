@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 # Each may import those after it, and the modules at the package's top level.
 LAYERS = (
     *("cli", "demo", "audit", "reference", "jobs", "server", "openai", "pipeline", "stage"),
-    *("engine", "text", "images", "model", "adapters", "kernels", "storage"),
+    *("engine", "images", "text", "model", "adapters", "kernels", "storage"),
 )
 ONLY_IMPORTED_BY = {
     "ray": ("raylora.pipeline", "raylora.cli.demo", "raylora.server.ray_serve"),
@@ -28,8 +28,8 @@ ONLY_IMPORTED_BY = {
     "raylora.kernels.triton": ("raylora.kernels",),
     "raylora.kernels.cpu": ("raylora.kernels",),
 }
-# ray.data.llm imports these, and ray[data] does not bring them.
-FOR_RAY = {"aiohttp", "pydantic"}
+# ray.data.llm imports this, and ray[data] does not bring it.
+FOR_RAY = {"pydantic"}
 
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -67,7 +67,7 @@ def test_pictures_are_resized_off_the_stepping_thread(monkeypatch):
 def test_features_are_held_only_by_a_few_rows_and_by_the_cache(monkeypatch, small_heap):
     monkeypatch.setattr(images, "_HELD_BYTES", 1)
     monkeypatch.setattr("raylora.engine.engine._GATHER_SECONDS", 0)
-    with LLM(vlm(FAMILY), mm_processor_cache_gb=3 * 20 * 64 * 4 / 2**30) as llm:
+    with LLM(vlm(FAMILY), num_threads=2, mm_processor_cache_gb=3 * 20 * 64 * 4 / 2**30) as llm:
         own, held = llm._engine.workers.images, []
         llm.generate(rows([0])[0].prompt, greedy(1))
         tower_of(llm)._backbone.connector.register_forward_hook(
@@ -75,9 +75,7 @@ def test_features_are_held_only_by_a_few_rows_and_by_the_cache(monkeypatch, smal
         )
         llm.generate([case.prompt for case in rows(range(1, 25))], greedy(12))
         gc.collect()
-        assert (
-            len(held) == 24 and max(held) <= 2 * llm._engine.intake._image_lanes._pool._max_workers
-        )
+        assert len(held) == 24 and max(held) <= 8
         assert len(own._cache) == 3 and len(own._held) <= 1
 
 
