@@ -98,7 +98,7 @@ def _start_raylora(setup: Setup, **settings: Any) -> Callable[..., list[Answer]]
         pairs = [[(token, top[token].logprob) for token, top in each] for each in steps]
         return [tuple(map(list, zip(*each, strict=True))) for each in pairs]
 
-    run(list(product(range(setup.adapters), setup.draw(0, 1), [_QUESTION])), 2)
+    run(list(product(range(setup.adapters), setup.draw(0, 1), [_QUESTION])), _NEW_TOKENS)
     return run
 
 
@@ -125,9 +125,9 @@ def time_peft(setup: Setup, shares_tower: bool) -> tuple[float, list[Answer]]:
         tokenize=False,
     )
     base = setup.base()
-    model = PeftModel.from_pretrained(base, setup.adapter(0), "0")
+    model = PeftModel.from_pretrained(base, setup.adapter(0), "tenant_0")
     for index in range(1, setup.adapters):
-        model.load_adapter(setup.adapter(index), str(index))
+        model.load_adapter(setup.adapter(index), f"tenant_{index}")
 
     def run(adapters: int, paths: list[str]) -> list[Answer]:
         images = [[Image.open(path).convert("RGB")] for path in paths]
@@ -138,11 +138,13 @@ def time_peft(setup: Setup, shares_tower: bool) -> tuple[float, list[Answer]]:
             ids, pixels = inputs["input_ids"], inputs["pixel_values"]
             features = base.get_image_features(pixels, inputs["pixel_attention_mask"]).pooler_output
             places = (ids == base.config.image_token_id)[..., None]
-            embedded = base.get_input_embeddings()(ids).masked_scatter(places, features)
+            embedded = base.get_input_embeddings()(ids).masked_scatter(
+                places, torch.cat([*features])
+            )
             inputs = {"inputs_embeds": embedded, "attention_mask": inputs["attention_mask"]}
         answers: list[Answer] = []
         for index in range(adapters):
-            model.set_adapter(str(index), inference_mode=True)
+            model.set_adapter(f"tenant_{index}", inference_mode=True)
             model.merge_adapter()
             output = model.generate(
                 **inputs,

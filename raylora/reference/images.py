@@ -155,7 +155,8 @@ def _classes(whole: str, pixels: str) -> tuple[Any, Any]:
 
 def _saved_settings(folders: Sequence[Folder]) -> dict[str, Any]:
     """The processor's, and those of the last folder that has an image processor."""
-    whole, pixels = {}, {}
+    whole: dict[str, Any] = {}
+    pixels: dict[str, Any] = {}
     for folder in folders:
         whole |= folder.json("processor_config.json")
         own = whole.pop("image_processor", None) or folder.json("preprocessor_config.json")

@@ -48,7 +48,7 @@ def _source(part: Mapping[str, Any]) -> object:
 
 def _parts(turn: Mapping[str, Any]) -> list[dict[str, Any]]:
     content = turn.get("content") or []
-    parts = [content] if isinstance(content, str) else content
+    parts: list[Any] = [content] if isinstance(content, str) else content
     texts = (part if isinstance(part, str) else part.get("text") for part in parts)
     return [
         part if is_image(part) else {"type": "text", "text": text}
