@@ -16,9 +16,10 @@ from raylora.images.decode import decode
 from raylora.images.sources import ImageSources
 from raylora.reference.chat import Chat
 from raylora.reference.folder import Folder
-from raylora.reference.parts import MARKER, with_bare_parts
+from raylora.reference.parts import MARKER, image_parts, with_bare_parts
 from raylora.reference.prompts import Pixels, Prompt, Truncation
 from raylora.reference.rows import PIXEL_BOUNDS, Row, layered
+from raylora.reference.sentence import SentenceModel
 
 # A model type -> the families in transformers that its processor and its image processor are of.
 _FAMILIES = {
@@ -100,6 +101,16 @@ class ImageReader:
         cut = replace(cut, side=cut.side or self._tokenizer.truncation_side)
         kept = cut.apply(ids, opening=ids[0] == self._tokenizer.bos_token_id)
         return Prompt(kept, left_out=left_out, pixels=self._pixels(inputs))
+
+    def encode_for(self, sentence: SentenceModel, row: Row, cut: Truncation) -> Prompt:
+        """A chat as sentence-transformers reads it, which may put a prompt before it."""
+        turns, sources = with_bare_parts(row.messages or [], row.images)
+        for part, source in zip(image_parts(turns), sources, strict=True):
+            part["image"] = decode(self._sources.read(source))
+        processor = self.processor(row.mm_processor_kwargs)
+        processor.chat_template = self._template.get("chat_template", self._tokenizer.chat_template)
+        features = sentence.features(turns, row, cut, processor)
+        return Prompt(features["input_ids"][0].tolist(), pixels=self._pixels(features))
 
     def _text(
         self, row: Row, placeholder: str, generating: bool

@@ -131,11 +131,13 @@ class Reference:
             return self._encode(row, cut)
 
     def _encode(self, row: Row, cut: Truncation) -> Prompt:
-        generating = self.task == "generate"
+        sentence, generating = self._sentence, self.task == "generate"
         if row.has_images:
+            if sentence is not None and row.messages and sentence.reads(row):
+                return self.images.encode_for(sentence, row, cut)
             return self.images.encode(row, cut, generating)
-        if self._sentence is not None and self._sentence.reads(row):
-            return self._sentence.encode(row, cut)
+        if sentence is not None and sentence.reads(row):
+            return sentence.encode(row, cut)
         return encode_row(self.tokenizer, row, cut, self.eos_token_ids if generating else None)
 
     @torch.no_grad()

@@ -29,7 +29,7 @@ def with_bare_parts(turns: Turns, images: Sequence[object]) -> tuple[Turns, list
     spare = list(images)
     sources = [spare.pop(0) if (own := _source(p)) is None else own for p in image_parts(turns)]
     bare = [
-        turn | {"content": [_BARE if is_image(part) else part for part in _parts(turn)]}
+        turn | {"content": [dict(_BARE) if is_image(part) else part for part in _parts(turn)]}
         if image_parts([turn])
         else turn
         for turn in turns

@@ -13,6 +13,7 @@ import torch
 from raylora.reference.chat import Chat
 from raylora.reference.declared import Declared, cross_encoder_settings
 from raylora.reference.folder import Folder
+from raylora.reference.parts import Turns
 from raylora.reference.peft_loading import not_installed
 from raylora.reference.prompts import Prompt, Truncation, truncating
 from raylora.reference.rows import Row
@@ -87,6 +88,21 @@ class SentenceModel:
         ids = features["input_ids"][0].tolist()
         types = features["token_type_ids"][0].tolist() if "token_type_ids" in features else None
         return Prompt(ids, types, features.get("prompt_length"), left_out)
+
+    def features(self, turns: Turns, row: Row, cut: Truncation, processor: Any) -> Any:
+        """For turns that hold their pictures, with `processor` in place of the library's own."""
+        library, body = self.library, self.library[0]
+        name = row.pooling_params.get("prompt_name", library.default_prompt_name)
+        processing = {
+            "text": {"truncation": cut.strategy, "max_length": cut.limit},
+            "chat_template": dict(row.chat_template_kwargs),
+        }
+        own, body.processor = body.processor, processor
+        try:
+            prompt = library.prompts[name] if name else None
+            return library.preprocess([turns], prompt, processing_kwargs=processing)
+        finally:
+            body.processor = own
 
     def run(self, inputs: dict[str, torch.Tensor], prompt_length: int | None) -> torch.Tensor:
         """Logits, or an embedding that a last Normalize module has yet to scale."""
