@@ -121,7 +121,7 @@ class RowReader:
             if self._template:
                 own = {name: column[index] for name, column in parts.items()}
                 cells["prompt"][index] = self._template.fill(own, has_images)
-            prompt = self._prompt(cells, index, template)
+            prompt = self._prompt(cells, index, template, has_images)
             if has_images or settings[index] is not None:
                 prompt = self._with_images(prompt, found, image_settings(settings[index]))
             return RowRequest(prompt, params(index), adapter(index), tokenization(index))
@@ -129,7 +129,11 @@ class RowReader:
         return read
 
     def _prompt(
-        self, cells: dict[str, list[Any]], index: int, template: Callable[[int], Any]
+        self,
+        cells: dict[str, list[Any]],
+        index: int,
+        template: Callable[[int], Any],
+        has_images: bool,
     ) -> Prompt:
         given = [name for name in _BY_PRECEDENCE if cells[name][index] is not None]
         readable = [name for name in given if self._pairs or name not in _PAIR]
@@ -154,6 +158,10 @@ class RowReader:
         tools = {name: own for name in TOOL_COLUMNS if (own := cells[name][index]) is not None}
         if (turns := self._turns(used, cell)) is not None:
             return {"messages": turns, "chat_template_kwargs": template(index), **tools}
+        if has_images and used == "prompt":
+            # The engine makes a chat of it, unless the text has its own placeholders.
+            options = {"chat_template_kwargs": template(index)} if template(index) else {}
+            return {"prompt": as_text(used, cell), **options, **tools}
         if tools:
             self._warn(
                 f"tools reach only a chat, and a row has {used!r}; give messages or set chat"
@@ -177,11 +185,10 @@ class RowReader:
         images = self._images(found, slots, turns is not None)
         if not (images or slots):
             return prompt
-        if isinstance(prompt, tuple):
+        if not isinstance(prompt, Mapping):
             raise RequestError("a pair takes no images; give a prompt or messages in its place")
-        fields = {"prompt": prompt} if isinstance(prompt, str) else dict(prompt)
         more = {"images": images, IMAGE_SETTINGS_COLUMN: settings}
-        return fields | {name: value for name, value in more.items() if value}
+        return {**prompt, **{name: value for name, value in more.items() if value}}
 
     def _images(
         self, found: dict[str, list[Any]], slots: list[str | None], is_chat: bool

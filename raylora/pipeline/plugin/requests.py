@@ -31,11 +31,13 @@ class RayRowReader(RowReader):
         read = super().over(batch, (*ignore, *self._unread))
         return lambda index: self._as_rays_chat(read(index))
 
-    def _prompt(self, cells: dict[str, Any], index: int, template: Callable[[int], Any]) -> Prompt:
+    def _prompt(
+        self, cells: dict[str, Any], index: int, template: Callable[[int], Any], has_images: bool
+    ) -> Prompt:
         if _says(cells["messages"][index], cells["prompt"][index]):
             # `preprocess` has wrapped the prompt in a chat, so there is no loss to warn of.
             cells = cells | {"prompt": {index: None}}
-        return super()._prompt(cells, index, template)
+        return super()._prompt(cells, index, template, has_images)
 
     def _images(
         self, found: dict[str, list[Any]], slots: list[str | None], is_chat: bool

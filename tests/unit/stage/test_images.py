@@ -105,6 +105,16 @@ def test_rows_of_several_images_of_none_and_with_their_own_settings(run):
         picture_job().assert_exact(row, name, [])
 
 
+def test_a_question_in_text_takes_its_rows_chat_template(run):
+    template = "{{ messages[0].content[1].text }}<|vision_start|><|image_pad|><|vision_end|>"
+    own, _ = run(two_rows(image=PIXELS, chat_template_kwargs=[{"chat_template": template}] * 2))
+    bare = [{"add_special_tokens": False}] * 2
+    raw, _ = run(
+        two_rows(image=PIXELS, prompt=[f"{QUESTION}<image>"] * 2, tokenization_kwargs=bare)
+    )
+    assert own[ERROR_COLUMN] == "" and own["prompt_token_ids"] == raw["prompt_token_ids"]
+
+
 def test_token_ids_take_the_images_of_the_chat_beside_them(run):
     (first, _), batch = run(two_rows(messages=url_chats())), two_rows(messages=url_chats())
     _, bob = run(batch | {"tokenized_prompt": [first["prompt_token_ids"]] * 2})
