@@ -167,8 +167,6 @@ class EngineStats:
     adapter_reads: int = 0
     adapter_loads: int = 0
     adapter_evictions: int = 0
-    # Passes through the vision tower.
-    images_encoded: int = 0
 
     max_num_batched_tokens: int = 0
     waiting: int = 0
@@ -180,3 +178,6 @@ class EngineStats:
     device_adapter_bytes: int = 0
     # The copies that `load_adapter` took, of versions that are current or still have rows.
     live_adapter_bytes: int = 0
+
+    # A total, of passes through the vision tower. It is last since programs may go by position.
+    images_encoded: int = 0

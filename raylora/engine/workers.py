@@ -9,8 +9,9 @@ from raylora.engine.intake import Intake
 from raylora.engine.loop import EngineLoop
 from raylora.outputs import EngineStats
 
-# They come first, and the rest is the state at one moment.
+# The rest is the state at one moment.
 _TOTALS = [*takewhile("max_num_batched_tokens".__ne__, (each.name for each in fields(EngineStats)))]
+_TOTALS += ["images_encoded"]
 
 
 @dataclass(eq=False)

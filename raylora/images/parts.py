@@ -8,7 +8,7 @@ import numpy as np
 
 from raylora.errors import RequestError
 from raylora.text.chat import IMAGE_PART, MAX_MESSAGES
-from raylora.values import as_dict, as_list, as_text, parse_json, shown
+from raylora.values import as_dict, as_list, as_text, is_null, parse_json, shown
 
 # How LLaVA's and LLaMA-Factory's data mark an image's place in a text.
 MARKER = "<image>"
@@ -123,8 +123,13 @@ def _kind(part: Any) -> str | None:
     if not isinstance(part, Mapping):
         return None
     if (kind := part.get("type")) is None:
-        return next((key for key in _SOURCE_FIELDS if part.get(key) is not None), None)
+        return next((key for key in _SOURCE_FIELDS if _is_given(part.get(key))), None)
     return kind if isinstance(kind, str) and kind in _SOURCE_FIELDS else None
+
+
+def _is_given(value: Any) -> bool:
+    """Arrow gives every part the fields of all, and a struct may be there with only nulls."""
+    return any(map(_is_given, value.values())) if isinstance(value, Mapping) else not is_null(value)
 
 
 def _marked(turns: list[Any], listed: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -151,7 +156,7 @@ def _marked(turns: list[Any], listed: list[Any]) -> tuple[list[Any], list[Any]]:
 
 def _source(name: str, kind: str, part: Mapping[str, Any]) -> Any:
     """None for a bare part, which takes the next of the prompt's `images`."""
-    key = next((key for key in _SOURCE_FIELDS[kind] if part.get(key) is not None), None)
+    key = next((key for key in _SOURCE_FIELDS[kind] if _is_given(part.get(key))), None)
     source = None if key is None else part[key]
     if key == "image_url" and isinstance(source, Mapping):
         source = source.get("url")

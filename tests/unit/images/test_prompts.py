@@ -65,6 +65,7 @@ def test_every_form_is_the_same_row(llm, folder):
         {"messages": json.dumps(asking({"type": "image", "url": URL}, "What?"))},
         {"messages": np.array([{"role": "user", "content": np.array(CHAT[0]["content"])}])}
         | {"images": np.array([PNG], object)},
+        chat({"type": "image", "image": {"bytes": None, "path": None}}) | {"images": [PNG]},
         user("What?", images=PNG),
         user("<image>What?", images=[{"bytes": PNG, "path": None}]),
         {"prompt": "What?", "images": [folder / "a.png"]},
