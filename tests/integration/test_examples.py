@@ -5,6 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from examples.read_forms import ADAPTERS, MODEL, QUESTION, draw_form
+from raylora.reference import Reference, Row
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -49,6 +54,21 @@ def test_one_query_finds_a_different_passage_in_each_domain(tmp_path):
         ("software", "The shell expands wildcards before it runs a command."),
         ("wildlife", "Hermit crabs move into a larger shell as they grow."),
     ]
+
+
+def test_the_adapter_reads_the_due_dates_that_the_base_does_not(tmp_path):
+    _, *table, base, adapter = output_of("read_forms.py", tmp_path, "--forms", "2")
+
+    assert (base, adapter) == ("base: 0 of 2 exact", "adapter: 2 of 2 exact")
+    due, answers, logprobs, _ = zip(*(line.split(maxsplit=3) for line in table), strict=True)
+    assert due == answers == tuple(draw_form(seed)[1] for seed in range(2))
+
+    peft = Reference(MODEL, str(ADAPTERS / "invoices"), "generate")
+    prompt = peft.encode(Row(texts=(QUESTION,), images=[draw_form(0)[0]]))
+    answer = peft.tokenizer.encode(f" {answers[0]}<end_of_utterance>", add_special_tokens=False)
+    best = peft.logprobs(prompt.token_ids + answer[:-1], len(answer), pixels=prompt.pixels).max(1)
+    assert best.indices.tolist() == answer
+    assert float(logprobs[0]) == pytest.approx(float(best.values.sum()), abs=1e-4)
 
 
 def test_rollouts_follow_the_trainer_and_have_its_logprobs(tmp_path):
