@@ -2,7 +2,7 @@
 
 speed     8 adapters of the language model, each over the same 16 pictures, against PEFT
 rows      peak memory for those rows, and for ten questions about each picture
-pictures  peak memory for 16 rows with a picture each, and for 160
+pictures  peak memory for 8 rows with a picture each, and for 80
 
 Each contender has a process of its own, and is timed once it has loaded and warmed up.
 """
@@ -175,7 +175,7 @@ def peak_memory(setup: Setup, case: str) -> dict[int, int]:
             paths = setup.draw(first, setup.pictures)
             rows = list(product(range(setup.adapters), paths, questions))
         else:
-            paths = setup.draw(first, times * setup.pictures)
+            paths = setup.draw(first, times * setup.pictures // 2)
             rows = [(at % setup.adapters, path, _QUESTION) for at, path in enumerate(paths)]
         # Sampled, since the process's own high-water mark may date from loading.
         with ThreadPoolExecutor(1) as thread:
