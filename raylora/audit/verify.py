@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
+from PIL import Image
 
 from raylora.adapters.declared import other_head
 from raylora.adapters.sources import AdapterSources, fetch_model
@@ -16,6 +17,7 @@ from raylora.audit.rounding import Rounding, gaps, rounding_of
 from raylora.audit.samples import Sample
 from raylora.config import EngineConfig
 from raylora.engine.start_up import choose_kernels
+from raylora.images.decode import decode
 from raylora.images.sources import ImageSources
 from raylora.model.description import describe
 from raylora.reference import Prompt, Reference
@@ -207,8 +209,13 @@ class _Judge:
             self._tokenizer,
             config.trust_remote_code,
             config.quantization,
-            ImageSources(config.allowed_local_media_path, config.allowed_media_domains),
+            self._open_image,
         )
+
+    def _open_image(self, source: object) -> Image.Image:
+        """Both sides are given the pixels that the job would read."""
+        allowed = self._config.allowed_local_media_path, self._config.allowed_media_domains
+        return decode(ImageSources(*allowed).read(source))
 
     @contextmanager
     def _snapshot(self, sample: Sample) -> Iterator[tuple[str | None, str | None]]:

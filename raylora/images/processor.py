@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import inspect
 import json
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -124,7 +125,16 @@ class ImageProcessor:
 
 def _processor(path: str, image_processor: Any, tokenizer: Tokenizer, saved: Any) -> Any:
     """Without its parts for video and audio, which need other packages."""
-    stock = _imported(path)
+    try:
+        stock = _imported(path)
+    except ModuleNotFoundError:
+        # In transformers 5.17, Gemma 4's takes from torchvision's twin what the PIL module has too.
+        pil = type(image_processor).__module__
+        sys.modules[twin := pil.replace("_pil_", "_")] = sys.modules[pil]
+        try:
+            stock = _imported(path)
+        finally:
+            del sys.modules[twin]
     checks_nothing = {"check_argument_for_proper_class": lambda *_: None}
     parts = dict.fromkeys(stock.get_attributes())
     # It adds special tokens to the tokenizer that it is given.

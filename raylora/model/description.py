@@ -75,6 +75,14 @@ class ModelDescription:
     def vision(self) -> Vision | None:
         return WRAPPERS[self.whole_config.model_type].vision if self.layout.vision else None
 
+    @cached_property
+    def padded_token_ids(self) -> list[int]:
+        wrapper = WRAPPERS.get(self.whole_config.model_type)
+        ids = (
+            (getattr(self.whole_config, name) for name in wrapper.padded_tokens) if wrapper else ()
+        )
+        return [each for each in ids if each is not None]
+
     @property
     def rope(self) -> dict[str, Any]:
         return getattr(self.config, "rope_parameters", None) or {}

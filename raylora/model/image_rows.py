@@ -20,10 +20,7 @@ def with_images(step: Step, spans: Spans, model: ModelDescription, kernels: Kern
     rows = upload(_rows(firsts, lengths), kernels.device)
     layers = model.vision.both_ways(model.config)
     again = _both_ways(spans, layers == "all", model, kernels) if layers else None
-    images = StepImages(rows, spans.images.features.to(kernels.device), again)
-    # Gemma 4's layers each embed the token anew, and an image's as padding.
-    padding = getattr(model.config, "pad_token_id", 0) if model.family.token_inputs else 0
-    return replace(step, token_ids=step.token_ids.index_fill(1, rows, padding or 0), images=images)
+    return replace(step, images=StepImages(rows, spans.images.features.to(kernels.device), again))
 
 
 def backbone_inputs(images: StepImages, tokens: int) -> dict[str, Any]:

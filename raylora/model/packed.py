@@ -130,7 +130,7 @@ class PackedModel:
     def embed(self, step: Step) -> torch.Tensor:
         """[tokens, hidden]: each token's embedding under its own adapter."""
         with self._context.to(step), torch_ops(self.kernels):
-            embeds = self.layers.owners[self.layout.token_embedding](step.token_ids)[0]
+            embeds = self.layers.owners[self.layout.token_embedding](self._as_read(step))[0]
         if step.images is not None:
             embeds[step.images.rows] = step.images.features[0]
         return embeds
@@ -145,8 +145,14 @@ class PackedModel:
             extras["token_type_ids"] = step.token_type_ids
         with self._context.to(step), torch_ops(self.kernels):
             if family.token_inputs:
-                extras |= family.token_inputs(self.layers.backbone, step.token_ids)
+                extras |= family.token_inputs(self.layers.backbone, self._as_read(step))
             output = self.layers.backbone(
                 inputs_embeds=embeds[None], position_ids=step.positions, **extras
             )
         return output[0][0]
+
+    def _as_read(self, step: Step) -> torch.Tensor:
+        ids = step.token_ids
+        for each in self.description.padded_token_ids:
+            ids = ids.masked_fill(ids == each, self.description.config.pad_token_id)
+        return ids

@@ -2,18 +2,18 @@
 
 import copy
 import inspect
+import io
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 import torch
 import transformers
+from PIL import Image
 
 from raylora.errors import ConfigError
-from raylora.images.decode import decode
-from raylora.images.sources import ImageSources
 from raylora.reference.chat import Chat
 from raylora.reference.folder import Folder
 from raylora.reference.parts import MARKER, image_parts, with_bare_parts
@@ -35,16 +35,24 @@ _FAMILIES = {
 }
 _TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
 
+# From what a row gives for an image to its RGB pixels.
+OpenImage = Callable[[Any], Image.Image]
+
+
+def open_plainly(source: Any) -> Image.Image:
+    """Bytes or a PIL image, as a trainer opens them."""
+    return (Image.open(io.BytesIO(source)) if isinstance(source, bytes) else source).convert("RGB")
+
 
 class ImageReader:
     """`folders` are the base's and then the adapter's. Processors add tokens to `tokenizer`."""
 
     def __init__(
-        self, config: Any, folders: Sequence[Folder], tokenizer: Any, sources: ImageSources
+        self, config: Any, folders: Sequence[Folder], tokenizer: Any, open_image: OpenImage
     ) -> None:
         if config.model_type not in _FAMILIES:
             raise ConfigError(f"the reference takes no images for a {config.model_type} model")
-        self._config, self._tokenizer, self._sources = config, tokenizer, sources
+        self._config, self._tokenizer, self._open = config, tokenizer, open_image
         self._saved = _saved_settings(folders)
         template = _processor_template(folders, tokenizer)
         self._template = {"chat_template": template} if template else {}
@@ -78,7 +86,7 @@ class ImageReader:
             options.pop("size", None)
 
         def process(text: str, sources: Sequence[object], special: bool) -> Any:
-            images = [decode(self._sources.read(source)) for source in sources]
+            images = [self._open(source) for source in sources]
             special = special and not text.startswith(self._tokenizer.bos_token or "\0")
             return processor(
                 text=[text],
@@ -106,7 +114,7 @@ class ImageReader:
         """A chat as sentence-transformers reads it, which may put a prompt before it."""
         turns, sources = with_bare_parts(row.messages or [], row.images)
         for part, source in zip(image_parts(turns), sources, strict=True):
-            part["image"] = decode(self._sources.read(source))
+            part["image"] = self._open(source)
         processor = self.processor(row.mm_processor_kwargs)
         processor.chat_template = self._template.get("chat_template", self._tokenizer.chat_template)
         features = sentence.features(turns, row, cut, processor)

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from raylora.images.sources import ImageSources
 from raylora.reference.base import as_trained, load_base, loading_options
 from raylora.reference.completions import encode_completions
 from raylora.reference.declared import Declared
 from raylora.reference.folder import Folder
-from raylora.reference.images import ImageReader
+from raylora.reference.images import ImageReader, OpenImage, open_plainly
 from raylora.reference.peft_loading import (
     activated,
     apply_adapter,
@@ -33,7 +32,6 @@ class Reference:
     """`model` is a folder or a Hub id; `adapter` is a folder, or None for the base model.
 
     `tokenizer` and `trust_remote_code` are the engine's arguments for the base's tokenizer.
-    Without `sources`, a row's images can name no file or URL.
     """
 
     def __init__(
@@ -47,9 +45,9 @@ class Reference:
         tokenizer: str | None = None,
         trust_remote_code: bool = False,
         quantization: str | None = None,
-        sources: ImageSources | None = None,
+        open_image: OpenImage = open_plainly,
     ) -> None:
-        self._sources = sources or ImageSources(None, None)
+        self._open_image = open_image
         self._scores_completions = task == "likelihood"
         task = self.task = "generate" if self._scores_completions else task
         self.device = torch.device(device)
@@ -108,7 +106,7 @@ class Reference:
         folders = [each for each in (self.declared.base, self.declared.adapter) if each]
         with quietly():
             tokenizer = load_tokenizer(*self._tokenizer_source)
-        return ImageReader(self.model.config, folders, tokenizer, self._sources)
+        return ImageReader(self.model.config, folders, tokenizer, self._open_image)
 
     @property
     def eos_token_ids(self) -> set[int]:

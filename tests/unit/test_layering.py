@@ -85,10 +85,8 @@ def test_a_package_is_imported_only_where_it_belongs(package):
     assert [user for user in users if not within(user, *ONLY_IMPORTED_BY[package])] == []
 
 
-def test_the_reference_and_the_engine_share_only_their_errors_and_the_reading_of_pictures():
-    shared = reached_from("raylora.reference") & reached_from("raylora.stage")
-    reading = {"raylora.images.sources", "raylora.images.decode", "raylora.storage.uris"}
-    assert shared == {"raylora.errors", *reading}
+def test_the_reference_and_the_engine_share_only_their_errors():
+    assert reached_from("raylora.reference") & reached_from("raylora.stage") == {"raylora.errors"}
 
 
 def test_the_runner_knows_neither_the_scheduler_nor_requests():

@@ -134,3 +134,5 @@ class Wrapper:
     towers: tuple[str, ...]
     text_model: str = "language_model"
     vision: Vision | None = None
+    # The config's fields for tokens that it embeds as padding, wherever they stand.
+    padded_tokens: tuple[str, ...] = ()

@@ -37,7 +37,11 @@ _QWEN2_5 = replace(_QWEN3, processor="qwen2_5_vl.processing_qwen2_5_vl:Qwen2_5_V
 
 WRAPPERS = {
     "gemma3": Wrapper(_SIGLIP, vision=_GEMMA3),
-    "gemma4": Wrapper((*_GEMMA4.modules, "audio_tower", "embed_audio"), vision=_GEMMA4),
+    "gemma4": Wrapper(
+        (*_GEMMA4.modules, "audio_tower", "embed_audio"),
+        vision=_GEMMA4,
+        padded_tokens=("image_token_id", "video_token_id", "audio_token_id"),
+    ),
     "mistral3": Wrapper(_SIGLIP),
     "idefics3": Wrapper(_IDEFICS3.modules, "text_model", _IDEFICS3),
     "smolvlm": Wrapper(_SMOLVLM.modules, "text_model", _SMOLVLM),

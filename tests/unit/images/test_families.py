@@ -5,7 +5,8 @@ import torch
 
 from raylora import LLM
 from tests.support.image_rows import VARIANTS, check_cases, first_logprobs, mixed_cases, vlm
-from tests.support.scheduling import named
+from tests.support.parity import assert_exact
+from tests.support.scheduling import greedy, named
 from tests.support.vision import VLMS, assert_exact_with_images
 
 
@@ -47,3 +48,10 @@ def test_pooling(family, task, caching, tmp_path):
     for output, case in zip(outputs, cases, strict=True):
         assert_exact_with_images(output, model, *case, task)
     assert not torch.allclose(outputs[0].outputs.data, outputs[1].outputs.data, atol=1e-3)
+
+
+def test_gemma_4_embeds_a_stray_media_token_as_padding():
+    model = vlm("gemma4")
+    with LLM(model) as llm:
+        (output,) = llm.generate("A <|audio|> or a <|video|>", greedy(2))
+    assert_exact(output, model, None)
