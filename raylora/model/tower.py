@@ -13,6 +13,7 @@ from torch import nn
 
 from raylora.adapters.adapter import ModuleDelta, TowerDelta
 from raylora.adapters.build import row_lengths
+from raylora.host import trim_allocator
 from raylora.model.description import ModelDescription
 from raylora.model.loading import load_tower
 
@@ -37,7 +38,10 @@ class Tower:
         with self._under(delta or TowerDelta()):
             output = self._backbone.get_image_features(**given, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        return torch.stack([_by_token(level) for level in levels]).to("cpu", self._dtype)
+        features = torch.stack([_by_token(level) for level in levels]).to("cpu", self._dtype)
+        if self._device.type == "cpu":  # Features that are kept pin the heap around them.
+            trim_allocator()
+        return features
 
     def is_changed_by(self, delta: TowerDelta) -> bool:
         """PEFT also saves modules that were not trained."""

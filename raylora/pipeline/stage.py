@@ -24,6 +24,7 @@ _TOTALS = {
     "adapter_reads": "Adapters read from storage.",
     "adapter_loads": "Adapters loaded onto the device.",
     "adapter_evictions": "Adapters evicted from the device.",
+    "images_encoded": "Passes through the vision tower.",
 }
 _LEVELS = {
     "batch_fill": "Tokens per step since the last report, over max_num_batched_tokens.",
