@@ -1,5 +1,6 @@
 """A row's images as transformers' own processor hands them to the whole model."""
 
+import base64
 import copy
 import inspect
 import io
@@ -40,7 +41,9 @@ OpenImage = Callable[[Any], Image.Image]
 
 
 def open_plainly(source: Any) -> Image.Image:
-    """Bytes or a PIL image, as a trainer opens them."""
+    """Bytes, a data URL or a PIL image, as a trainer opens them."""
+    if isinstance(source, str) and source.startswith("data:"):
+        source = base64.b64decode(source.partition(",")[2])
     return (Image.open(io.BytesIO(source)) if isinstance(source, bytes) else source).convert("RGB")
 
 

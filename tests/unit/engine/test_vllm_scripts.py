@@ -74,9 +74,10 @@ def test_async_llm_takes_them_too(alice):
 
 @pytest.mark.parametrize("key", ["multi_modal_data", "prompt_embeds", "encoder_prompt", "data"])
 def test_a_prompt_that_is_not_text_fails_alone_and_by_name(llm, key):
+    cause = "the prompt has an image" if key == "multi_modal_data" else f"{key} cannot be honoured"
     prompts = [{"prompt": "Hi", key: {"image": b""}}, "Hi"]
     error, output = llm.generate(prompts, GREEDY, return_exceptions=True)
-    assert isinstance(error, RequestError) and str(error).startswith(f"{key} cannot be honoured")
+    assert isinstance(error, RequestError) and str(error).startswith(cause)
     assert_exact(output, tiny_model(), None)
 
 

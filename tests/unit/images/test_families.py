@@ -25,13 +25,14 @@ def test_mixed_rows_in_chunks_with_a_prefix_cache(family, tmp_path):
     assert stats.images_encoded == 6
 
 
-@pytest.mark.parametrize(("family", "blocks"), [("qwen3_vl", 32), ("gemma3", 30), ("qwen3_5", 32)])
-def test_preempted_rows_keep_their_images_and_positions(family, blocks, tmp_path):
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "qwen3_5"])
+def test_preempted_rows_keep_their_images_and_positions(family, tmp_path):
     model = vlm(family)
-    cases = mixed_cases(model, tmp_path)[-6:]
-    settings = {"block_size": 4, "num_gpu_blocks_override": blocks, "max_num_batched_tokens": 9}
+    # Rows arrive as their images are ready. Any two of these prompts fit, and no two answers.
+    cases = [case for case in mixed_cases(model, tmp_path) if len(case.images) == 1][-4:]
+    settings = {"block_size": 4, "num_gpu_blocks_override": 40, "max_num_batched_tokens": 9}
     with LLM(model, mm_processor_cache_gb=0, **settings) as llm:
-        check_cases(llm, model, cases, tokens=24)
+        check_cases(llm, model, cases, tokens=36)
         assert llm.stats().preemptions
 
 
