@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from raylora.audit.pictures import generated_picture
 from raylora.errors import AdapterError, RequestError
+from raylora.images.slots import image_slots
 from raylora.jobs.inputs.pictures import Pictures
 from raylora.jobs.inputs.reading import READ_ERROR, REQUEST_SCHEMA, Note
 from raylora.reference import Row
 from raylora.requests import OPTION_COLUMNS, LoRARequest
 from raylora.stage.batch import Batch
-from raylora.stage.images import image_slots
 from raylora.stage.rows import LISTED_COMPLETION, RowReader, RowRequest
 from raylora.stage.settings import StageSettings
 from raylora.values import parse_json

@@ -7,19 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raylora.errors import RequestError
+from raylora.images.slots import image_kind, parts_of, slot_of
 from raylora.text.chat import IMAGE_PART, MAX_MESSAGES
-from raylora.values import as_dict, as_list, as_text, is_null, parse_json, shown
+from raylora.values import as_dict, as_list, as_text, parse_json, shown
 
 # How LLaVA's and LLaMA-Factory's data mark an image's place in a text.
 MARKER = "<image>"
 _KEYS = ("images", "multi_modal_data", "mm_processor_kwargs")
-# By a part's type, the fields that may hold its image.
-_SOURCE_FIELDS = {
-    "image_url": ("image_url",),
-    "input_image": ("image_url",),
-    "image_pil": ("image_pil",),
-    "image": ("image", "url", "path", "base64", "image_url"),
-}
 
 
 class ImagePrompt(NamedTuple):
@@ -108,39 +102,18 @@ def _turns_with_images(messages: Any) -> list[Any] | None:
     if messages is None or (isinstance(messages, str) and "image" not in messages):
         return None
     turns = messages if type(messages) is list else _turns(messages)
-    return turns if any(_kind(part) for turn in turns for part in _parts(turn)) else None
-
-
-def _parts(turn: Any) -> list[Any]:
-    """Empty unless its content is a list. The chat's reader names whatever is malformed."""
-    content = turn.get("content") if isinstance(turn, (dict, Mapping)) else None
-    is_list = isinstance(content, list | tuple) or getattr(content, "ndim", 0) == 1
-    return list(content) if content is not None and is_list else []
-
-
-def _kind(part: Any) -> str | None:
-    """An image part's type. vLLM lets its one field stand for that."""
-    if not isinstance(part, Mapping):
-        return None
-    if (kind := part.get("type")) is None:
-        return next((key for key in _SOURCE_FIELDS if _is_given(part.get(key))), None)
-    return kind if isinstance(kind, str) and kind in _SOURCE_FIELDS else None
-
-
-def _is_given(value: Any) -> bool:
-    """Arrow gives every part the fields of all, and a struct may be there with only nulls."""
-    return any(map(_is_given, value.values())) if isinstance(value, Mapping) else not is_null(value)
+    return turns if any(image_kind(part) for turn in turns for part in parts_of(turn)) else None
 
 
 def _marked(turns: list[Any], listed: list[Any]) -> tuple[list[Any], list[Any]]:
     """The turns with an `IMAGE_PART` for each image, and the images in that order."""
-    if listed and not any(_kind(part) for turn in turns for part in _parts(turn)):
+    if listed and not any(image_kind(part) for turn in turns for part in parts_of(turn)):
         turns = _with_places(turns, len(listed))
     marked, sources = [], []
     for at, turn in enumerate(turns):
-        parts = _parts(turn)
+        parts = parts_of(turn)
         for index, part in enumerate(parts):
-            if kind := _kind(part):
+            if kind := image_kind(part):
                 sources.append(_source(f"messages[{at}].content[{index}]", kind, part))
                 parts[index] = IMAGE_PART
         marked.append({**turn, "content": parts} if parts else turn)
@@ -156,10 +129,8 @@ def _marked(turns: list[Any], listed: list[Any]) -> tuple[list[Any], list[Any]]:
 
 def _source(name: str, kind: str, part: Mapping[str, Any]) -> Any:
     """None for a bare part, which takes the next of the prompt's `images`."""
-    key = next((key for key in _SOURCE_FIELDS[kind] if _is_given(part.get(key))), None)
-    source = None if key is None else part[key]
-    if key == "image_url" and isinstance(source, Mapping):
-        source = source.get("url")
+    holder, key = slot_of(kind, part)
+    source = None if key is None else holder[key]
     if source is None and kind != "image":
         raise RequestError(f"{name} has type {kind!r} and no image; a file_id cannot be read")
     if key == "base64" and isinstance(source, str) and not source.startswith("data:"):
@@ -184,7 +155,7 @@ def _with_places(turns: list[Any], count: int) -> list[Any]:
 
 def _as_parts(turn: Any) -> list[Any]:
     content = turn.get("content") if isinstance(turn, Mapping) else None
-    return _text_parts(content) if isinstance(content, str) else _parts(turn)
+    return _text_parts(content) if isinstance(content, str) else parts_of(turn)
 
 
 def _at_markers(part: Any) -> list[Any]:

@@ -14,8 +14,6 @@ from raylora.values import as_dict, is_null, native, parse_json
 # A file job sends its input's own columns along under this.
 OWN_PREFIX = "input:"
 _OTHER_MEDIA = ("audio", "video", "videos")
-_IMAGE_PARTS = ("image", "image_url", "input_image", "image_pil")
-_SOURCE_KEYS = ("image_url", "image_pil", "image", "url", "path", "base64")
 # `[1] scan.png` is a file's name.
 _JSON = re.compile(r'\s*(\[\s*["{\]]|\{\s*")')
 # Rows with their pictures in them: what one batch holds, and how many such batches overlap.
@@ -82,40 +80,6 @@ def image_settings(cell: Any) -> dict[str, Any]:
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
     return tidy(as_dict(IMAGE_SETTINGS_COLUMN, cell))
-
-
-def image_slots(turns: Any) -> list[tuple[Any, str | None]]:
-    """For each image part, the mapping and the key that hold its source. A bare part has no key.
-
-    The chat may be malformed, which the engine then says.
-    """
-    parts = (part for turn in _entries(turns) for part in _entries(turn.get("content")))
-    return [_slot(part) for part in parts if is_image_part(part)]
-
-
-def is_image_part(part: Mapping[str, Any]) -> bool:
-    kind = part.get("type")
-    if is_null(kind):
-        return any(not is_null(part.get(key)) for key in _IMAGE_PARTS)
-    return isinstance(kind, str) and kind in _IMAGE_PARTS
-
-
-def _slot(part: Mapping[str, Any]) -> tuple[Any, str | None]:
-    for key in _SOURCE_KEYS:
-        value = part.get(key)
-        if not isinstance(value, Mapping):
-            if not is_null(value):
-                return part, key
-        elif not is_null(value.get("url")):
-            return value, "url"
-        elif _is_filled(value):
-            return part, key
-    return part, None
-
-
-def _entries(items: Any) -> list[Mapping[str, Any]]:
-    is_list = isinstance(items, list | tuple) or getattr(items, "ndim", 0) == 1
-    return [item for item in items if isinstance(item, Mapping)] if is_list else []
 
 
 def media_columns(batch: Batch) -> dict[str, str]:

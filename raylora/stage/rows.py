@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from raylora.adapters.naming import name_in
 from raylora.errors import AdapterError, RequestError, unknown_name, warning_once
+from raylora.images.slots import image_slots
 from raylora.params import LikelihoodParams
 from raylora.requests import (
     IMAGE_COLUMNS,
@@ -25,7 +26,6 @@ from raylora.requests import (
 from raylora.stage.batch import Batch
 from raylora.stage.images import (
     image_settings,
-    image_slots,
     listed_images,
     only_images,
     without_pixels,

@@ -15,12 +15,13 @@ from typing import Any
 import pyarrow as pa
 
 from raylora.errors import RequestError
+from raylora.images.slots import image_slots
 from raylora.images.sources import MAX_IMAGE_BYTES, ImageSources
 from raylora.jobs.inputs.listing import InputFile
 from raylora.jobs.inputs.options import PICTURES, loosely
 from raylora.jobs.inputs.stage_rows import data_url, json_text, unless_repr
 from raylora.requests import IMAGE_SETTINGS_COLUMN
-from raylora.stage.images import image_slots, listed_images, only_images
+from raylora.stage.images import listed_images, only_images
 from raylora.storage.paths import StoragePath
 from raylora.storage.uris import is_uri
 from raylora.values import is_null, parse_json, shown

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from raylora.adapters.naming import name_in
 from raylora.errors import AdapterError, RequestError
+from raylora.images.slots import image_slots
 from raylora.jobs.inputs.options import MAX_ROW_CHARS, ReadOptions
 from raylora.jobs.inputs.text import TOO_LONG
 from raylora.params import PoolingParams, SamplingParams
@@ -22,7 +23,6 @@ from raylora.requests import (
     LIKELIHOOD_COLUMNS,
     OPTION_COLUMNS,
 )
-from raylora.stage.images import image_slots
 from raylora.stage.rows import LISTED_COMPLETION
 from raylora.values import as_dict, as_text, as_token_ids, is_null, parse_json, shown
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raylora.images.slots import image_kind
 from raylora.jobs.inputs.reading import ROW
 from raylora.jobs.resume.parts import Parts
 from raylora.jobs.sweep.fan_out import FanOut
@@ -18,7 +19,6 @@ from raylora.jobs.sweep.ranking import Ranking
 from raylora.jobs.sweep.scores import Scores
 from raylora.jobs.sweep.truths import Truths
 from raylora.stage.evaluation import CHOICE_ACCURACY, LABEL_ACCURACY, LOSS
-from raylora.stage.images import is_image_part
 from raylora.stage.rows import LISTED_COMPLETION
 from raylora.stage.schema import ERROR_COLUMN
 
@@ -124,7 +124,7 @@ def _said(turn: Mapping[str, Any]) -> Any:
     if not isinstance(parts := turn.get("content"), list):
         return parts
     parts = [part if isinstance(part, dict) else {"text": part} for part in parts]
-    return " ".join(_picture(None) if is_image_part(p) else str(p.get("text")) for p in parts)
+    return " ".join(_picture(None) if image_kind(p) else str(p.get("text")) for p in parts)
 
 
 def _picture(path: str | None) -> str:
