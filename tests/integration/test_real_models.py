@@ -80,8 +80,11 @@ def test_smolvlm_answers_a_chat_under_an_adapter_that_also_reaches_its_tower(tmp
     del whole
     chat = turns(user="What is the capital of France?")
     rows = [{"model": adapter, "messages": chat} for adapter in ("a", None)]
-    status, report = verify(tmp_path, name, rows, "--max-tokens", "6")
+    # The generated picture is cut into several tiles, but not the usual 17.
+    size = ("--mm-processor-kwargs", '{"size": {"longest_edge": 640}}')
+    status, report = verify(tmp_path, name, rows, "--max-tokens", "6", *size)
     assert (status, report["a"]["verdict"], report[None]["verdict"]) == (0, "ok", "ok")
+    assert report["a"]["image_rows"] == 1
 
 
 def test_all_mpnet_base_v2_with_an_adapter(tmp_path):
