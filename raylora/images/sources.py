@@ -21,6 +21,7 @@ MAX_IMAGE_BYTES = 64 * 2**20
 FETCH_SECONDS = 30.0
 
 _BYTES = (bytes, bytearray, memoryview)
+_JOINED = re.compile(r"\.\w{3,4} *[,;|\n]")
 _DATA_URL = re.compile(r"data:(?P<type>[^,]{0,256}),", re.IGNORECASE)
 
 
@@ -95,7 +96,8 @@ class ImageSources:
             raise
         except FileNotFoundError:
             start = "" if os.path.isabs(path) else f"; a relative path starts at {self._folder}"
-            raise RequestError(f"{name} does not exist{start}") from None
+            several = '; list several as ["a.png", "b.png"]' * bool(_JOINED.search(path))
+            raise RequestError(f"{name} does not exist{start}{several}") from None
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
             raise RequestError(f"{name} cannot be read: {reason}") from None
@@ -194,6 +196,9 @@ def _unwrapped(source: object) -> object:
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
+    # Ray gives a grey picture a first axis of 1 where its column has coloured ones too.
+    if array.ndim == 3 and len(array) == 1 and array.shape[2] > 4:
+        array = array[0]
     channels = array.shape[2] if array.ndim == 3 else 1
     if array.dtype != np.uint8 or array.ndim not in (2, 3) or channels > 4 or not array.size:
         raise RequestError(

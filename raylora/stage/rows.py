@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from raylora.adapters.naming import name_in
 from raylora.errors import AdapterError, RequestError, unknown_name, warning_once
 from raylora.images.slots import image_slots
@@ -200,6 +202,12 @@ class RowReader:
                 "a row's messages hold their own images, so its 'image' is not added to them"
             )
             found = found | {"image": []}
+        if any(isinstance(image, np.ndarray) for image in found.get("image", ())):
+            self._warn(
+                "'image' holds arrays, which are read as they are. Those of ray.data.read_images "
+                "have lost their EXIF rotation, palette and CMYK colours; read_binary_files keeps "
+                "them. If the arrays are right, name the column 'images'"
+            )
         return only_images(found)
 
     def _turns(self, column: str, cell: Any) -> Any:

@@ -305,6 +305,17 @@ def test_a_ray_data_llm_vision_job_with_pictures_as_ray_stores_them():
         assert QUESTION in row["prompt"] and len(row["prompt"]) < 200
 
 
+def test_read_images_over_a_grey_picture_and_a_coloured_one(tmp_path):
+    job, grey = picture_job(), picture(1).convert("L")
+    picture(0).save(tmp_path / "a.png")
+    grey.save(tmp_path / "b.png")
+    ds = ray.data.read_images(str(tmp_path), include_paths=True)
+    more = {"prompt_template": QUESTION, "default_adapter": "bob"}
+    rows = sorted(infer(ds, **job.arguments(**more)).take_all(), key=lambda row: row["path"])
+    for row, seen in zip(rows, (0, grey.convert("RGB")), strict=True):
+        job.assert_exact(row, "bob", [seen])
+
+
 def test_large_pictures_go_in_small_batches(monkeypatch):
     asked = {}
     monkeypatch.setattr(ray.data.Dataset, "map_batches", lambda ds, *_, **more: asked.update(more))

@@ -33,9 +33,10 @@ class PictureJob:
         }
 
     def assert_exact(self, row, name, seeds, text=QUESTION, **settings):
-        """The row is that adapter's answer to `text`, about `picture(seed)` for each seed."""
+        """The row is that adapter's answer to `text`, about each picture, or `picture(seed)`."""
         assert (row["__inference_error__"], row["lora_name"]) == ("", name)
-        turns, images = chat(*[{"type": "image"}] * len(seeds), text=text), [*map(picture, seeds)]
+        turns = chat(*[{"type": "image"}] * len(seeds), text=text)
+        images = [picture(seed) if isinstance(seed, int) else seed for seed in seeds]
         output, adapter = generation_of({"prompt_logprobs": None, **row}), name and self.root / name
         assert_exact_with_images(output, self.model, adapter, turns, images, "generate", settings)
 

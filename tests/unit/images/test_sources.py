@@ -146,6 +146,7 @@ def test_a_file_that_cannot_be_read_says_why(folder):
         file.truncate(MAX_IMAGE_BYTES + 1)
     for name, cause in {
         "b.png": f"does not exist; a relative path starts at {folder}",
+        "a.png; b.png": 'list several as ["a.png", "b.png"]',
         "2026": "name a regular file",
         "pipe.png": "name a regular file",
         "loop.png": "cannot be read: Too many levels",

@@ -154,6 +154,15 @@ def test_a_template_needs_a_picture_or_a_field():
         read("Total?", photo=[b"a"])(0)
 
 
+def test_arrays_as_read_images_names_them_bring_a_warning(caplog):
+    stage = LoRAEngineStage(**picture_job().arguments())
+    asyncio.run(stage(two_rows(images=PIXELS)))
+    assert "read_binary_files" not in caplog.text
+    asyncio.run(stage(two_rows(image=PIXELS)))
+    stage.shutdown()
+    assert caplog.text.count("read_binary_files") == 1
+
+
 def test_to_a_text_model_the_columns_are_the_users_own(caplog):
     job = job_for("embed")
     stage = LoRAEngineStage(**job.arguments())
