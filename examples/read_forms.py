@@ -64,7 +64,7 @@ def main() -> None:
             MODEL,
             dynamic_lora_loading_path=str(ADAPTERS),
             sampling_params={"temperature": 0, "max_tokens": 24, "logprobs": 0},
-            # The adapter's own preprocessor_config.json says so too. This is for the base's rows.
+            # For every row. Without it, only the adapter's own settings would say so.
             engine_kwargs={"mm_processor_kwargs": ONE_TILE},
         ).take_all()
 

@@ -60,7 +60,8 @@ IMAGE_FLAGS: dict[str, dict[str, Any]] = {
     "mm_processor_kwargs": {
         "action": MappingFlag,
         "metavar": "JSON",
-        "help": 'settings of the image processor, as in {"max_pixels": 200704}',
+        "help": 'settings of the image processor, as in {"size": {"longest_edge": 512}} for '
+        'SmolVLM or {"max_pixels": 200704} for Qwen',
     },
     "mm_processor_cache_gb": {
         "type": float,

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raylora.errors import RequestError
-from raylora.images.slots import image_kind, parts_of, slot_of
+from raylora.images.slots import MARKER, image_kind, parts_of, slot_of
 from raylora.text.chat import IMAGE_PART, MAX_MESSAGES
 from raylora.values import as_dict, as_list, as_text, parse_json, shown
 
-# How LLaVA's and LLaMA-Factory's data mark an image's place in a text.
-MARKER = "<image>"
-_KEYS = ("images", "multi_modal_data", "mm_processor_kwargs")
+_KEYS = ("images", "image", "multi_modal_data", "mm_processor_kwargs")
 
 
 class ImagePrompt(NamedTuple):
@@ -79,10 +77,13 @@ def _listed(prompt: Mapping[str, Any]) -> list[Any]:
             raise RequestError(
                 f"multi_modal_data has {shown(kind)}, which is not supported; only 'image' is"
             )
-    own, vllms = _one_or_many(prompt.get("images")), _one_or_many(data.get("image"))
-    if own and vllms:
-        raise RequestError("the prompt has both images and multi_modal_data; give one of them")
-    return own or vllms
+    given = {key: prompt.get(key) for key in ("images", "image")}
+    given["multi_modal_data"] = data.get("image")
+    filled = {key: listed for key, images in given.items() if (listed := _one_or_many(images))}
+    if len(filled) > 1:
+        first, second, *_ = filled
+        raise RequestError(f"the prompt has both {first} and {second}; give one of them")
+    return next(iter(filled.values()), [])
 
 
 def _one_or_many(images: Any) -> list[Any]:

@@ -19,6 +19,7 @@ from raylora.adapters.files import IMAGE_SETTINGS_FILES, json_object
 from raylora.errors import AdapterError, RequestError
 from raylora.images import settings
 from raylora.model.description import ModelDescription
+from raylora.model.families.entry import Vision
 from raylora.model.loading import read_model_file
 from raylora.text.tokenizer import Tokenizer
 
@@ -121,6 +122,12 @@ class ImageProcessor:
     def _built(self, given: Mapping[str, Any]) -> Any:
         taken = {k: v for k, v in given.items() if k in self._known and v is not None}
         return self._class(**copy.deepcopy(taken))
+
+
+def check_settings(vision: Vision, given: Mapping[str, Any]) -> None:
+    """What can be refused of an `mm_processor_kwargs` without the model's files."""
+    known = settings.names_taken(_imported(vision.image_processor))
+    settings.check_limits(settings.asked_settings([given], known), vision.mrope)
 
 
 def _processor(path: str, image_processor: Any, tokenizer: Tokenizer, saved: Any) -> Any:

@@ -5,6 +5,8 @@ from typing import Any
 
 from raylora.values import is_null
 
+# How LLaVA's and LLaMA-Factory's data mark an image's place in a text.
+MARKER = "<image>"
 # By a part's type, the fields that may hold its image.
 _SOURCE_FIELDS = {
     "image_url": ("image_url",),

@@ -9,6 +9,7 @@ from functools import partial
 from raylora.adapters.files import SENTENCE_CONFIG_FILE, ReadFile, json_object, read_local
 from raylora.adapters.sources import AdapterSources, fetch_model
 from raylora.errors import RayLoRAError
+from raylora.images.slots import MARKER
 from raylora.jobs.inputs.reading import Source
 from raylora.jobs.resume.summary import Summary
 from raylora.params import SamplingParams
@@ -57,9 +58,10 @@ def _sentences(
             if source.is_openai
             else "pass --chat and name a new output, or give a `messages` column"
         )
+        which = f" with no picture, or with {MARKER} in it" if source.pictures else ""
         yield (
-            "No chat template was applied to the rows that give `prompt` text: the model has one. "
-            f"Unless the text is formatted already, or is meant to be continued, {remedy}."
+            f"No chat template was applied to the rows that give `prompt` text{which}: the model "
+            f"has one. Unless the text is formatted already, or is meant to be continued, {remedy}."
         )
     if summary.empty_answers:
         cause = (

@@ -5,11 +5,15 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from raylora.config import EngineConfig
 from raylora.errors import ConfigError
 from raylora.storage.paths import StoragePath
 from raylora.storage.uris import is_uri
+
+if TYPE_CHECKING:
+    from raylora.model.families.entry import Vision
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 _WHOLE_FILE_BYTES = 64 << 20
@@ -17,7 +21,11 @@ _SAMPLES, _SAMPLE_BYTES = 256, 16 << 10
 
 
 def has_tower(engine: EngineConfig) -> bool:
-    """One that the engine can run. A config that is missing or damaged is the engine's to name."""
+    return vision_of(engine) is not None
+
+
+def vision_of(engine: EngineConfig) -> "Vision | None":
+    """Of a tower that the engine can run. A missing or damaged config is the engine's to name."""
     if _is_on_hub(engine.model):
         location = StoragePath.parse(_hub_config(engine.model, engine.revision))
     else:
@@ -25,13 +33,13 @@ def has_tower(engine: EngineConfig) -> bool:
     try:
         config = dict(json.loads(location.read()))
     except (OSError, ValueError, TypeError):
-        return False
+        return None
     if "vision_config" not in config:
-        return False
+        return None
     # It imports torch, which takes seconds.
     from raylora.model.families import WRAPPERS
 
-    return getattr(WRAPPERS.get(str(config.get("model_type"))), "vision", None) is not None
+    return getattr(WRAPPERS.get(str(config.get("model_type"))), "vision", None)
 
 
 def model_content(model: str, revision: str | None) -> str:

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raylora.errors import ConfigError, RequestError
+from raylora.images.slots import MARKER
 from raylora.jobs.inputs.column_types import ColumnTypes, to_table
 from raylora.jobs.inputs.json_records import ROW_TO_A_LINE
 from raylora.jobs.inputs.listing import InputFile, list_files
@@ -103,8 +104,9 @@ class Source:
         for _, requests in self.chunks():
             alone = pc.and_(requests["messages"].is_null(), requests["tokenized_prompt"].is_null())
             text = pc.or_(requests["prompt"].is_valid(), requests["text_1"].is_valid())
-            # The engine makes a chat of a picture and its text.
-            text = pc.and_(text, requests["images"].is_null())
+            # The engine makes a chat of a picture and its text, unless that marks its place.
+            marked = pc.match_substring(requests["prompt"], MARKER).fill_null(False)
+            text = pc.and_(text, pc.or_(requests["images"].is_null(), marked))
             if pc.any(pc.and_(alone, text)).as_py():
                 return True
         return False

@@ -140,8 +140,16 @@ def _input_differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[s
     if was["name"] != now["name"]:
         return [f"the input was {was['name']} and is {now['name']}, which has other content"]
     if was["files"][0].get("pictures") and now["files"][0].get("pictures"):
-        counts = f"there were {was['files'][0]['rows']:,} and are {now['files'][0]['rows']:,}"
-        return [f"pictures in {now['name']} have been added, removed or renamed ({counts})"]
+        before, after = was["files"][0]["rows"], now["files"][0]["rows"]
+        change = (
+            "renamed, or replaced by files of other names"
+            if before == after
+            else f"added or removed (there were {before:,} and are {after:,})"
+        )
+        return [
+            f"pictures in {now['name']} have been {change}, so its rows would have other numbers; "
+            "new ones can run from a folder of their own"
+        ]
     old, new = ({file["name"]: file for file in each["files"]} for each in (was, now))
     found = [
         f"the input file {name} "

@@ -81,7 +81,10 @@ def redo_mended_pictures(
         if (stale := changed & succeeded).any():
             raise output.refusal(_described(source, stale), "Put it back")
         if count := (changed & failed).sum():
-            note(f"the pictures of {count:,} failed row(s) have changed, so those run again")
+            note(
+                f"the pictures of {count:,} failed row(s) have changed or can now be read, so "
+                "those run again"
+            )
             opened.reopen()
             # A sweep numbers its rows on, adapter after adapter.
             opened.parts.discard(

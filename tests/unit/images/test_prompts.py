@@ -69,6 +69,7 @@ def test_every_form_is_the_same_row(llm, folder):
         user("What?", images=PNG),
         user("<image>What?", images=[{"bytes": PNG, "path": None}]),
         {"prompt": "What?", "images": [folder / "a.png"]},
+        {"prompt": "What?", "image": PNG},
         {"prompt": text, "multi_modal_data": {"image": picture(1), "video": []}},
         {"prompt": text.replace(PLACEHOLDER, "<image>"), "images": [PNG]},
         {"prompt_token_ids": ids, "multi_modal_data": {"image": [PNG]}},

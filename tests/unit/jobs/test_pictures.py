@@ -97,7 +97,7 @@ def test_a_folder_of_pictures_is_run_mended_and_guarded(engines, capsys):  # noq
     assert "photos/b.png of row 1 has changed" in refusal()
     save({"photos/b.png": png(0)})
     os.rename("photos/b.png", "photos/bb.png")
-    assert "added, removed or renamed" in refusal()
+    assert "have been renamed, or replaced" in refusal()
     os.rename("photos/bb.png", "photos/b.png")
     assert again()[0] == 0 and len(engines) == 2
     save({"adapters/bob/preprocessor_config.json": '{"max_pixels": 512}'})
@@ -240,6 +240,19 @@ def test_which_files_are_rows():
         source_of("in", format="images", prompt_template="?")
 
 
+def test_a_column_that_names_pictures_is_noted_whatever_it_is_called():
+    rows = [{"prompt": "Rename a.png", "id": 1, "file": None, "pages": [], "text": "a.png is"}]
+    rows += [rows[0] | {"file": "scans/A.JPG", "pages": ["1.png"]}]
+    source_of(write_jsonl("in.jsonl", rows), notes := [])
+    assert [note.split("'")[1] for note in notes] == ["file", "pages"]
+
+
+@pytest.mark.parametrize(("prompt", "is_plain"), [("What?", False), ("<image>What?", True)])
+def test_a_question_that_marks_its_pictures_place_gets_no_template(prompt, is_plain):
+    source = source_of(write_jsonl("in.jsonl", [{"prompt": prompt, "image": "a.png"}]))
+    assert source.has_plain_prompts() == is_plain
+
+
 @pytest.mark.parametrize(
     ("input", "flags", "cause"),
     [
@@ -247,6 +260,8 @@ def test_which_files_are_rows():
         ("photos", [*ASK, "--model", tiny_model("llama")], "has images, but the model takes none"),
         ("photos", [*ASK, "--language-model-only"], "but --language-model-only is set"),
         ("in.csv", [*ASK, "--model", tiny_model("llama")], "question about images, but the model"),
+        ("photos", [*ASK, "--mm-processor-kwargs", "max_soft_tokens=70"], "key 'max_soft_tokens'"),
+        ("in.csv", [*ASK, "--mm-processor-kwargs", "min_pixels=0"], "min_pixels must be"),
         ("other.csv", ASK, "name their column with --image-column"),
         ("in.csv", [*ASK, "--image-column", "photo"], "a column named photo"),
     ],
