@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -67,12 +66,13 @@ def with_pictures(
     return replace(source, pictures=Pictures(root, tuple(columns), settings, allowed, for_cluster))
 
 
-def _naming_pictures(source: Source) -> Iterator[str]:
+def _naming_pictures(source: Source) -> list[str]:
     """The columns that no request reads, and whose first cells have a picture's path or URL."""
-    for inputs, _ in islice(source.chunks(), 1):
-        for name, column in zip(inputs.column_names, inputs[:_ROWS_LOOKED_AT].columns, strict=True):
-            if not source.options.reads(name) and _has_picture_names(column):
-                yield name
+    unread = [name for name in source.schema.names if not source.options.reads(name)]
+    # Even one chunk costs a hash of its whole file.
+    if not unread or (first := next(source.chunks(), None)) is None:
+        return []
+    return [name for name in unread if _has_picture_names(first.inputs[name][:_ROWS_LOOKED_AT])]
 
 
 def _has_picture_names(cells: pa.ChunkedArray) -> bool:
