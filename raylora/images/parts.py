@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raylora.errors import RequestError
-from raylora.images.slots import MARKER, image_kind, parts_of, slot_of
+from raylora.images.slots import MARKER, image_kind, image_slots, parts_of, slot_of
+from raylora.requests import IMAGE_COLUMNS
 from raylora.text.chat import IMAGE_PART, MAX_MESSAGES
 from raylora.values import as_dict, as_list, as_text, parse_json, shown
 
-_KEYS = ("images", "image", "multi_modal_data", "mm_processor_kwargs")
+_KEYS = (*IMAGE_COLUMNS, "multi_modal_data", "mm_processor_kwargs")
 
 
 class ImagePrompt(NamedTuple):
@@ -77,7 +78,7 @@ def _listed(prompt: Mapping[str, Any]) -> list[Any]:
             raise RequestError(
                 f"multi_modal_data has {shown(kind)}, which is not supported; only 'image' is"
             )
-    given = {key: prompt.get(key) for key in ("images", "image")}
+    given = {key: prompt.get(key) for key in IMAGE_COLUMNS}
     given["multi_modal_data"] = data.get("image")
     filled = {key: listed for key, images in given.items() if (listed := _one_or_many(images))}
     if len(filled) > 1:
@@ -103,12 +104,12 @@ def _turns_with_images(messages: Any) -> list[Any] | None:
     if messages is None or (isinstance(messages, str) and "image" not in messages):
         return None
     turns = messages if type(messages) is list else _turns(messages)
-    return turns if any(image_kind(part) for turn in turns for part in parts_of(turn)) else None
+    return turns if image_slots(turns) else None
 
 
 def _marked(turns: list[Any], listed: list[Any]) -> tuple[list[Any], list[Any]]:
     """The turns with an `IMAGE_PART` for each image, and the images in that order."""
-    if listed and not any(image_kind(part) for turn in turns for part in parts_of(turn)):
+    if listed and not image_slots(turns):
         turns = _with_places(turns, len(listed))
     marked, sources = [], []
     for at, turn in enumerate(turns):
